@@ -1,0 +1,4 @@
+"""The core of aenv.
+
+Public for plugins: `hookspecs`, `interfaces`, `model` and `host`. The rest may change.
+"""

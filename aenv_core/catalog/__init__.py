@@ -1,0 +1,1 @@
+"""What aenv remembers, in SQL."""

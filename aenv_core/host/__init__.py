@@ -1,0 +1,1 @@
+"""Public: helpers for the Linux host that backends share."""

@@ -1,0 +1,1 @@
+"""Public: one Protocol per plugin role, and what frontends may call."""

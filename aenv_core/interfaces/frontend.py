@@ -1,0 +1,29 @@
+"""The frontend role: an API over `Platform`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.types import ASGIApp, Scope
+
+from aenv_core.model.errors import AenvError
+
+
+@dataclass(frozen=True)
+class PortTarget:
+    """Has the core's proxy pass a request, or a WebSocket, to a port of a sandbox."""
+
+    sandbox_id: str
+    port: int
+    refuse: Callable[[AenvError], ASGIApp]
+    """Makes the HTTP reply for when the sandbox or its port cannot be reached."""
+    drop_headers: Sequence[bytes] = ()
+    """Lower-case names of the headers that the sandbox must not see."""
+
+
+class Frontend(Protocol):
+    def for_sandbox(self, scope: Scope) -> ASGIApp | PortTarget | None:
+        """Claim a request that is addressed to a sandbox. Asked before any route is tried."""
+
+    def for_api(self, scope: Scope) -> ASGIApp | None:
+        """Claim a request for one of this frontend's own routes."""

@@ -1,0 +1,44 @@
+"""The two storage roles: the snapshot store, and block storage."""
+
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from aenv_core.model.snapshot import Chunk, StoredFile
+
+
+class SnapshotStore(Protocol):
+    """Immutable blobs under keys such as `chunks/ab/abcd`. A full store raises DiskFullError."""
+
+    async def put(self, key: str, data: bytes) -> None:
+        """Store a blob durably, whole or not at all. A key that exists keeps its first blob."""
+
+    async def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        """Read a blob or a range of it. Raises NotFoundError."""
+
+    async def exists(self, key: str) -> bool: ...
+
+    async def delete(self, key: str) -> None:
+        """Remove a blob if it is there."""
+
+    def keys(self, prefix: str) -> AsyncIterator[str]: ...
+
+
+class FileSource(Protocol):
+    """Where block storage gets the bytes of stored files."""
+
+    def local_path(self, file: StoredFile) -> Path:
+        """Where this node keeps its whole copy of the file, if it has one."""
+
+    async def chunks(self, file: StoredFile) -> Sequence[Chunk]: ...
+
+    async def read_chunk(self, chunk: Chunk) -> bytes:
+        """Fetch a chunk and verify it. Raises NotFoundError or CorruptDataError."""
+
+
+class BlockStorage(Protocol):
+    async def attach(self, file: StoredFile, source: FileSource) -> Path:
+        """Make the file readable at a local path: the same one until its last release."""
+
+    async def release(self, file: StoredFile) -> None:
+        """Undo one `attach`."""

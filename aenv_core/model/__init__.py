@@ -1,0 +1,1 @@
+"""Public: frozen records, states and errors. No I/O."""

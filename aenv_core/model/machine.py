@@ -1,0 +1,61 @@
+"""What a VMM is asked to run, and what it reports."""
+
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Interface
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+
+
+@dataclass(frozen=True)
+class NetworkSlot:
+    """A sandbox's outer network namespace, which does its NAT and filtering.
+
+    The VMM adds one link named `link_name` to it, gives that link `gateway`, and gives the
+    guest `guest`. Both are the same in every slot. The link must be gone once the VMM has stopped.
+    """
+
+    index: int
+    """Unique among the home's slots, and below 16,384."""
+    namespace: Path
+    address: IPv4Address
+    """Where the host reaches the guest's ports."""
+    link_name: str
+    gateway: IPv4Interface
+    guest: IPv4Interface
+    mtu: int
+
+
+@dataclass(frozen=True)
+class Disks:
+    """Three ext4 disks that overlayfs joins, each a file or a block device.
+
+    The image's root is the disk's root. The other two keep their files under `/upper`.
+    """
+
+    image: Path
+    template: Path | None
+    """None in a build, where the private disk is to become a template disk: its `/upper` must
+    then stay valid as a lower layer."""
+    private: Path
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    id: str
+    resources: Resources
+    max_processes: int
+    disks: Disks
+    network: NetworkSlot
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu_seconds: float
+    memory_bytes: int
+    oom_kills: int

@@ -1,0 +1,1 @@
+"""The lifecycle of sandboxes: admission, start, warm pool, expiry and recovery."""

@@ -1,0 +1,1 @@
+"""The operator's settings: their schema, and how they are read."""

@@ -1,0 +1,35 @@
+"""Every setting of the core, with its default. docs/settings.md describes them."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from aenv_core.settings.images import ImageSettings
+from aenv_core.settings.network import NetworkSettings
+from aenv_core.settings.section import Section
+from aenv_core.settings.workloads import PoolSettings, SandboxSettings, TemplateSettings
+
+
+class BackendSettings(Section):
+    vmm: str = "auto"
+    block_storage: str = "local"
+    snapshot_store: str = "filesystem"
+    scheduler: str = "spread"
+    frontends: list[str] = ["e2b"]
+    observers: list[str] = []
+
+
+class Settings(Section):
+    home_path: Path = Path("/var/lib/aenv")
+    cache_path: Path = Path("/var/cache/aenv")
+    listen: str = "127.0.0.1:8000"
+    api_key: SecretStr | None = None
+    sandbox_proxy_domains: list[str] = []
+    backends: BackendSettings = BackendSettings()
+    sandboxes: SandboxSettings = SandboxSettings()
+    pool: PoolSettings = PoolSettings()
+    templates: TemplateSettings = TemplateSettings()
+    network: NetworkSettings = NetworkSettings()
+    images: ImageSettings = ImageSettings()
+    plugins: dict[str, dict[str, Any]] = {}

@@ -1,0 +1,32 @@
+"""Settings for sandboxes, their warm pool and template builds."""
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from aenv_core.settings.section import Section
+
+MIN_MEMORY_MB = 64
+
+
+class SandboxSettings(Section):
+    cpus: PositiveInt = 2
+    memory_mb: int = Field(1024, ge=MIN_MEMORY_MB)
+    disk_mb: int = Field(10240, ge=64)
+    max_processes: int = Field(4096, ge=16)
+    max_count: int = Field(1024, ge=1, le=8192)
+    max_timeout_seconds: PositiveInt = 7 * 24 * 3600
+    reserved_memory_mb: NonNegativeInt = 512
+    reserved_disk_mb: NonNegativeInt = 1024
+
+
+class PoolSettings(Section):
+    max_per_template: NonNegativeInt = 8
+    max_total: NonNegativeInt = 64
+    idle_seconds: PositiveFloat = 300
+
+
+class TemplateSettings(Section):
+    base_image: str = "localhost/aenv-base"
+    max_parallel_builds: PositiveInt = 4
+    build_timeout_seconds: PositiveFloat = 7200
+    ready_timeout_seconds: PositiveFloat = 600
+    max_upload_mb: PositiveInt = 10240

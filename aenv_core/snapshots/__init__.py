@@ -1,0 +1,1 @@
+"""Stored files: the node's copies, their chunks, and publishing to the store."""

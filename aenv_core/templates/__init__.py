@@ -1,0 +1,1 @@
+"""Template builds: steps, their cache, and names."""

@@ -1,0 +1,1 @@
+"""aenv sandboxes made of Linux namespaces, for hosts without KVM."""

@@ -1,0 +1,1 @@
+"""E2B's REST API and envd protocol for aenv."""

@@ -1,0 +1,1 @@
+"""aenv commands for folders of Terminal-Bench tasks."""

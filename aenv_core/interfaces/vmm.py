@@ -11,7 +11,7 @@ class Machine(Protocol):
     """A running guest. It outlives the server unless it is stopped."""
 
     async def connect(self) -> socket.socket:
-        """Open a stream to the agent that no guest process can use. Raises OSError if it is gone."""
+        """Open a stream to the agent, which no guest process can use. Raises OSError."""
 
     async def wait(self) -> str:
         """Wait until the machine has ended, and say why."""

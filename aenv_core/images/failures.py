@@ -1,0 +1,28 @@
+"""Turns what goes wrong with an image into one line for its user."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aenv_core.model.errors import DiskFullError, ImageError
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    """Makes text from a registry, a layer or a program fit to show."""
+    line = "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split()))
+    return line if len(line) <= limit else line[:limit] + "..."
+
+
+def disk_full(action: str) -> DiskFullError:
+    return DiskFullError(f"cannot {action}: the host's disk is full")
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Reports the host's errors as "cannot `action`: cause"."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(action) from error
+        raise ImageError(f"cannot {action}: {one_line(error)}") from error

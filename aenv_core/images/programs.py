@@ -1,0 +1,81 @@
+"""Runs work off the event loop, in such a way that none of it outlives its caller."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from aenv_core.images.failures import disk_full, one_line
+from aenv_core.model.errors import ImageError
+
+T = TypeVar("T")
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    output: str
+    errors: str
+
+    def check(self, action: str) -> None:
+        if self.status == 0:
+            return
+        if "No space left on device" in self.errors:
+            raise disk_full(action)
+        lines = self.errors.strip().splitlines()
+        # apt and mmdebstrap mark the cause, and go on to print its consequences.
+        causes = [line for line in lines if line.startswith("E: ")][:2] or lines[-2:]
+        cause = "; ".join(causes) or f"exit status {self.status}"
+        raise ImageError(f"cannot {action}: {one_line(cause)}")
+
+
+def find_program(name: str) -> str | None:
+    return shutil.which(name, path=f"{SYSTEM_PATH}:{os.environ.get('PATH', '')}")
+
+
+async def to_completion(work: Awaitable[T]) -> T:
+    """Holds a cancellation back until `work` has ended."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        if not task.cancelled():
+            task.exception()  # Superseded by the cancellation.
+        raise
+
+
+async def run_program(
+    name: str, *arguments: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
+) -> Outcome:
+    """The program is killed if the caller is cancelled, or if this process dies."""
+    program, setpriv = find_program(name), find_program("setpriv")
+    if program is None or setpriv is None:
+        missing = "setpriv" if program else name
+        raise ImageError(f"{one_line(missing)} is not installed on the host")
+    process = await asyncio.create_subprocess_exec(
+        *(setpriv, "--pdeathsig=KILL", "--", program, *map(str, arguments)),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        env={"PATH": SYSTEM_PATH, "LC_ALL": "C", **(env or {})},
+        start_new_session=True,
+    )
+    try:
+        output, errors = await process.communicate(stdin.encode())
+    except BaseException:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await to_completion(process.communicate())
+        raise
+    status = await process.wait()
+    return Outcome(status, output.decode(errors="replace"), errors.decode(errors="replace"))

@@ -1,0 +1,133 @@
+"""Netlink requests as bytes, which can be cached and sent many at a time.
+
+pyroute2 encodes them. Its sockets cost milliseconds to make, so plain ones carry them.
+"""
+
+import os
+import socket
+import struct
+from ipaddress import IPv4Address, IPv4Network
+from typing import Any
+
+from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NLMSG_ERROR, rtnl
+from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg
+from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
+from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+NETLINK_NETFILTER = 12
+
+_CREATE = NLM_F_CREATE | NLM_F_EXCL
+_ADDR_GEN_MODE_NONE = 1
+_MAIN_TABLE = 254
+_STATIC = rtnl.rt_proto["static"]
+
+
+def send(requests: bytes, protocol: int = socket.NETLINK_ROUTE) -> None:
+    """Run requests in the calling thread's network namespace, and raise the first failure."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as channel:
+        # The kernel does the work inside this call, so every reply is queued when it returns.
+        channel.send(requests)
+        while True:
+            try:
+                reply = channel.recv(64, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            kind, error = struct.unpack_from("=4xH10xi", reply)
+            if kind == NLMSG_ERROR and error:
+                raise OSError(-error, f"netlink: {os.strerror(-error)}")
+
+
+def _encode(message: Any, kind: int, mode: int, attrs: dict[str, Any], **fields: int) -> bytes:
+    message.update(fields)
+    message["attrs"] = list(attrs.items())
+    message["header"].update(type=kind, flags=NLM_F_REQUEST | mode)
+    message.encode()
+    return bytes(message.data)
+
+
+def _nested(**attrs: Any) -> dict[str, Any]:
+    return {"attrs": list(attrs.items())}
+
+
+def _veth_end(name: str, mac: str, mtu: int) -> dict[str, Any]:
+    # The default is a queue per CPU, each with its own sysfs entries to make and remove.
+    return {
+        "IFLA_IFNAME": name,
+        "IFLA_ADDRESS": mac,
+        "IFLA_MTU": mtu,
+        "IFLA_NUM_TX_QUEUES": 1,
+        "IFLA_NUM_RX_QUEUES": 1,
+    }
+
+
+def add_veth(
+    *,
+    index: int,
+    name: str,
+    mac: str,
+    peer_index: int,
+    peer_name: str,
+    peer_mac: str,
+    peer_namespace: int,
+    mtu: int,
+) -> bytes:
+    """A `peer_index` of 0 lets the kernel choose."""
+    peer = _nested(**_veth_end(peer_name, peer_mac, mtu), IFLA_NET_NS_FD=peer_namespace)
+    data = _nested(VETH_INFO_PEER={**peer, "index": peer_index})
+    info = _nested(IFLA_INFO_KIND="veth", IFLA_INFO_DATA=data)
+    attrs = {**_veth_end(name, mac, mtu), "IFLA_LINKINFO": info}
+    return _encode(ifinfmsg(), rtnl.RTM_NEWLINK, _CREATE, attrs, index=index)
+
+
+def no_ipv6_address(index: int) -> bytes:
+    spec = _nested(AF_INET6=_nested(IFLA_INET6_ADDR_GEN_MODE=_ADDR_GEN_MODE_NONE))
+    return _encode(ifinfmsg(), rtnl.RTM_SETLINK, 0, {"IFLA_AF_SPEC": spec}, index=index)
+
+
+def link_up(index: int) -> bytes:
+    return _encode(ifinfmsg(), rtnl.RTM_SETLINK, 0, {}, index=index, flags=IFF_UP, change=IFF_UP)
+
+
+def settle_link(index: int) -> bytes:
+    """Asking about a link applies its pending carrier change, before which it drops packets."""
+    return _encode(ifinfmsg(), rtnl.RTM_GETLINK, 0, {}, index=index)
+
+
+def delete_link(name: str) -> bytes:
+    return _encode(ifinfmsg(), rtnl.RTM_DELLINK, 0, {"IFLA_IFNAME": name})
+
+
+def add_address(
+    index: int, address: IPv4Address, prefix: int, peer: IPv4Address | None = None
+) -> bytes:
+    attrs = {"IFA_LOCAL": str(address), "IFA_ADDRESS": str(peer or address)}
+    fields = {"family": socket.AF_INET, "index": index, "prefixlen": prefix}
+    return _encode(ifaddrmsg(), rtnl.RTM_NEWADDR, _CREATE, attrs, **fields)
+
+
+def add_neighbour(index: int, address: IPv4Address, mac: str) -> bytes:
+    """Permanent entries need no ARP, and don't count towards the host-wide limit of 1,024."""
+    attrs = {"NDA_DST": str(address), "NDA_LLADDR": mac}
+    fields = {"family": socket.AF_INET, "ifindex": index, "state": NUD_PERMANENT}
+    return _encode(ndmsg(), rtnl.RTM_NEWNEIGH, _CREATE, attrs, **fields)
+
+
+def _route(kind: int, flags: int, route_type: str, prefix: int, attrs: dict[str, Any]) -> bytes:
+    fields = {"family": socket.AF_INET, "table": _MAIN_TABLE, "proto": _STATIC, "dst_len": prefix}
+    return _encode(rtmsg(), kind, flags, attrs, type=rtnl.rt_type[route_type], **fields)
+
+
+def add_default_route(index: int, gateway: IPv4Address) -> bytes:
+    attrs = {"RTA_GATEWAY": str(gateway), "RTA_OIF": index}
+    return _route(rtnl.RTM_NEWROUTE, _CREATE, "unicast", 0, attrs)
+
+
+def add_unreachable_route(network: IPv4Network, metric: int) -> bytes:
+    attrs = {"RTA_DST": str(network.network_address), "RTA_PRIORITY": metric}
+    return _route(rtnl.RTM_NEWROUTE, _CREATE, "unreachable", network.prefixlen, attrs)
+
+
+def delete_unreachable_route(network: IPv4Network, metric: int) -> bytes:
+    attrs = {"RTA_DST": str(network.network_address), "RTA_PRIORITY": metric}
+    return _route(rtnl.RTM_DELROUTE, 0, "unreachable", network.prefixlen, attrs)

@@ -1,0 +1,14 @@
+"""The sandboxes' network: a namespace for each, NAT, and what they may reach."""
+
+from aenv_core.network.access import GuestSetup
+from aenv_core.network.admin import probe_network, setup_network, teardown_network
+from aenv_core.network.service import Network, open_network
+
+__all__ = [
+    "GuestSetup",
+    "Network",
+    "open_network",
+    "probe_network",
+    "setup_network",
+    "teardown_network",
+]

@@ -1,0 +1,89 @@
+"""What sandboxes are given of the host's own network: resolvers, mirrors and certificates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+
+from aenv_core.model.node import Finding
+from aenv_core.network import certificates
+from aenv_core.network.mirrors import find_private_mirrors
+from aenv_core.network.ranges import is_public
+from aenv_core.network.resolver import Resolver, host_resolver
+from aenv_core.settings.network import NetworkSettings
+
+
+@dataclass(frozen=True)
+class GuestSetup:
+    """The contents of files that every sandbox needs."""
+
+    resolv_conf: bytes
+    extra_certificates: bytes
+    """PEM. Empty if there are none."""
+    ca_bundle: bytes
+    """The host's bundle and the extra certificates. Empty if there are no extra ones."""
+
+
+@dataclass(frozen=True)
+class Access:
+    allowed_ranges: Sequence[IPv4Network]
+    resolvers: Sequence[IPv4Address]
+    mirrors: Sequence[tuple[IPv4Address, int]]
+    guest_setup: GuestSetup
+    findings: Sequence[Finding]
+    """Tells the operator all of the above."""
+
+    @property
+    def needed(self) -> list[IPv4Network]:
+        """Addresses that the sandboxes' own range must not hide."""
+        hosts = [*self.resolvers, *(address for address, _ in self.mirrors)]
+        # A wider range is a blanket permission, and may well cover every pool.
+        narrow = [network for network in self.allowed_ranges if network.prefixlen >= 16]
+        return [*map(IPv4Network, hosts), *narrow]
+
+
+def find_access(settings: NetworkSettings, root: Path = Path("/")) -> Access:
+    """Blocks. Raises SetupError for a certificate file that cannot be used."""
+    resolver = _choose_resolver(settings, root)
+    mirrors = find_private_mirrors(root) if settings.detect else {}
+    extras = {path: certificates.read_required(path) for path in settings.extra_ca_certificates}
+    if settings.detect:
+        extras |= certificates.added_locally(root)
+    extra_pem = certificates.join(extras.values())
+
+    notes = [f"Sandboxes may reach {network}" for network in settings.allowed_private_ranges]
+    notes += [
+        f"Sandboxes use the resolver {server}, on port 53 only" for server in resolver.servers
+    ]
+    notes += [
+        f"Sandboxes may reach {address}:{port}, the package mirror for {', '.join(sorted(names))}"
+        for (address, port), names in sorted(mirrors.items())
+    ]
+    notes += [f"Sandboxes trust the certificates in {path}" for path in extras]
+    findings = [Finding("ok", note) for note in notes]
+    if not resolver.servers:
+        message = "Sandboxes cannot look names up, as the host has no resolver that they may reach"
+        findings.append(Finding("warning", message, "set network.dns_servers"))
+
+    bundle = certificates.join([certificates.host_bundle(root), extra_pem]) if extra_pem else b""
+    return Access(
+        allowed_ranges=settings.allowed_private_ranges,
+        resolvers=resolver.servers,
+        mirrors=sorted(mirrors),
+        guest_setup=GuestSetup(resolver.render(), extra_pem, bundle),
+        findings=findings,
+    )
+
+
+def _choose_resolver(settings: NetworkSettings, root: Path) -> Resolver:
+    if settings.dns_servers:
+        return Resolver(settings.dns_servers)
+    resolver = host_resolver(root)
+    permitted = [
+        server
+        for server in resolver.servers
+        if settings.detect
+        or is_public(server)
+        or any(server in network for network in settings.allowed_private_ranges)
+    ]
+    return Resolver(permitted, resolver.other_lines)

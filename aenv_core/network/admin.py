@@ -1,0 +1,83 @@
+"""The network's part of `aenv doctor`, `aenv setup` and `aenv teardown`. Everything here blocks."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from ipaddress import IPv4Network
+
+from aenv_core.host.namespaces import entered_network, new_network
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import SetupError
+from aenv_core.model.node import Finding
+from aenv_core.network import forwarding, nftables, routes, rules, slots
+from aenv_core.network.access import Access, find_access
+from aenv_core.network.conflicts import find_blocking_firewalls
+from aenv_core.network.layout import SLOT_INDEXES, Layout, link_prefix
+from aenv_core.network.pins import remove_all_pins
+from aenv_core.network.service import pin_folder
+from aenv_core.settings.network import NetworkSettings
+
+_LINK_REMOVAL_SECONDS = 3.0
+
+
+def probe_network(settings: NetworkSettings, host: Host) -> list[Finding]:
+    try:
+        access = find_access(settings)
+        _rehearse(host, access)
+    except SetupError as error:
+        message, _, cure = str(error).rpartition(": ")
+        return [Finding("failure", message, cure)]
+    except PermissionError as error:
+        cure = "run as root; in a container, a privileged one"
+        return [Finding("failure", f"Cannot make a network namespace ({error})", cure)]
+    except OSError as error:
+        cure = "use a kernel with veth, conntrack (with netlink) and nftables' NAT, fib and reject"
+        return [Finding("failure", f"Cannot make a sandbox's network ({error})", cure)]
+    findings = [Finding("ok", "Network namespaces, veth and nftables work"), *access.findings]
+    if not routes.free_ranges(host.instance, settings.address_pools, access.needed):
+        message = "The host's routes leave no free range for sandboxes"
+        findings.append(Finding("failure", message, "add an unused range to network.address_pools"))
+    return findings + find_blocking_firewalls()
+
+
+def setup_network(settings: NetworkSettings, host: Host, say: Callable[[str], None]) -> None:
+    """Says what serving will do. Rules don't survive a reboot, so each start installs them."""
+    for finding in find_access(settings).findings:
+        say(f"{finding.message}: {finding.cure}" if finding.cure else finding.message)
+    if closed := forwarding.closed_links(routes.host_routes()):
+        say(forwarding.notice(closed))
+
+
+def teardown_network(host: Host) -> None:
+    remove_all_pins(pin_folder(host))
+    # The kernel removes the links of many dead namespaces far faster than we can one by one.
+    deadline = time.monotonic() + _LINK_REMOVAL_SECONDS
+    while _links(host) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for link in _links(host):
+        slots.delete_link(link)
+    routes.release_ranges(host.instance)
+    nftables.run(nftables.remove_table(rules.host_table(host.instance)))
+    forwarding.restore_links()
+
+
+def _links(host: Host) -> list[str]:
+    prefix = link_prefix(host.instance)
+    return [name for _, name in socket.if_nameindex() if name.startswith(prefix)]
+
+
+def _rehearse(host: Host, access: Access) -> None:
+    """Do all that a sandbox's network needs, with an empty namespace standing in for the host."""
+    layout = Layout(host.instance, IPv4Network("10.0.0.0/18"), 1500)
+    stage = new_network()
+    try:
+        with entered_network(stage):
+            nftables.run(rules.host_rules(layout, access))
+            namespace = slots.build(layout, SLOT_INDEXES[0])
+            try:
+                slots.clear(namespace, force=True)
+            finally:
+                os.close(namespace)
+    finally:
+        os.close(stage)

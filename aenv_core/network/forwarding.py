@@ -1,0 +1,96 @@
+"""Switching forwarding on for the sandboxes' replies, without making the host a router.
+
+It is switched on link by link, never host-wide. A table that all homes share lists the links on
+which it was off, and keeps what arrives on them from being routed anywhere but to a sandbox.
+"""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from aenv_core.network import nftables
+from aenv_core.network.layout import LINK_PREFIX
+from aenv_core.network.routes import Route
+
+TABLE = "aenv_forwarding"
+
+# Replies and published ports still pass, for a container engine that is started later.
+_GUARD = f"""
+table ip {TABLE} {{
+    set links {{ type ifname; }}
+    chain forward {{ type filter hook forward priority filter - 10; }}
+}}
+flush chain ip {TABLE} forward
+table ip {TABLE} {{
+    chain forward {{
+        iifname != @links accept
+        oifname "{LINK_PREFIX}*" accept
+        ct direction reply accept
+        ct status dnat accept
+        drop
+    }}
+}}
+"""
+_QUOTABLE = re.compile(r'[^"\\*]+')
+
+
+def set_sysctl(name: str, value: int) -> None:
+    """In the calling thread's network namespace."""
+    Path("/proc/sys/net", name).write_text(str(value))
+
+
+def closed_links(routes: Iterable[Route]) -> list[str]:
+    """The host's links that would drop replies to sandboxes."""
+    links = {link for route in routes for link in route.links}
+    return sorted(
+        link
+        for link in links
+        if link != "lo"
+        and not link.startswith(LINK_PREFIX)
+        and _QUOTABLE.fullmatch(link)
+        and not _forwards(link)
+    )
+
+
+def notice(links: Iterable[str]) -> str:
+    return f"Serving switches IPv4 forwarding on for {', '.join(links)}, for sandbox traffic only"
+
+
+def open_links(links: Collection[str]) -> set[str]:
+    """Guard the links, then let them forward. Returns all that any home has opened."""
+    elements = "".join(f'add element ip {TABLE} links {{ "{link}" }}\n' for link in links)
+    nftables.run(_GUARD + elements)
+    opened = _opened()
+    _switch(opened, on=True)
+    return opened
+
+
+def restore_links() -> None:
+    """Undo `open_links`, unless another home still needs it."""
+    if not nftables.has_table(TABLE):
+        return
+    tables = [table["name"] for table in nftables.listing("tables ip", "table")]
+    if any(re.fullmatch("aenv_[0-9a-f]{8}", name) for name in tables):
+        return
+    # If it is on host-wide by now, someone else wants it.
+    if not _forwards("all"):
+        _switch(_opened(), on=False)
+    nftables.run(nftables.remove_table(TABLE))
+
+
+def _opened() -> set[str]:
+    return set(nftables.listing(f"set ip {TABLE} links", "set")[0].get("elem", ()))
+
+
+def _forwards(link: str) -> bool:
+    try:
+        return Path("/proc/sys/net/ipv4/conf", link, "forwarding").read_text().strip() != "0"
+    except FileNotFoundError:
+        return True
+
+
+def _switch(links: Iterable[str], *, on: bool) -> None:
+    for link in links:
+        with contextlib.suppress(FileNotFoundError):
+            set_sysctl(f"ipv4/conf/{link}/forwarding", int(on))

@@ -1,0 +1,152 @@
+"""Keeps the slots' namespaces alive while no server runs.
+
+A namespace is pinned by a mount, and every new mount namespace copies the host's mounts. So the
+pins are in an otherwise empty mount namespace, and only that one is pinned on the host.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from aenv_core.host.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
+
+T = TypeVar("T")
+
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_MNT_DETACH = 2
+_SYS_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+
+
+class Pins:
+    """Every method blocks, and is safe in any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        anchor = folder.absolute() / "pins"
+        if not _is_mounted(anchor):
+            _create(anchor)
+        self._namespace = os.open(anchor, os.O_RDONLY)
+
+    def close(self) -> None:
+        os.close(self._namespace)
+
+    def open_all(self) -> dict[str, int]:
+        """A new descriptor for each pinned namespace, by name."""
+
+        def open_each() -> dict[str, int]:
+            found = {}
+            for name in os.listdir("/"):
+                if _is_mounted(Path("/", name)):
+                    found[name] = os.open(f"/{name}", os.O_RDONLY)
+                else:
+                    os.unlink(f"/{name}")
+            return found
+
+        return self._inside(open_each)
+
+    def add(self, name: str, namespace: int) -> None:
+        def pin() -> None:
+            Path("/", name).touch()
+            _mount(f"self/fd/{namespace}", f"/{name}", None, _MS_BIND)
+
+        self._inside(pin)
+
+    def remove(self, *names: str) -> None:
+        def unpin() -> None:
+            for name in names:
+                _unmount(f"/{name}")
+                os.unlink(f"/{name}")
+
+        self._inside(unpin)
+
+    def _inside(self, work: Callable[[], T]) -> T:
+        """Run `work` with the pins as its root and the host's /proc as its working directory."""
+
+        def enter() -> T:
+            proc = os.open("/proc", os.O_PATH)
+            try:
+                unshare(CLONE_FS)
+                setns(self._namespace, CLONE_NEWNS)
+                os.fchdir(proc)
+            finally:
+                os.close(proc)
+            return work()
+
+        return _in_spare_thread(enter)
+
+
+def remove_all_pins(folder: Path) -> None:
+    anchor = folder / "pins"
+    _unmount(anchor)
+    _unmount(folder)
+    anchor.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        folder.rmdir()
+
+
+def _create(anchor: Path) -> None:
+    folder = anchor.parent
+    remove_all_pins(folder)
+    folder.mkdir(mode=0o700, parents=True)
+    anchor.touch()
+    # The kernel refuses to pin a mount namespace on a mount that propagates.
+    _mount(folder, folder, None, _MS_BIND)
+    _mount(None, folder, None, _MS_PRIVATE)
+    namespace = _in_spare_thread(lambda: _empty_mount_namespace(folder))
+    try:
+        _mount(f"/proc/self/fd/{namespace}", anchor, None, _MS_BIND)
+    finally:
+        os.close(namespace)
+
+
+def _empty_mount_namespace(scratch: Path) -> int:
+    """Copies of the host's mounts would keep its devices busy, so they are dropped."""
+    pivot_root = _SYS_PIVOT_ROOT[platform.machine()]
+    unshare(CLONE_FS | CLONE_NEWNS)
+    namespace = os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
+    try:
+        _mount(None, "/", None, _MS_REC | _MS_PRIVATE)
+        _mount("aenv-pins", scratch, "tmpfs", 0)
+        os.chdir(scratch)
+        _call("syscall", ctypes.c_long(pivot_root), b".", b".")
+        _call("umount2", b".", _MNT_DETACH)
+    except BaseException:
+        os.close(namespace)
+        raise
+    return namespace
+
+
+def _in_spare_thread(work: Callable[[], T]) -> T:
+    """For work that leaves its thread unfit for anything else."""
+    with ThreadPoolExecutor(1, "aenv-pins") as thread:
+        return thread.submit(work).result()
+
+
+def _is_mounted(file: Path) -> bool:
+    return file.exists() and file.stat().st_dev != file.parent.stat().st_dev
+
+
+def _mount(source: Path | str | None, target: Path | str, kind: str | None, flags: int) -> None:
+    names = [None if name is None else os.fsencode(name) for name in (source, target, kind)]
+    _call("mount", *names, ctypes.c_ulong(flags), None)
+
+
+def _unmount(target: Path | str) -> None:
+    try:
+        _call("umount2", os.fsencode(target), _MNT_DETACH)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT):
+            raise
+
+
+def _call(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")

@@ -1,0 +1,245 @@
+"""Hands out network slots, and recycles them."""
+
+import asyncio
+import logging
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import CapacityError, SetupError
+from aenv_core.model.machine import NetworkSlot
+from aenv_core.model.sandbox import Egress
+from aenv_core.network import slots
+from aenv_core.network.access import Access, GuestSetup, find_access
+from aenv_core.network.firewall import Firewall
+from aenv_core.network.layout import SLOT_INDEXES, range_of, slot_index
+from aenv_core.network.pins import Pins
+from aenv_core.settings.network import NetworkSettings
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MIN_READY = 4
+_MAX_READY = 64
+_THREADS = 4
+_REPAIR_SECONDS = 1.0
+# The kernel removes a dead guest's link for free, unless an unfinished connection holds it.
+_LINK_WAITS = (0.05, 0.1, 0.35)
+
+
+@dataclass
+class _Slot:
+    public: NetworkSlot
+    namespace: int
+    egress: Egress | None = field(default_factory=Egress)
+    """None when it is not known."""
+    reusable: bool = True
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+def pin_folder(host: Host) -> Path:
+    return host.home / "network"
+
+
+class Network:
+    """Call `recover` before anything else."""
+
+    _firewall: Firewall
+
+    def __init__(self, settings: NetworkSettings, host: Host, access: Access, pins: Pins) -> None:
+        self._settings = settings
+        self._host = host
+        self._access = access
+        self._pins = pins
+        self._threads = ThreadPoolExecutor(_THREADS, "aenv-network")
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._descriptors: dict[int, int | None] = {}
+        """Every index that is taken, with its namespace once that is made."""
+        self._ready: deque[_Slot] = deque()
+        self._lent: dict[int, _Slot] = {}
+        self._running_low = asyncio.Event()
+
+    @property
+    def guest_setup(self) -> GuestSetup:
+        return self._access.guest_setup
+
+    async def recover(self, in_use: Collection[int]) -> dict[int, NetworkSlot]:
+        """Adopt these slots and remove the rest. One that is gone, as after a reboot, is left out."""
+        try:
+            await self._in_thread(partial(self._recover, frozenset(in_use)))
+        except OSError as error:
+            raise _setup_error(error) from error
+        self._running_low.set()
+        self._spawn(self._keep_ready())
+        self._spawn(self._keep_firewall())
+        return {index: slot.public for index, slot in self._lent.items()}
+
+    async def acquire(self) -> NetworkSlot:
+        """A slot with no inner link and the default egress. Raises CapacityError."""
+        while not self._ready:
+            # If the caller leaves, the new slot is there for the next one.
+            await asyncio.shield(self._spawn(self._add_slot()))
+        slot = self._ready.popleft()
+        self._lent[slot.public.index] = slot
+        if len(self._ready) < _MIN_READY:
+            self._running_low.set()
+        return slot.public
+
+    async def set_egress(self, slot: NetworkSlot, egress: Egress) -> None:
+        lent = self._lent[slot.index]
+        if lent.egress != egress or lent.lock.locked():
+            await asyncio.shield(self._spawn(self._apply_egress(lent, egress)))
+
+    async def release(self, slot: NetworkSlot) -> None:
+        """Returns at once. Safe to repeat."""
+        lent = self._lent.get(slot.index)
+        if lent is not None and lent.public is slot:
+            del self._lent[slot.index]
+            self._spawn(self._recycle(lent))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.to_thread(self._threads.shutdown)
+        for namespace in self._descriptors.values():
+            if namespace is not None:
+                os.close(namespace)
+        self._descriptors.clear()
+
+    def _recover(self, in_use: frozenset[int]) -> None:
+        kept: dict[IPv4Address, int] = {}
+        unwanted = []
+        for name, namespace in self._pins.open_all().items():
+            address = IPv4Address(name)
+            if slot_index(address) in in_use:
+                kept[address] = self._descriptors[slot_index(address)] = namespace
+            else:
+                unwanted.append(name)
+                os.close(namespace)
+        self._pins.remove(*unwanted)
+        addresses = next(map(range_of, kept), None)
+        self._firewall = Firewall(self._settings, self._host.instance, self._access, addresses)
+        self._firewall.install(logger.info)
+        for address, namespace in kept.items():
+            public = slots.describe(self._firewall.layout, slot_index(address), namespace)
+            # Another version or other settings may have made it.
+            self._lent[public.index] = _Slot(public, namespace, egress=None, reusable=False)
+        # The caller may still hold state under the index of a slot that is gone.
+        for index in in_use:
+            self._descriptors.setdefault(index, None)
+
+    async def _add_slot(self) -> None:
+        layout = self._firewall.layout
+        # The link of a removed slot stays until the kernel has destroyed its namespace.
+        unused = (index for index in SLOT_INDEXES if index not in self._descriptors)
+        index = next((i for i in unused if not slots.has_link(layout.host_link(i))), None)
+        if index is None:
+            raise CapacityError("every sandbox address is in use")
+        self._descriptors[index] = None
+        try:
+            namespace = await self._in_thread(partial(self._build, index))
+        except OSError as error:
+            del self._descriptors[index]
+            raise CapacityError(f"cannot make a network for the sandbox: {error}") from error
+        self._ready.append(_Slot(slots.describe(layout, index, namespace), namespace))
+
+    def _build(self, index: int) -> int:
+        layout = self._firewall.layout
+        namespace = slots.build(layout, index)
+        try:
+            # Last, so that a slot which a crash left half made vanishes by itself.
+            self._pins.add(str(layout.addresses[index]), namespace)
+        except OSError:
+            os.close(namespace)
+            raise
+        self._descriptors[index] = namespace
+        return namespace
+
+    async def _apply_egress(self, slot: _Slot, egress: Egress) -> None:
+        async with slot.lock:
+            if slot.egress != egress:
+                slot.egress = None
+                await self._in_thread(partial(slots.apply_egress, slot.namespace, egress))
+                slot.egress = egress
+
+    async def _recycle(self, slot: _Slot) -> None:
+        try:
+            await self._clear(slot)
+            await self._apply_egress(slot, Egress())
+        except OSError as error:
+            logger.warning("Cannot reuse the network slot %s: %s", slot.public.address, error)
+            slot.reusable = False
+        if slot.reusable and len(self._ready) < _MAX_READY:
+            self._ready.append(slot)
+            return
+        await self._in_thread(partial(self._pins.remove, str(slot.public.address)))
+        del self._descriptors[slot.public.index]
+        os.close(slot.namespace)
+
+    async def _clear(self, slot: _Slot) -> None:
+        for seconds in _LINK_WAITS:
+            await asyncio.sleep(seconds)
+            if await self._in_thread(partial(slots.clear, slot.namespace, force=False)):
+                return
+        await self._in_thread(partial(slots.clear, slot.namespace, force=True))
+
+    async def _keep_ready(self) -> None:
+        while await self._running_low.wait():
+            try:
+                while len(self._ready) < _MIN_READY:
+                    await self._add_slot()
+            except CapacityError as error:
+                logger.warning("Cannot prepare a network slot: %s", error)
+            self._running_low.clear()
+
+    async def _keep_firewall(self) -> None:
+        while True:
+            await asyncio.sleep(_REPAIR_SECONDS)
+            try:
+                await self._in_thread(self._firewall.repair)
+            except OSError as error:
+                logger.error("Cannot check the sandboxes' firewall rules: %s", error)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+@asynccontextmanager
+async def open_network(settings: NetworkSettings, host: Host) -> AsyncIterator[Network]:
+    """Leaving removes nothing, since sandboxes outlive the server."""
+    access = await asyncio.to_thread(find_access, settings)
+    for finding in access.findings:
+        if finding.level == "ok":
+            logger.info("%s", finding.message)
+        else:
+            logger.warning("%s: %s", finding.message, finding.cure)
+    try:
+        pins = await asyncio.to_thread(Pins, pin_folder(host))
+    except OSError as error:
+        raise _setup_error(error) from error
+    network = Network(settings, host, access, pins)
+    try:
+        yield network
+    finally:
+        await network.close()
+        pins.close()
+
+
+def _setup_error(error: OSError) -> SetupError:
+    return SetupError(f"cannot set up the sandboxes' network ({error}): run `aenv doctor`")

@@ -1,0 +1,121 @@
+"""The kernel's side of one slot. Everything here blocks."""
+
+import contextlib
+import errno
+import os
+import socket
+from pathlib import Path
+
+from aenv_core.host import netlink
+from aenv_core.host.namespaces import entered_network, new_network, open_current_network
+from aenv_core.model.machine import NetworkSlot
+from aenv_core.model.sandbox import Egress
+from aenv_core.network import nftables, rules
+from aenv_core.network.forwarding import set_sysctl
+from aenv_core.network.layout import GATEWAY, GUEST, INNER_LINK, UPLINK, Layout
+
+_UPLINK_INDEX = 32
+_UPLINK_MAC = "02:ae:00:00:01:02"
+_HOST_MAC = "02:ae:00:00:01:01"
+_DELETE_CONNECTIONS = 1 << 8 | 2
+
+
+def describe(layout: Layout, index: int, namespace: int) -> NetworkSlot:
+    return NetworkSlot(
+        index=index,
+        namespace=Path(f"/proc/self/fd/{namespace}"),
+        address=layout.addresses[index],
+        link_name=INNER_LINK,
+        gateway=GATEWAY,
+        guest=GUEST,
+        mtu=layout.mtu,
+    )
+
+
+def build(layout: Layout, index: int) -> int:
+    """Make a slot's namespace and its link to the host. Closing the result undoes it all."""
+    namespace = new_network()
+    try:
+        _connect(layout, index, namespace)
+    except BaseException:
+        os.close(namespace)
+        raise
+    return namespace
+
+
+def _connect(layout: Layout, index: int, namespace: int) -> None:
+    address, host_link = layout.addresses[index], layout.host_link(index)
+    host = open_current_network()
+    try:
+        with entered_network(namespace):
+            _disable_ipv6("default")
+            set_sysctl("ipv4/ip_forward", 1)
+            # A refusal that is held back looks like a timeout to the guest.
+            set_sysctl("ipv4/icmp_ratemask", 0)
+            nftables.run(rules.slot_rules(layout, address))
+            # Or a late packet in a busy stream would count as invalid.
+            set_sysctl("netfilter/nf_conntrack_tcp_be_liberal", 1)
+            pair = netlink.add_veth(
+                index=_UPLINK_INDEX,
+                name=UPLINK,
+                mac=_UPLINK_MAC,
+                peer_index=0,
+                peer_name=host_link,
+                peer_mac=_HOST_MAC,
+                peer_namespace=host,
+                mtu=layout.mtu,
+            )
+            netlink.send(
+                pair
+                + netlink.link_up(_UPLINK_INDEX)
+                + netlink.add_address(_UPLINK_INDEX, address, 32, peer=layout.host_address)
+                + netlink.add_neighbour(_UPLINK_INDEX, layout.host_address, _HOST_MAC)
+                + netlink.add_default_route(_UPLINK_INDEX, layout.host_address)
+            )
+    finally:
+        os.close(host)
+    _disable_ipv6(host_link)
+    set_sysctl(f"ipv4/conf/{host_link}/forwarding", 1)
+    host_index = socket.if_nametoindex(host_link)
+    netlink.send(
+        netlink.link_up(host_index)
+        + netlink.add_address(host_index, layout.host_address, 32, peer=address)
+        + netlink.add_neighbour(host_index, address, _UPLINK_MAC)
+    )
+    with entered_network(namespace):
+        netlink.send(netlink.settle_link(_UPLINK_INDEX))
+
+
+def apply_egress(namespace: int, egress: Egress) -> None:
+    with entered_network(namespace):
+        nftables.run(rules.egress_rules(egress))
+
+
+def clear(namespace: int, *, force: bool) -> bool:
+    """Forget the last guest. Without `force`, returns False while its link is still there."""
+    with entered_network(namespace):
+        if has_link(INNER_LINK):
+            if not force:
+                return False
+            delete_link(INNER_LINK)
+        # Late packets for the last guest then match nothing here, whatever the host remembers.
+        netlink.send(nftables.request(_DELETE_CONNECTIONS, bytes(4)), netlink.NETLINK_NETFILTER)
+    return True
+
+
+def has_link(name: str) -> bool:
+    # Unlike if_nametoindex, this never has the kernel look for a module of that name.
+    return os.path.exists(f"/proc/sys/net/ipv4/conf/{name}")
+
+
+def delete_link(name: str) -> None:
+    try:
+        netlink.send(netlink.delete_link(name))
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
+
+
+def _disable_ipv6(link: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        set_sysctl(f"ipv6/conf/{link}/disable_ipv6", 1)

@@ -1,0 +1,125 @@
+"""Runs a group of episodes of each example task through the official E2B SDK, as a trainer would.
+
+In place of a model, every other episode runs the task's reference solution and must score 1. The
+rest do nothing and must score 0.
+
+    export E2B_API_URL=http://127.0.0.1:8000 E2B_API_KEY=$(sudo cat /var/lib/aenv/secrets/api-key)
+    python examples/run_episodes.py
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import time
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2b import E2B, AsyncSandbox, Template
+
+
+@dataclass
+class Episode:
+    solved: bool
+    reward: float
+    start_seconds: float
+    total_seconds: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.reward == (1 if self.solved else 0)
+
+
+async def build_template(client: E2B, task: Path) -> str:
+    resources = tomllib.loads((task / "task.toml").read_text())["environment"]
+    dockerfile = (task / "environment/Dockerfile").read_text()
+    template = Template(task / "environment").from_dockerfile(dockerfile)
+    if "\nUSER " not in dockerfile:
+        template.set_user("root")  # Docker's default. The SDK's is `user`.
+    build = await client.AsyncTemplate.build(
+        template,
+        f"example-{task.name}",
+        cpu_count=resources["cpus"],
+        memory_mb=resources["memory_mb"],
+    )
+    return build.name
+
+
+async def run_episode(client: E2B, template: str, task: Path, solved: bool) -> Episode:
+    began = time.perf_counter()
+    async with await client.AsyncSandbox.create(template, allow_internet_access=False) as sandbox:
+        await sandbox.commands.run("install -d -m 777 /logs/verifier", user="root")
+        started = time.perf_counter()
+        if solved:
+            await upload(sandbox, task / "solution")
+            await sandbox.commands.run("bash /solution/solve.sh")
+        # The tests arrive only now, so that an agent cannot read them.
+        await upload(sandbox, task / "tests")
+        await sandbox.commands.run("bash /tests/test.sh")
+        reward = await read_reward(sandbox)
+    return Episode(solved, reward, started - began, time.perf_counter() - began)
+
+
+async def upload(sandbox: AsyncSandbox, folder: Path) -> None:
+    await sandbox.files.write_files(await asyncio.to_thread(read_files, folder), user="root")
+
+
+def read_files(folder: Path) -> list[dict]:
+    files = filter(Path.is_file, folder.iterdir())
+    return [{"path": f"/{folder.name}/{file.name}", "data": file.read_bytes()} for file in files]
+
+
+async def read_reward(sandbox: AsyncSandbox) -> float:
+    if await sandbox.files.exists("/logs/verifier/reward.json"):
+        return json.loads(await sandbox.files.read("/logs/verifier/reward.json"))["reward"]
+    return float(await sandbox.files.read("/logs/verifier/reward.txt"))
+
+
+async def run_group(client: E2B, task: Path, size: int) -> list[Episode]:
+    began = time.perf_counter()
+    template = await build_template(client, task)
+    print(f"\n{task.name}: template ready in {time.perf_counter() - began:.1f} s")
+
+    async with asyncio.TaskGroup() as group:
+        runs = [
+            group.create_task(run_episode(client, template, task, solved=number % 2 == 0))
+            for number in range(size)
+        ]
+    episodes = [run.result() for run in runs]
+
+    print("  agent     reward  first command  whole episode")
+    for episode in episodes:
+        print(
+            f"  {'solution' if episode.solved else 'nothing':8}  {episode.reward:6g}"
+            f"  {episode.start_seconds * 1000:10.0f} ms  {episode.total_seconds * 1000:10.0f} ms"
+            f"{'' if episode.is_right else '  WRONG'}"
+        )
+    return episodes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Run episodes of the example tasks.")
+    parser.add_argument("--group", type=int, default=4, help="episodes of a task at once")
+    parser.add_argument("--tasks", type=Path, default=Path(__file__).parent / "tasks")
+    options = parser.parse_args()
+    tasks = sorted(path.parent for path in options.tasks.glob("*/task.toml"))
+    if not tasks or options.group < 1:
+        parser.error("nothing to run: --tasks must hold a task, and --group be at least 1")
+    url, key = os.environ.get("E2B_API_URL"), os.environ.get("E2B_API_KEY")
+    if not url or not key:
+        parser.error("set E2B_API_URL and E2B_API_KEY to an aenv server's address and key")
+    client = E2B(api_url=url, sandbox_url=url, api_key=key)
+
+    async def run_all() -> list[Episode]:
+        return [each for task in tasks for each in await run_group(client, task, options.group)]
+
+    episodes = asyncio.run(run_all())
+    right = sum(episode.is_right for episode in episodes)
+    print(f"\n{right} of {len(episodes)} episodes got the right reward")
+    return 0 if right == len(episodes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

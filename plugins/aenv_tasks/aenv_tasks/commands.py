@@ -1,0 +1,122 @@
+"""`aenv tasks build` and `aenv tasks check`."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import click
+
+from aenv_core.model.errors import AenvError
+from aenv_tasks.connection import connect
+from aenv_tasks.progress import Progress
+from aenv_tasks.report import print_builds, print_checks, print_warnings
+from aenv_tasks.runner import Outcome, Runner
+from aenv_tasks.task import find_tasks
+
+_EXIT_ERROR = 1
+_EXIT_WRONG_REWARD = 3
+
+_PARAMETERS = (
+    click.argument(
+        "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
+    ),
+    click.option(
+        "--output", "-o", type=click.Choice(["table", "json"]), default="table", show_default=True
+    ),
+    click.option(
+        "--jobs",
+        "-j",
+        type=click.IntRange(min=1),
+        default=4,
+        show_default=True,
+        help="How many builds and episodes run at once.",
+    ),
+    click.option("--rebuild", is_flag=True, help="Build again, and use no cached step."),
+    click.option(
+        "--logs",
+        type=click.Path(file_okay=False, writable=True, path_type=Path),
+        help="Save the output of builds, solutions and tests in this folder.",
+    ),
+)
+
+
+def _shared_parameters(command: Callable[..., None]) -> Callable[..., None]:
+    for add in reversed(_PARAMETERS):
+        command = add(command)
+    return command
+
+
+@click.group()
+def tasks() -> None:
+    """Build and check folders of Harbor-format tasks.
+
+    The server is the one in E2B_API_URL and E2B_API_KEY, or else this machine's.
+    """
+
+
+@tasks.command()
+@_shared_parameters
+def build(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None) -> None:
+    """Build the template of every task in DIR."""
+    outcomes = _run(folder, jobs, rebuild, logs, check=False)
+    print_builds(outcomes, output)
+    if any(outcome.error for outcome in outcomes):
+        sys.exit(_EXIT_ERROR)
+
+
+@tasks.command()
+@_shared_parameters
+def check(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None) -> None:
+    """Score every task in DIR twice: solved, and untouched.
+
+    Exits with 1 if a task is broken, or else with 3 if one does not score 1 and 0.
+    """
+    outcomes = _run(folder, jobs, rebuild, logs, check=True)
+    print_checks(outcomes, output)
+    if any(outcome.error for outcome in outcomes):
+        sys.exit(_EXIT_ERROR)
+    if not all(outcome.is_sound for outcome in outcomes):
+        sys.exit(_EXIT_WRONG_REWARD)
+
+
+def _run(
+    folder: Path, jobs: int, rebuild: bool, logs: Path | None, *, check: bool
+) -> list[Outcome]:
+    try:
+        found = find_tasks(folder)
+        if not found:
+            raise click.ClickException(f"{folder} holds no task: no task.toml is in or under it")
+        if logs:
+            logs.mkdir(parents=True, exist_ok=True)
+        client = connect(os.environ)
+    except (AenvError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    progress = Progress(len(found))
+    runner = Runner(client, progress, jobs=jobs, rebuild=rebuild, logs=logs)
+    with progress.shown():
+        outcomes = asyncio.run(_until_signalled(runner.run(found, check=check)))
+    print_warnings(outcomes)
+    return outcomes
+
+
+async def _until_signalled(work: Coroutine[Any, Any, list[Outcome]]) -> list[Outcome]:
+    """The first signal cancels `work`. Later ones must not cut its clean-up short."""
+    running = asyncio.create_task(work)
+    received: list[int] = []
+
+    def stop(number: int) -> None:
+        if not received:
+            running.cancel()
+        received.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        return await running
+    except asyncio.CancelledError:
+        raise click.exceptions.Exit(128 + received[0]) from None

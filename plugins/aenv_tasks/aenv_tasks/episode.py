@@ -1,0 +1,158 @@
+"""One sandbox's run of a task, by Harbor's rules: start, solve, verify."""
+
+import asyncio
+import os
+import shlex
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2b import AsyncSandbox, CommandExitException, CommandResult, FileNotFoundException
+
+from aenv_tasks.archive import pack
+from aenv_tasks.config import Healthcheck, resolve_env
+from aenv_tasks.errors import TaskError
+from aenv_tasks.journal import Journal
+from aenv_tasks.rewards import REWARD_FILES, parse_reward
+from aenv_tasks.task import Task
+from aenv_tasks.text import last_line
+
+SOLVE_SCRIPT = "solution/solve.sh"
+TEST_SCRIPT = "tests/test.sh"
+
+_LOG_FOLDERS = "/logs/agent /logs/verifier /logs/artifacts"
+_MAX_LOG_BYTES = 1 << 20
+_CHORE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class _Ending:
+    exit_code: int
+    log: str
+
+    def __str__(self) -> str:
+        return f"exited with {self.exit_code}" + _closing_words(self.log)
+
+
+@dataclass(frozen=True)
+class Episode:
+    sandbox: AsyncSandbox
+    task: Task
+    workdir: str | None
+    journal: Journal
+
+    async def prepare(self) -> None:
+        environment = self.task.config.environment
+        await self._as_root(f"mkdir -p {_LOG_FOLDERS} && chmod 777 {_LOG_FOLDERS}")
+        if self.task.dockerfile is None and self.task.context.is_dir():
+            # Beside a ready-made image, environment/ holds files for the working directory.
+            await self._upload(self.task.context, self.workdir or "/", mend_scripts=False)
+        if environment.healthcheck:
+            await self._wait_until_healthy(environment.healthcheck)
+
+    async def solve(self) -> None:
+        config = self.task.config
+        ending = await self._run_script(
+            SOLVE_SCRIPT,
+            "/logs/agent/oracle.txt",
+            {"DEBIAN_FRONTEND": "noninteractive", **resolve_env(config.solution.env, os.environ)},
+            config.agent.user,
+            config.agent.timeout_sec,
+        )
+        # Only the verifier judges a solution.
+        if ending.exit_code:
+            self.journal.warn(f"{SOLVE_SCRIPT} {ending}")
+
+    async def verify(self) -> float:
+        verifier = self.task.config.verifier
+        await self._as_root(f"rm -f {shlex.join(REWARD_FILES)}")
+        ending = await self._run_script(
+            TEST_SCRIPT,
+            "/logs/verifier/test-stdout.txt",
+            resolve_env(verifier.env, os.environ),
+            verifier.user,
+            verifier.timeout_sec,
+        )
+        for path in REWARD_FILES:
+            try:
+                content = await self.sandbox.files.read(path, format="bytes", user="root")
+            except FileNotFoundException:
+                continue
+            return parse_reward(path, bytes(content))
+        raise TaskError(f"no reward file in /logs/verifier: {TEST_SCRIPT} {ending}")
+
+    async def _run_script(
+        self, script: str, log: str, env: Mapping[str, str], user: str | None, limit: float | None
+    ) -> _Ending:
+        folder = Path(script).parent
+        self.journal.doing(script)
+        await self._upload(self.task.folder / folder, f"/{folder}", mend_scripts=True)
+        await self._as_root(f"chmod +x /{script}")
+        try:
+            async with asyncio.timeout(limit) as deadline:
+                result = await self._run(f"(/{script}) > {log} 2>&1", user, self.workdir, env)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            words = _closing_words(await self._collect(log, script))
+            raise TaskError(f"{script} timed out after {limit:g} s{words}") from None
+        return _Ending(result.exit_code, await self._collect(log, script) or result.stderr)
+
+    async def _collect(self, log: str, script: str) -> str:
+        text = await self._as_root(f"if [ -f {log} ]; then tail -c {_MAX_LOG_BYTES} {log}; fi")
+        await self.journal.keep(Path(script).stem, text)
+        return text
+
+    async def _wait_until_healthy(self, check: Healthcheck) -> None:
+        self.journal.doing("healthcheck")
+        now = asyncio.get_running_loop().time
+        grace_ends = now() + check.start_period_sec
+        failures = 0
+        while True:
+            counts = now() >= grace_ends
+            try:
+                async with asyncio.timeout(check.timeout_sec):
+                    result = await self._run(check.command, None, self.workdir, {})
+                if result.exit_code == 0:
+                    return
+                outcome = str(_Ending(result.exit_code, result.stdout + result.stderr))
+            except TimeoutError:
+                outcome = f"timed out after {check.timeout_sec:g} s"
+            failures += counts
+            if counts and failures >= check.retries:
+                raise TaskError(f"the healthcheck {outcome}")
+            await asyncio.sleep(check.interval_sec if counts else check.start_interval_sec)
+
+    async def _upload(self, folder: Path, destination: str, *, mend_scripts: bool) -> None:
+        tar = await asyncio.to_thread(pack, folder, self.journal.warn, mend_scripts=mend_scripts)
+        staged = f"/.aenv-upload-{uuid.uuid4().hex}.tar"
+        await self.sandbox.files.write(staged, tar, user="root", request_timeout=_CHORE_SECONDS)
+        target = shlex.quote(destination)
+        await self._as_root(f"mkdir -p {target} && tar -xf {staged} -C {target} && rm {staged}")
+
+    async def _as_root(self, command: str) -> str:
+        result = await self._run(command, "root", "/", {}, _CHORE_SECONDS)
+        if result.exit_code:
+            raise TaskError(f"`{command}` {_Ending(result.exit_code, result.stderr)}")
+        return result.stdout
+
+    async def _run(
+        self,
+        command: str,
+        user: str | None,
+        cwd: str | None,
+        env: Mapping[str, str],
+        limit: float = 0,
+    ) -> CommandResult[str]:
+        try:
+            return await self.sandbox.commands.run(
+                command, user=user, cwd=cwd, envs=dict(env), timeout=limit
+            )
+        except CommandExitException as failure:
+            return failure
+
+
+def _closing_words(log: str) -> str:
+    line = last_line(log)
+    return f" (last output: {line})" if line else ""

@@ -1,0 +1,14 @@
+"""Why a task has no template or no reward."""
+
+from aenv_core.model.errors import AenvError
+from aenv_tasks.text import one_line
+
+
+class TaskError(AenvError):
+    """One task is broken or unsupported. The others go on."""
+
+
+def describe(error: Exception) -> str:
+    """One line for any failure. The SDK raises bare and transport exceptions besides its own."""
+    message = one_line(str(error))
+    return message or type(error).__name__

@@ -1,0 +1,87 @@
+"""Results on standard output, warnings on standard error."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from aenv_tasks.runner import Outcome
+
+_MAX_NAMES = 3
+
+
+def print_builds(outcomes: Sequence[Outcome], output: str) -> None:
+    if output == "json":
+        _print_json(
+            [
+                {
+                    "task": each.task,
+                    "template": each.built and each.built.name,
+                    "reused": bool(each.built and each.built.reused),
+                    "error": each.error,
+                }
+                for each in outcomes
+            ]
+        )
+        return
+    rows = [
+        (each.task, each.built.name, "reused" if each.built.reused else "built")
+        if each.built
+        else (each.task, "-", f"error: {each.error}")
+        for each in outcomes
+    ]
+    _print_table([("TASK", "TEMPLATE", "RESULT"), *rows])
+
+
+def print_checks(outcomes: Sequence[Outcome], output: str) -> None:
+    if output == "json":
+        _print_json(
+            [
+                {
+                    "task": each.task,
+                    "solution_reward": each.rewards.get("solution"),
+                    "empty_reward": each.rewards.get("empty"),
+                    "error": each.error,
+                }
+                for each in outcomes
+            ]
+        )
+        return
+    rows = [
+        (each.task, _reward(each, "solution"), _reward(each, "empty"), _verdict(each))
+        for each in outcomes
+    ]
+    _print_table([("TASK", "SOLUTION", "EMPTY", "RESULT"), *rows])
+
+
+def print_warnings(outcomes: Sequence[Outcome]) -> None:
+    """Each warning once, since a whole data set tends to share them."""
+    tasks_by_warning: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        for warning in dict.fromkeys(outcome.warnings):
+            tasks_by_warning.setdefault(warning, []).append(outcome.task)
+    for warning, names in tasks_by_warning.items():
+        more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+        click.echo(f"warning: {', '.join(names[:_MAX_NAMES])}{more}: {warning}", err=True)
+
+
+def _reward(outcome: Outcome, kind: str) -> str:
+    return f"{outcome.rewards[kind]:g}" if kind in outcome.rewards else "-"
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.error:
+        return f"error: {outcome.error}"
+    return "ok" if outcome.is_sound else "expected 1 and 0"
+
+
+def _print_json(rows: list[dict[str, Any]]) -> None:
+    click.echo(json.dumps(rows, indent=2))
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """One line a row however long, so that grep finds a task with its error."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,139 @@
+"""Builds and checks many tasks at once. A failure stays with its task."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from e2b import E2B, AsyncSandbox, SandboxNotFoundException, SandboxNotRunningException
+
+from aenv_tasks.building import Built, ensure_template
+from aenv_tasks.config import resolve_env
+from aenv_tasks.episode import SOLVE_SCRIPT, TEST_SCRIPT, Episode
+from aenv_tasks.errors import TaskError, describe
+from aenv_tasks.journal import Journal
+from aenv_tasks.lease import LEASE_SECONDS, leased
+from aenv_tasks.progress import Progress
+from aenv_tasks.recipe import Recipe, make_recipe
+from aenv_tasks.task import Task, load_task
+
+
+@dataclass
+class Outcome:
+    task: str
+    built: Built | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    """By episode: `solution` and `empty`."""
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def error(self) -> str | None:
+        return "; ".join(self.errors) or None
+
+    @property
+    def is_sound(self) -> bool:
+        return self.rewards == {"solution": 1, "empty": 0}
+
+
+class Runner:
+    def __init__(
+        self, client: E2B, progress: Progress, *, jobs: int, rebuild: bool, logs: Path | None
+    ) -> None:
+        self._client = client
+        self._progress = progress
+        self._slots = asyncio.Semaphore(jobs)
+        self._rebuild = rebuild
+        self._logs = logs
+
+    async def run(self, folders: Mapping[str, Path], *, check: bool) -> list[Outcome]:
+        outcomes = [Outcome(name) for name in folders]
+        # A task group, because it waits for every episode's clean-up when it is cancelled.
+        async with asyncio.TaskGroup() as group:
+            for outcome in outcomes:
+                group.create_task(self._handle(folders[outcome.task], outcome, check))
+        return outcomes
+
+    async def _handle(self, folder: Path, outcome: Outcome, check: bool) -> None:
+        try:
+            task = await asyncio.to_thread(load_task, outcome.task, folder, outcome.warnings.append)
+            recipe = make_recipe(task, outcome.warnings.append)
+            if check:
+                _require(task, TEST_SCRIPT)
+        except (TaskError, OSError) as error:
+            outcome.errors.append(describe(error))
+        else:
+            async with self._job(outcome, "build") as journal:
+                outcome.built = await self._build(task, recipe, journal)
+            if check and outcome.built:
+                async with asyncio.TaskGroup() as group:
+                    for kind in ("solution", "empty"):
+                        group.create_task(self._score(task, recipe, outcome.built, kind, outcome))
+        outcome.errors.sort(reverse=True)
+        self._progress.advance()
+
+    @contextlib.asynccontextmanager
+    async def _job(self, outcome: Outcome, kind: str) -> AsyncIterator[Journal]:
+        log_folder = self._logs / outcome.task / kind if self._logs else None
+        async with self._slots:
+            with self._progress.row(f"{outcome.task} {kind}") as doing:
+                try:
+                    yield Journal(doing, outcome.warnings.append, log_folder)
+                except (SandboxNotFoundException, SandboxNotRunningException) as error:
+                    cause = describe(error).partition(": The sandbox was killed")[0]
+                    outcome.errors.append(f"{kind}: lost the sandbox: {cause}")
+                except Exception as error:
+                    outcome.errors.append(f"{kind}: {describe(error)}")
+
+    async def _build(self, task: Task, recipe: Recipe, journal: Journal) -> Built:
+        lines: list[str] = []
+
+        def log(line: str) -> None:
+            lines.append(f"{line}\n")
+            journal.doing(line)
+
+        limit = task.config.environment.build_timeout_sec
+        try:
+            async with asyncio.timeout(limit) as deadline:
+                return await ensure_template(self._client, recipe, log, rebuild=self._rebuild)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise TaskError(f"timed out after {limit:g} s (build_timeout_sec)") from None
+        finally:
+            if lines:
+                await journal.keep("build", "".join(lines))
+
+    async def _score(
+        self, task: Task, recipe: Recipe, built: Built, kind: str, outcome: Outcome
+    ) -> None:
+        async with self._job(outcome, kind) as journal:
+            if kind == "solution":
+                _require(task, SOLVE_SCRIPT)
+            create = partial(self._create, task, built, kind)
+            wait_seconds = task.config.environment.build_timeout_sec
+            journal.doing("starting a sandbox")
+            async with leased(create, wait_seconds, journal.warn) as sandbox:
+                episode = Episode(sandbox, task, recipe.workdir, journal)
+                await episode.prepare()
+                if kind == "solution":
+                    await episode.solve()
+                outcome.rewards[kind] = await episode.verify()
+
+    def _create(self, task: Task, built: Built, kind: str) -> Awaitable[AsyncSandbox]:
+        environment = task.config.environment
+        return self._client.AsyncSandbox.create(
+            built.reference,
+            timeout=LEASE_SECONDS,
+            metadata={"aenv.task": task.name, "aenv.episode": kind},
+            envs=resolve_env(environment.env, os.environ),
+            allow_internet_access=environment.network_mode == "public",
+        )
+
+
+def _require(task: Task, script: str) -> None:
+    if not (task.folder / script).is_file():
+        raise TaskError(f"{script} is missing")

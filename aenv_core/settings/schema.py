@@ -1,13 +1,12 @@
 """Every setting of the core, with its default. docs/settings.md describes them."""
 
 from pathlib import Path
-from typing import Any
-
-from pydantic import SecretStr
+from typing import Any, Literal
 
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.section import Section
+from aenv_core.settings.values import ApiKey, Domain, Folder, ListenAddress
 from aenv_core.settings.workloads import PoolSettings, SandboxSettings, TemplateSettings
 
 
@@ -21,11 +20,12 @@ class BackendSettings(Section):
 
 
 class Settings(Section):
-    home_path: Path = Path("/var/lib/aenv")
-    cache_path: Path = Path("/var/cache/aenv")
-    listen: str = "127.0.0.1:8000"
-    api_key: SecretStr | None = None
-    sandbox_proxy_domains: list[str] = []
+    home_path: Folder = Path("/var/lib/aenv")
+    cache_path: Folder = Path("/var/cache/aenv")
+    listen: ListenAddress = "127.0.0.1:8000"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    api_key: ApiKey | None = None
+    sandbox_proxy_domains: list[Domain] = []
     backends: BackendSettings = BackendSettings()
     sandboxes: SandboxSettings = SandboxSettings()
     pool: PoolSettings = PoolSettings()
@@ -33,3 +33,4 @@ class Settings(Section):
     network: NetworkSettings = NetworkSettings()
     images: ImageSettings = ImageSettings()
     plugins: dict[str, dict[str, Any]] = {}
+    """As the file has them. Each plugin's own class validates its table."""

@@ -1,0 +1,140 @@
+"""Keeps each blob as a file, at its key's path under one folder."""
+
+import os
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from aenv_core.builtin.disk import DiskThreads
+from aenv_core.durable import make_folder, sync, write_file
+from aenv_core.interfaces.provider import Host, Provider
+from aenv_core.interfaces.storage import SnapshotStore
+from aenv_core.model.errors import ConflictError, InvalidRequestError, NotFoundError, SetupError
+from aenv_core.settings.values import Folder
+
+# No part starts with a dot, which rules out `..` and keeps the drafts' folder apart.
+_PART = r"[!-\-0-~][!-.0-~]{0,254}"
+_KEY = re.compile(rf"{_PART}(?:/{_PART})*")
+_MAX_KEY_LENGTH = 1024
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# Another node may be writing the newer ones.
+_ABANDONED_DRAFT_SECONDS = 24 * 3600
+_THREADS = 8
+
+
+class FilesystemSettings(BaseModel):
+    path: Folder | None = None
+
+
+class FilesystemStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._drafts = root / ".drafts"
+        self._disk = DiskThreads("the snapshot store", _THREADS)
+
+    async def prepare(self) -> None:
+        try:
+            await self._disk.run(self._prepare)
+        except OSError as error:
+            raise SetupError(
+                f"cannot keep snapshots in {self._root}: {error.strerror}; "
+                "set plugins.filesystem.path to a writable folder"
+            ) from error
+
+    async def put(self, key: str, data: bytes) -> None:
+        try:
+            await self._disk.run(partial(self._write, self._path(key), data))
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise ConflictError(f"the key {key} lies above or below another blob's") from error
+
+    async def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        if offset < 0 or (length or 0) < 0:
+            raise InvalidRequestError(f"a range of {key} cannot have a negative offset or length")
+        try:
+            return await self._disk.run(partial(_read, self._path(key), offset, length))
+        except _ABSENT:
+            raise NotFoundError(f"the snapshot store has no blob {key}") from None
+
+    async def exists(self, key: str) -> bool:
+        return await self._disk.run(self._path(key).is_file)
+
+    async def delete(self, key: str) -> None:
+        # Empty folders stay, since another node may be about to write into one.
+        with suppress(*_ABSENT):
+            await self._disk.run(self._path(key).unlink)
+
+    async def keys(self, prefix: str) -> AsyncIterator[str]:
+        folder = prefix.rpartition("/")[0]
+        if folder:
+            self._path(folder)
+        pending = [f"{folder}/" if folder else ""]
+        while pending:
+            name = pending.pop()
+            if name and not name.endswith("/"):
+                yield name
+                continue
+            entries = await self._disk.run(partial(_entries, self._root / name))
+            found = (name + entry for entry in entries)
+            pending += sorted((key for key in found if key.startswith(prefix)), reverse=True)
+
+    async def aclose(self) -> None:
+        await self._disk.aclose()
+
+    def _path(self, key: str) -> Path:
+        if len(key) > _MAX_KEY_LENGTH or not _KEY.fullmatch(key):
+            raise InvalidRequestError(f"{key[:_MAX_KEY_LENGTH]!r} is not a valid key for a blob")
+        return self._root / key
+
+    def _prepare(self) -> None:
+        make_folder(self._root, 0o700)
+        make_folder(self._drafts)
+        for draft in self._drafts.iterdir():
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_DRAFT_SECONDS:
+                    draft.unlink()
+
+    def _write(self, path: Path, data: bytes) -> None:
+        if path.is_file():
+            sync(path.parent)  # Its writer may not have got this far yet.
+            return
+        if path.is_dir():
+            raise IsADirectoryError(path)
+        make_folder(path.parent)
+        write_file(path, data, replace=False, mode=0o666, scratch=self._drafts)
+
+
+def _read(path: Path, offset: int, length: int | None) -> bytes:
+    with path.open("rb") as file:
+        rest = os.fstat(file.fileno()).st_size - offset
+        if rest <= 0:
+            return b""
+        file.seek(offset)
+        return file.read(rest if length is None else min(length, rest))
+
+
+def _entries(folder: Path) -> list[str]:
+    """Names in a folder, those of folders with a final slash."""
+    try:
+        with os.scandir(folder) as entries:
+            return [
+                entry.name + ("/" if entry.is_dir() else "")
+                for entry in entries
+                if _KEY.fullmatch(entry.name)
+            ]
+    except _ABSENT:
+        return []
+
+
+@asynccontextmanager
+async def _open(settings: FilesystemSettings, host: Host) -> AsyncIterator[SnapshotStore]:
+    async with aclosing(FilesystemStore(settings.path or host.home / "store")) as store:
+        await store.prepare()
+        yield store
+
+
+PROVIDER = Provider(api_version=1, settings=FilesystemSettings, open=_open)

@@ -1,0 +1,69 @@
+"""What the commands that work on a home share."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+import click
+
+from aenv_core.durable import make_folder
+from aenv_core.guest.binary import agent_path
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import SetupError
+from aenv_core.server.credentials import stored_api_key
+from aenv_core.server.listener import url_of
+from aenv_core.settings.schema import Settings
+from aenv_core.settings.sources import Sources
+from aenv_core.settings.values import split_address
+
+config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="The settings file.  [default: $AENV_CONFIG_PATH, or /etc/aenv/config.toml]",
+)
+
+
+def host_of(settings: Settings) -> Host:
+    # Resolved, so that every spelling of a home finds the same cgroups, links and tables.
+    home = Path(os.path.realpath(settings.home_path))
+    instance = hashlib.sha256(os.fsencode(home)).hexdigest()[:8]
+    return Host(home, Path(os.path.realpath(settings.cache_path)), instance, agent_path())
+
+
+def make_folders(host: Host) -> None:
+    for setting, path, mode in (("home_path", host.home, 0o700), ("cache_path", host.cache, 0o755)):
+        try:
+            make_folder(path, mode)
+        except OSError as error:
+            raise SetupError(
+                f"cannot make the folder {path}: {error.strerror}; set {setting} to another"
+            ) from error
+
+
+def require_root(command: str) -> None:
+    if os.geteuid() != 0:
+        raise SetupError(f"`aenv {command}` needs root; run it with sudo")
+
+
+def start_logging(settings: Settings) -> None:
+    logging.basicConfig(
+        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    # These report every request, message or step, and some quote signed URLs.
+    for library in ("alembic", "httpcore", "httpx", "pyroute2", "stevedore", "uvicorn"):
+        logging.getLogger(library).setLevel(max(logging.WARNING, logging.root.level))
+
+
+def local_server() -> tuple[str, str]:
+    """The URL and the API key of the home that the settings name."""
+    settings = Sources.read().settings()
+    key = settings.api_key.get_secret_value() if settings.api_key else None
+    key = key or stored_api_key(settings.home_path)
+    running = None
+    if os.name == "posix":
+        from aenv_core.server.lock import served_url
+
+        running = served_url(settings.home_path)
+    return running or url_of(*split_address(settings.listen)), key

@@ -1,0 +1,38 @@
+"""`aenv teardown`."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import click
+
+from aenv_core.cli.home import config_option, host_of, require_root, start_logging
+from aenv_core.model.errors import SetupError
+from aenv_core.node import teardown_node
+from aenv_core.plugins.selection import select_plugins
+from aenv_core.server.lock import lock_home
+from aenv_core.settings.sources import Sources
+
+
+@click.command()
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@config_option
+def teardown(yes: bool, config: Path | None) -> None:
+    """Stop this home's sandboxes, and remove its mounts, devices and rules. Stored data stays."""
+    sources = Sources.read(config)
+    settings = sources.settings()
+    start_logging(settings)
+    selection = select_plugins(sources, settings)
+    require_root("teardown")
+    host = host_of(settings)
+    # A home that was deleted by hand can still have sandboxes and rules.
+    with lock_home(host.home, "teardown") if host.home.is_dir() else nullcontext():
+        if not yes:
+            if not (sys.stdin and sys.stdin.isatty()):
+                raise SetupError(f"this would stop every sandbox of {host.home}; add --yes")
+            click.confirm(f"Stop every sandbox of {host.home}?", abort=True)
+        # A failure ends it, because each step takes away what the one before was using.
+        for offer in (*selection.vmms, *reversed(selection.besides_vmms)):
+            offer.teardown(host)
+        teardown_node(settings, host)
+    click.echo(f"Tore down {host.home}. Its stored data stays.")

@@ -1,0 +1,1 @@
+"""Finds, checks and opens plugins. stevedore finds them; pluggy calls them."""

@@ -1,0 +1,38 @@
+"""The opened backends that a node runs on."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from aenv_core.interfaces.provider import Host
+from aenv_core.interfaces.scheduler import Scheduler
+from aenv_core.interfaces.storage import BlockStorage, SnapshotStore
+from aenv_core.interfaces.vmm import Vmm
+from aenv_core.model.sandbox import LifecycleEvent
+from aenv_core.plugins.selection import Selection
+from aenv_core.plugins.vmm_choice import VmmOffer
+
+
+@dataclass(frozen=True)
+class Backends:
+    vmm: Vmm
+    vmm_name: str
+    block_storage: BlockStorage
+    store: SnapshotStore
+    scheduler: Scheduler
+    notify: Callable[[LifecycleEvent], None]
+    """Never raises."""
+
+
+@asynccontextmanager
+async def open_backends(
+    selection: Selection, chosen: VmmOffer, host: Host
+) -> AsyncIterator[Backends]:
+    async with (
+        selection.store.open(host) as store,
+        selection.block_storage.open(host) as block_storage,
+        selection.scheduler.open(host) as scheduler,
+        chosen.open(host) as vmm,
+    ):
+        notify = selection.notifier(chosen)
+        yield Backends(vmm, chosen.name, block_storage, store, scheduler, notify)

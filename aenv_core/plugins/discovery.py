@@ -1,0 +1,66 @@
+"""Finds installed plugins, and imports them by name."""
+
+from importlib.metadata import EntryPoint, entry_points
+from typing import NoReturn
+
+from stevedore.named import NamedExtensionManager
+
+from aenv_core.model.errors import SetupError
+
+GROUP = "aenv.plugins"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+
+
+class Installed:
+    """The plugins in this Python environment."""
+
+    def __init__(self) -> None:
+        self._entries = list(entry_points(group=GROUP))
+        self.names = sorted({entry.name for entry in self._entries})
+
+    def package(self, name: str) -> str:
+        """The distribution that holds a plugin, for messages."""
+        return " and ".join(
+            sorted(entry.dist.name if entry.dist else entry.value for entry in self._named(name))
+        )
+
+    def load(self, name: str, wanted_by: str) -> object:
+        entries = self._named(name)
+        if len(entries) > 1:
+            raise SetupError(
+                f"the plugin {name!r} is offered by {self.package(name)}; uninstall all but one"
+            )
+
+        def missing(_names: object) -> NoReturn:
+            raise SetupError(
+                f"{wanted_by} names the plugin {name!r}, which is not installed; "
+                f"install its package, or name one of {', '.join(self.names)}"
+            )
+
+        def broken(_manager: object, _entry: object, error: BaseException) -> NoReturn:
+            raise SetupError(
+                f"the plugin {name!r} cannot be imported ({one_line(error)}); "
+                f"reinstall or uninstall {self.package(name)}"
+            ) from error
+
+        class Manager(NamedExtensionManager[object]):
+            def list_entry_points(self) -> list[EntryPoint]:
+                # stevedore's own list comes from a cache on disk, which can miss an upgrade.
+                return entries
+
+        try:
+            manager = Manager(
+                GROUP,
+                [name],
+                on_load_failure_callback=broken,
+                on_missing_entrypoints_callback=missing,
+            )
+        except (AssertionError, SystemExit) as error:  # stevedore lets these through.
+            broken(None, None, error)
+        return manager[name].plugin
+
+    def _named(self, name: str) -> list[EntryPoint]:
+        return [entry for entry in self._entries if entry.name == name]

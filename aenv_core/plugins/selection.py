@@ -1,0 +1,115 @@
+"""The plugins that the settings choose, imported and with their own settings validated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aenv_core.interfaces.frontend import Frontend
+from aenv_core.interfaces.platform import Platform
+from aenv_core.interfaces.provider import Host
+from aenv_core.interfaces.scheduler import Scheduler
+from aenv_core.interfaces.storage import BlockStorage, SnapshotStore
+from aenv_core.model.errors import SetupError
+from aenv_core.model.sandbox import LifecycleEvent
+from aenv_core.plugins.offer import Offer
+from aenv_core.plugins.registry import Registry, Role
+from aenv_core.plugins.vmm_choice import VmmOffer, record_path, recorded_vmm
+from aenv_core.settings.schema import Settings
+from aenv_core.settings.sources import Sources
+
+
+@dataclass(frozen=True)
+class Selection:
+    vmms: Sequence[VmmOffer]
+    """Best first. More than one only while `auto` has yet to choose."""
+    store: Offer[Host, SnapshotStore]
+    block_storage: Offer[Host, BlockStorage]
+    scheduler: Offer[Host, Scheduler]
+    frontends: Sequence[Offer[Platform, Frontend]]
+    observers: Sequence[str]
+    registry: Registry
+
+    @property
+    def besides_vmms(self) -> Sequence[Offer[Any, Any]]:
+        """In the order of opening."""
+        return [self.store, self.block_storage, self.scheduler, *self.frontends]
+
+    def notifier(self, vmm: VmmOffer) -> Callable[[LifecycleEvent], None]:
+        backends = [offer.name for offer in (vmm, *self.besides_vmms)]
+        return self.registry.notifier([*backends, *self.observers])
+
+
+def select_plugins(sources: Sources, settings: Settings) -> Selection:
+    selector = _Selector(sources, settings)
+    selector.check_tables()
+    chosen = settings.backends
+    return Selection(
+        vmms=selector.vmms(),
+        store=selector.offer("snapshot_store", chosen.snapshot_store),
+        block_storage=selector.offer("block_storage", chosen.block_storage),
+        scheduler=selector.offer("scheduler", chosen.scheduler),
+        frontends=[
+            selector.offer("frontend", name, sources.describe(("backends", "frontends")))
+            for name in dict.fromkeys(chosen.frontends)
+        ],
+        observers=[selector.observer(name) for name in chosen.observers],
+        registry=selector.registry,
+    )
+
+
+class _Selector:
+    def __init__(self, sources: Sources, settings: Settings) -> None:
+        self.registry = Registry()
+        self._sources = sources
+        self._settings = settings
+
+    def check_tables(self) -> None:
+        """Also those of plugins that are not chosen, so that no mistake waits for a later day."""
+        for name in self._sources.plugins_with_settings(self.registry.installed.names):
+            table = self._sources.describe(("plugins", name))
+            self.registry.load(name, table)
+            providers = self.registry.providers(name)
+            if not providers:
+                raise SetupError(f"the plugin {name!r} takes no settings; remove {table}")
+            for provider in providers.values():
+                self._sources.plugin_settings(name, provider.settings)
+
+    def offer(self, role: Role, name: str, wanted_by: str | None = None) -> Offer[Any, Any]:
+        wanted_by = wanted_by or self._sources.describe(("backends", role))
+        self.registry.load(name, wanted_by)
+        providers = self.registry.providers(name)
+        if role not in providers:
+            offers = f"a {' and a '.join(providers)}" if providers else "no backend"
+            raise SetupError(
+                f"{wanted_by} names the plugin {name!r}, which offers {offers}; "
+                f"name one that offers a {role}"
+            )
+        provider = providers[role]
+        return Offer(name, provider, self._sources.plugin_settings(name, provider.settings))
+
+    def observer(self, name: str) -> str:
+        wanted_by = self._sources.describe(("backends", "observers"))
+        self.registry.load(name, wanted_by)
+        if not self.registry.observes(name):
+            raise SetupError(
+                f"{wanted_by} names the plugin {name!r}, which has no aenv_lifecycle_event hook; "
+                "remove it from the list"
+            )
+        return name
+
+    def vmms(self) -> list[VmmOffer]:
+        home = self._settings.home_path
+        if (named := self._settings.backends.vmm) != "auto":
+            return [self.offer("vmm", named)]
+        if recorded := recorded_vmm(home):
+            wanted_by = f"this home's earlier choice of backends.vmm (in {record_path(home)})"
+            return [self.offer("vmm", recorded, wanted_by)]
+        # A broken plugin stops this too, since it may be the strongest VMM.
+        offers = []
+        for name in self.registry.installed.names:
+            self.registry.load(name)
+            if "vmm" in self.registry.providers(name):
+                offers.append(self.offer("vmm", name))
+        if not offers:
+            raise SetupError("no installed plugin offers a vmm; install one beside aenv-core")
+        return sorted(offers, key=lambda offer: -offer.provider.priority)

@@ -1,0 +1,1 @@
+"""The HTTP server: its process, its dispatch and the port proxy."""

@@ -1,0 +1,41 @@
+"""Finds and parses the settings file."""
+
+import codecs
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from aenv_core.model.errors import SetupError
+
+PATH_VARIABLE = "AENV_CONFIG_PATH"
+DEFAULT_PATH = Path("/etc/aenv/config.toml")
+
+
+def find_file(named: Path | None) -> Path | None:
+    if named is not None:
+        return named
+    if from_variable := os.environ.get(PATH_VARIABLE):
+        return Path(from_variable)
+    # A dangling link is a mistake to report, not an absent file.
+    return DEFAULT_PATH if os.path.lexists(DEFAULT_PATH) else None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise SetupError(
+            f"cannot read the settings file {path}: {error.strerror}; "
+            f"name a readable file in --config or {PATH_VARIABLE}"
+        ) from error
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path} is not UTF-8 text (at line {line}); save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(
+            f"{path} is not valid TOML: {error}; correct that line, and put text in quotes"
+        ) from error

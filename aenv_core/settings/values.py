@@ -1,0 +1,57 @@
+"""Kinds of value that need more checking than their type gives."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, SecretStr
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]+)):(?P<port>[0-9]{1,5})")
+_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*(?::(?P<port>[0-9]{{1,5}}))?")
+_MAX_PORT = 65535
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(address)
+    if not match or int(match["port"]) > _MAX_PORT:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000")
+    return match["ipv6"] or match["name"], int(match["port"])
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _domain(domain: str) -> str:
+    match = _DOMAIN.fullmatch(domain.lower())
+    if not match or not 0 < int(match["port"] or 1) <= _MAX_PORT:
+        raise ValueError("write a domain and at most a port, such as sandboxes.example.com:8000")
+    return match[0]
+
+
+def _api_key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("write at least one ASCII character, and no spaces")
+    return key
+
+
+def _not_blank(path: object) -> object:
+    # Path("") is the working directory, which nobody means.
+    if isinstance(path, str) and (not path.strip() or "\0" in path):
+        raise ValueError("write the path of a folder")
+    return path
+
+
+def _absolute(path: Path) -> Path:
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("write the path in full, since its ~ names no user's home") from None
+
+
+ApiKey = Annotated[SecretStr, AfterValidator(_api_key)]
+Domain = Annotated[str, AfterValidator(_domain)]
+Folder = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_absolute)]
+ListenAddress = Annotated[str, AfterValidator(_address)]

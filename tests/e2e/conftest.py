@@ -1,0 +1,62 @@
+"""Real servers and sandboxes. A failing test shows what its servers logged."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from e2b import Sandbox
+
+from tests.support.server import Server
+
+# Each live server, with how much of its log was there before the current test.
+_SERVERS = pytest.StashKey[dict[Server, int]]()
+_SHOWN_LOG_CHARACTERS = 20_000
+
+
+@contextmanager
+def _running(config: pytest.Config, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    servers = config.stash.setdefault(_SERVERS, {})
+    with Server(env) as server:
+        servers[server] = 0
+        try:
+            yield server
+        finally:
+            del servers[server]
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig: pytest.Config) -> Iterator[Server]:
+    """Shared by all tests, and the SDK's default. A test that stops it must start it again."""
+    with _running(pytestconfig) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def make_server(pytestconfig: pytest.Config) -> Iterator[Callable[..., Server]]:
+    """Starts a server for this test alone. It leaves the SDK's default as it is."""
+    with ExitStack() as stack:
+        yield lambda env=None: stack.enter_context(_running(pytestconfig, env))
+
+
+@pytest.fixture
+def sandbox(server: Server) -> Iterator[Sandbox]:
+    sandbox = Sandbox.create("base")
+    yield sandbox
+    sandbox.kill()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    servers = item.config.stash.get(_SERVERS, {})
+    for server, earlier in servers.items():
+        if report.failed:
+            log = server.log()[earlier:][-_SHOWN_LOG_CHARACTERS:]
+            report.sections.append((f"Log of aenv serve at {server.url}", log))
+        if report.when == "teardown":
+            servers[server] = len(server.log())
+    return report

@@ -1,0 +1,82 @@
+"""How a request names a sandbox and a port, and the domain that lets clients do so."""
+
+import binascii
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aenv_core.model.errors import InvalidRequestError
+
+ENVD_PORT = 49983
+
+_ID_HEADER = b"e2b-sandbox-id"
+_PORT_HEADER = b"e2b-sandbox-port"
+_LABEL = re.compile(rb"([0-9]{1,5})-([a-z0-9]+)\.(.+)")
+_PORT_SUFFIX = re.compile(r":[0-9]+\Z")
+_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]")
+# Clients put `<port>-<id>.` before the domain. With these credentials at the domain's start,
+# that label becomes part of the URL's user name, and needs no wildcard DNS.
+_LABEL_CARRIER = "aenv:port"
+
+
+class Address(NamedTuple):
+    sandbox_id: str
+    port: int
+    headers: Sequence[bytes] = ()
+    """Those that carried the address, and mean nothing to the sandbox."""
+
+
+class Addressing:
+    def __init__(self, proxy_domains: Sequence[str]) -> None:
+        self._advertised = proxy_domains[0] if proxy_domains else None
+        self._hosts = {"localhost"}
+        self._carriers = {_LABEL_CARRIER.encode()}
+        for domain in proxy_domains:
+            credentials, _, host = domain.rpartition("@")
+            if credentials:
+                self._carriers.add(credentials.encode())
+            else:
+                self._hosts.add(_without_port(host).lower())
+
+    def domain(self, api_host: str) -> str:
+        """What `get_host` appends to `<port>-<id>.`, for a client that called `api_host`."""
+        if self._advertised:
+            return self._advertised
+        name = _without_port(api_host)
+        if name.lower() in _THIS_MACHINE:
+            return "localhost" + api_host[len(name) :]
+        return f"{_LABEL_CARRIER}@{api_host}"
+
+    def find(self, headers: Iterable[tuple[bytes, bytes]]) -> Address | None:
+        fields = dict(headers)
+        if (sandbox_id := fields.get(_ID_HEADER)) is not None:
+            port = _port(fields[_PORT_HEADER]) if _PORT_HEADER in fields else ENVD_PORT
+            return Address(sandbox_id.decode("latin-1"), port, (_ID_HEADER, _PORT_HEADER))
+        label = _LABEL.fullmatch(fields.get(b"host", b"").lower())
+        if label and _without_port(label[3].decode("latin-1")).rstrip(".") in self._hosts:
+            return Address(label[2].decode(), _port(label[1]))
+        label = _LABEL.fullmatch(basic_credentials(fields.get(b"authorization", b"")) or b"")
+        if label and label[3] in self._carriers:
+            return Address(label[2].decode(), _port(label[1]), (b"authorization",))
+        return None
+
+
+def basic_credentials(authorization: bytes) -> bytes | None:
+    """`user:password`, if the header is well-formed Basic authentication."""
+    scheme, _, encoded = authorization.partition(b" ")
+    if scheme.lower() != b"basic":
+        return None
+    try:
+        return binascii.a2b_base64(encoded.strip(), strict_mode=True)
+    except binascii.Error:
+        return None
+
+
+def _port(text: bytes) -> int:
+    if len(text) <= 5 and text.isdigit() and 0 < int(text) < 65536:
+        return int(text)
+    raise InvalidRequestError(f"{text.decode('latin-1')!r} is not a port from 1 to 65535")
+
+
+def _without_port(host: str) -> str:
+    return _PORT_SUFFIX.sub("", host)

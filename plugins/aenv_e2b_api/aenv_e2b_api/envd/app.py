@@ -1,0 +1,77 @@
+"""Finds the sandbox, checks the caller and routes an envd request."""
+
+import hmac
+
+from starlette.types import Receive, Scope, Send
+
+from aenv_core.interfaces.platform import RunningSandbox, Sandboxes
+from aenv_core.model.errors import UnauthenticatedError
+from aenv_e2b_api.envd import filesystem, process, rpc
+from aenv_e2b_api.envd.download import download
+from aenv_e2b_api.envd.signatures import find_signer
+from aenv_e2b_api.envd.upload import upload
+from aenv_e2b_api.envd.watchers import Watchers
+from aenv_e2b_api.errors import report, sandbox_failure
+from aenv_e2b_api.exchange import Exchange, StatusError
+from aenv_e2b_api.settings import E2BSettings
+
+
+class Envd:
+    def __init__(self, settings: E2BSettings, sandboxes: Sandboxes, watchers: Watchers) -> None:
+        self._sandboxes = sandboxes
+        self._max_message = settings.max_message_bytes
+        self._methods = process.methods() | filesystem.methods(watchers)
+
+    async def serve(
+        self, sandbox_id: str | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """`sandbox_id` is None for a signed URL, which names no sandbox."""
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        exchange = Exchange(scope, receive, send)
+        try:
+            if sandbox_id is None or exchange.path == "/files":
+                await self._transfer(exchange, sandbox_id)
+            else:
+                await self._route(exchange, await self._sandboxes.enter(sandbox_id))
+        except Exception as error:
+            await report(exchange, error, sandbox_failure)
+
+    async def _route(self, exchange: Exchange, sandbox: RunningSandbox) -> None:
+        if exchange.path == "/health":
+            return await exchange.reply_empty()
+        _check_token(exchange, sandbox)
+        method = self._methods.get(exchange.path)
+        if method is None:
+            raise StatusError(501, f"{exchange.method} {exchange.path!r} is not supported")
+        _check_method(exchange, "POST")
+        return await rpc.serve(method, exchange, sandbox, self._max_message)
+
+    async def _transfer(self, exchange: Exchange, sandbox_id: str | None) -> None:
+        _check_method(exchange, "GET", "POST")
+        query = exchange.query("path", "username", "signature", "signature_expiration")
+        operation = "read" if exchange.method == "GET" else "write"
+        if sandbox_id is None:
+            signer = find_signer(query, operation, self._sandboxes.local())
+            sandbox = await self._sandboxes.enter(signer.id)
+        else:
+            sandbox = await self._sandboxes.enter(sandbox_id)
+            if "signature" in query:
+                find_signer(query, operation, [sandbox.record])
+            else:
+                _check_token(exchange, sandbox)
+        transfer = download if operation == "read" else upload
+        await transfer(exchange, sandbox.files, query.get("path"), query.get("username") or None)
+
+
+def _check_token(exchange: Exchange, sandbox: RunningSandbox) -> None:
+    token = exchange.headers.get(b"x-access-token")
+    if not token or not hmac.compare_digest(token, sandbox.record.access_token.encode()):
+        raise UnauthenticatedError("the X-Access-Token header is missing or wrong")
+
+
+def _check_method(exchange: Exchange, *allowed: str) -> None:
+    if exchange.method not in allowed:
+        allow = (b"allow", ", ".join(allowed).encode())
+        raise StatusError(405, f"{exchange.path} takes {' or '.join(allowed)}", [allow])

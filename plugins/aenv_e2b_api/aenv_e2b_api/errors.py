@@ -1,0 +1,96 @@
+"""Turns errors into the statuses and words that E2B's clients recognise."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from aenv_core.model import errors
+from aenv_e2b_api.exchange import ClientGoneError, Exchange, Headers, StatusError, encode_json
+
+logger = logging.getLogger(__name__)
+
+# Harbor waits for room, instead of failing the trial, only if it reads these words.
+_AT_CAPACITY = "maximum number of concurrent"
+
+
+class Failure(NamedTuple):
+    status: int
+    rpc_code: str
+    message: str
+    headers: Headers = ()
+
+    @property
+    def body(self) -> dict[str, object]:
+        return {"code": self.status, "message": self.message}
+
+
+_KINDS: dict[type, tuple[int, str]] = {
+    errors.InvalidRequestError: (400, "invalid_argument"),
+    errors.ImageError: (400, "invalid_argument"),
+    errors.UnauthenticatedError: (401, "unauthenticated"),
+    errors.PermissionDeniedError: (403, "permission_denied"),
+    errors.NotFoundError: (404, "not_found"),
+    errors.AlreadyExistsError: (409, "already_exists"),
+    errors.ConflictError: (409, "failed_precondition"),
+    errors.CapacityError: (429, "resource_exhausted"),
+    # Not resource_exhausted, which the SDK reports as a rate limit and Harbor retries.
+    errors.DiskFullError: (507, "failed_precondition"),
+}
+
+
+def api_failure(error: Exception) -> Failure:
+    """For a call to the REST API."""
+    failure = _failure(error)
+    if not isinstance(error, errors.CapacityError):
+        return failure
+    message = failure.message
+    if _AT_CAPACITY not in message:
+        message = f"the {_AT_CAPACITY} sandboxes is reached: {message}"
+    return failure._replace(message=message, headers=[(b"retry-after", b"1")])
+
+
+def sandbox_failure(error: Exception) -> Failure:
+    """For traffic to a sandbox, where 404 would mean a missing file or process."""
+    match error:
+        case errors.SandboxNotFoundError():
+            ending = "the sandbox was killed or reached its end of life"
+            return Failure(502, "unavailable", f"{error} ({ending})")
+        case errors.PortClosedError():
+            return Failure(502, "unavailable", f"the sandbox's port is not open: {error}")
+        case errors.UnknownUserError():
+            return Failure(401, "unauthenticated", str(error))
+    return _failure(error)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, StatusError):
+        return Failure(error.status, "invalid_argument", str(error), error.headers)
+    for kind in type(error).__mro__:
+        if kind in _KINDS:
+            return Failure(*_KINDS[kind], str(error))
+    if isinstance(error, errors.AenvError):
+        logger.error("A request failed: %s", error)
+        return Failure(500, "internal", str(error))
+    logger.error("A request failed unexpectedly", exc_info=error)
+    return Failure(500, "internal", "internal error: the server's log has the details")
+
+
+async def report(
+    exchange: Exchange, error: Exception, describe: Callable[[Exception], Failure]
+) -> None:
+    """Answer with the error. A reply that has begun is left unfinished, which cuts it off."""
+    if isinstance(error, ClientGoneError):
+        return
+    failure = describe(error)
+    if not exchange.started:
+        await exchange.reply(failure.status, failure.body, failure.headers)
+
+
+def sandbox_refusal(error: errors.AenvError) -> ASGIApp:
+    failure = sandbox_failure(error)
+    status = 502 if failure.status == 500 else failure.status
+    body = encode_json(failure._replace(status=status).body)
+    return Response(body, status, media_type="application/json")

@@ -1,0 +1,45 @@
+"""Sends each request to the REST API, to envd or to a sandbox's port."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+from starlette.types import ASGIApp, Scope
+
+from aenv_core.interfaces.frontend import Frontend, PortTarget
+from aenv_core.interfaces.platform import Platform
+from aenv_core.model.errors import InvalidRequestError
+from aenv_e2b_api.addressing import ENVD_PORT, Addressing
+from aenv_e2b_api.envd.app import Envd
+from aenv_e2b_api.envd.watchers import Watchers
+from aenv_e2b_api.errors import sandbox_refusal
+from aenv_e2b_api.rest.app import RestApi
+from aenv_e2b_api.settings import E2BSettings
+
+
+class E2BFrontend:
+    def __init__(self, settings: E2BSettings, platform: Platform, watchers: Watchers) -> None:
+        self._addressing = Addressing(platform.proxy_domains)
+        self._rest = RestApi(settings, platform, self._addressing)
+        self._envd = Envd(settings, platform.sandboxes, watchers)
+
+    def for_sandbox(self, scope: Scope) -> ASGIApp | PortTarget | None:
+        try:
+            address = self._addressing.find(scope["headers"])
+        except InvalidRequestError as error:
+            return sandbox_refusal(error)
+        if address is None:
+            signed = scope["path"] == "/files" and b"signature=" in scope["query_string"]
+            return partial(self._envd.serve, None) if signed else None
+        if address.port == ENVD_PORT:
+            return partial(self._envd.serve, address.sandbox_id)
+        return PortTarget(address.sandbox_id, address.port, sandbox_refusal, address.headers)
+
+    def for_api(self, scope: Scope) -> ASGIApp | None:
+        return self._rest.serve if self._rest.claims(scope) else None
+
+
+@asynccontextmanager
+async def open_frontend(settings: E2BSettings, platform: Platform) -> AsyncIterator[Frontend]:
+    async with aclosing(Watchers(settings.max_watchers_per_sandbox)) as watchers:
+        yield E2BFrontend(settings, platform, watchers)

@@ -1,0 +1,64 @@
+"""The base of every JSON message that clients send."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
+
+from aenv_core.model.errors import InvalidRequestError, UnsupportedError
+
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
+NoOps = Mapping[str, Sequence[object]]
+
+_MAX_PROBLEMS = 5
+
+
+class Message(BaseModel):
+    """Fields go by their camelCase or snake_case names, and null means absent."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, alias_generator=to_camel, populate_by_name=True
+    )
+
+    unsupported: ClassVar[NoOps] = {}
+    """E2B's fields that aenv lacks, each with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_no_ops(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        fields = {name: value for name, value in data.items() if value is not None}
+        for name, no_ops in cls.unsupported.items():
+            if name in fields and fields.pop(name) not in no_ops:
+                raise PydanticCustomError("unsupported", "not supported", {"field": name})
+        return fields
+
+    @classmethod
+    def parse(cls, payload: bytes | str) -> Self:
+        try:
+            return cls.model_validate_json(payload or "{}")
+        except ValidationError as error:
+            raise _explain(error) from None
+
+
+def _explain(error: ValidationError) -> InvalidRequestError:
+    kind, problems = InvalidRequestError, []
+    for problem in error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]:
+        place = [str(part) for part in problem["loc"]]
+        match problem["type"]:
+            case "json_invalid":
+                problems.append(f"the request is not valid JSON: {problem['ctx']['error']}")
+            case "extra_forbidden":
+                problems.append(f"unknown field {'.'.join(place)!r}")
+            case "unsupported":
+                kind = UnsupportedError
+                name = ".".join([*place, problem["ctx"]["field"]])
+                problems.append(f"the field {name!r} is not supported")
+            case "model_type":
+                problems.append(f"{'.'.join(place) or 'the request'} must be a JSON object")
+            case _:
+                problems.append(f"invalid field {'.'.join(place)!r}: {problem['msg']}")
+    return kind("; ".join(problems))

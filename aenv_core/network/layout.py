@@ -13,7 +13,7 @@ INNER_LINK = "guest"
 GATEWAY = IPv4Interface("169.254.77.1/30")
 GUEST = IPv4Interface("169.254.77.2/30")
 
-RANGE_SIZE = 2 ** (32 - RANGE_PREFIX)
+RANGE_SIZE = 1 << (32 - RANGE_PREFIX)
 SLOT_INDEXES = range(2, RANGE_SIZE - 1)
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuv"

@@ -34,6 +34,8 @@ _THREADS = 4
 _REPAIR_SECONDS = 1.0
 # The kernel removes a dead guest's link for free, unless an unfinished connection holds it.
 _LINK_WAITS = (0.05, 0.1, 0.35)
+# An empty slot resets connections to its last guest. The proxy probes those every two seconds.
+_REFUSING_SECONDS = 3.0
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Network:
         return self._access.guest_setup
 
     async def recover(self, in_use: Collection[int]) -> dict[int, NetworkSlot]:
-        """Adopt these slots and remove the rest. One that is gone, as after a reboot, is left out."""
+        """Adopt these slots and remove the rest. Any lost, as in a reboot, are left out."""
         try:
             await self._in_thread(partial(self._recover, frozenset(in_use)))
         except OSError as error:
@@ -182,6 +184,7 @@ class Network:
         if slot.reusable and len(self._ready) < _MAX_READY:
             self._ready.append(slot)
             return
+        await asyncio.sleep(_REFUSING_SECONDS)
         await self._in_thread(partial(self._pins.remove, str(slot.public.address)))
         del self._descriptors[slot.public.index]
         os.close(slot.namespace)

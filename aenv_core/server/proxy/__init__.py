@@ -1,0 +1,6 @@
+"""The port proxy: passes HTTP and WebSocket traffic to a sandbox's ports."""
+
+from aenv_core.server.proxy.port_proxy import PortProxy
+from aenv_core.server.proxy.websocket import HttpProtocol
+
+__all__ = ["HttpProtocol", "PortProxy"]

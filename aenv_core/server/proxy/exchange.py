@@ -1,0 +1,125 @@
+"""One request to a sandbox's port, and its reply."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import h11
+from starlette.types import Receive, Scope, Send
+
+from aenv_core.interfaces.frontend import PortTarget
+from aenv_core.interfaces.platform import Sandboxes
+from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxNotFoundError
+from aenv_core.server.proxy import headers
+from aenv_core.server.proxy.upstream import Upstream
+
+
+async def race(*work: Coroutine[Any, Any, object]) -> None:
+    """Run until one ends, cancel the rest, and raise the error of the first that has one."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+
+
+class Exchange:
+    upstream: Upstream
+    """There while `run` converses."""
+
+    def __init__(
+        self, sandboxes: Sandboxes, target: PortTarget, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._target = target
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._replying = False
+        self._writable = True
+
+    async def run(self, converse: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Send the request's head, then converse until that ends or the sandbox does."""
+        try:
+            await self._run(converse)
+        except AenvError as error:
+            # Otherwise the reply is left unfinished, and the server drops the connection.
+            if not self._replying:
+                scope = {**self._scope, "type": "http"}
+                await self._target.refuse(error)(scope, self._receive, self._send)
+
+    async def _run(self, converse: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        request = self._request()
+        sandbox = await self._sandboxes.enter(self._target.sandbox_id)
+        ended = asyncio.Event()
+
+        async def fail_at_end() -> None:
+            await ended.wait()
+            raise SandboxNotFoundError(self._target.sandbox_id, "it ended during the request")
+
+        async def connect_and_converse() -> None:
+            with await sandbox.dial(self._target.port) as connection:
+                self.upstream = Upstream(connection, self._target.port)
+                await self.write(request)
+                await converse()
+
+        stop_watching = sandbox.on_end(ended.set)
+        try:
+            await race(fail_at_end(), connect_and_converse())
+        finally:
+            stop_watching()
+
+    async def write(self, event: h11.Event) -> None:
+        # A server may reply and close without reading all. If it has not replied, reading tells.
+        try:
+            if self._writable:
+                await self.upstream.write(event)
+        except OSError:
+            self._writable = False
+
+    async def pass_request_body(self) -> None:
+        """Returns only once the client has left."""
+        while (message := await self._receive())["type"] == "http.request":
+            if body := message.get("body"):
+                await self.write(h11.Data(data=body))
+            if not message.get("more_body"):
+                await self.write(h11.EndOfMessage())
+                break
+        while message["type"] != "http.disconnect":
+            message = await self._receive()
+
+    async def pass_reply(self, head: h11.Response | None = None) -> None:
+        reply = head or await self.upstream.read_head()
+        drop = [b"content-length"] if reply.status_code in (204, 304) else []
+        kept = headers.end_to_end(list(reply.headers), drop)
+        self._replying = True
+        await self._send(
+            {"type": "http.response.start", "status": reply.status_code, "headers": kept}
+        )
+        while (body := await self.upstream.read_body()) is not None:
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._send({"type": "http.response.body"})
+
+    def _request(self) -> h11.Request:
+        scope = self._scope
+        received = list(scope["headers"])
+        # Our own server has answered `Expect`.
+        kept = headers.end_to_end(received, [b"expect", *self._target.drop_headers])
+        if not headers.has(kept, b"host"):
+            kept.append((b"host", b"localhost:%d" % self._target.port))
+        if scope["type"] == "websocket":
+            kept += headers.UPGRADE
+        else:
+            kept += [pair for pair in received if pair[0] == b"transfer-encoding"]
+            kept.append((b"connection", b"close"))
+        query = scope["query_string"]
+        path = scope["raw_path"] + (b"?" + query if query else b"")
+        try:
+            return h11.Request(method=scope["method"], target=path, headers=kept)
+        except h11.LocalProtocolError as error:
+            raise InvalidRequestError(f"the request cannot be passed on: {error}") from None

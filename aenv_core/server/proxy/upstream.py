@@ -1,0 +1,75 @@
+"""One HTTP/1.1 connection to a server in a sandbox, which may answer anything."""
+
+import asyncio
+import re
+import socket
+
+import h11
+
+from aenv_core.model.errors import PortClosedError
+
+_READ_BYTES = 256 * 1024
+_MAX_HEAD_BYTES = 64 * 1024
+_MAX_INTERIM_REPLIES = 16
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class Upstream:
+    """Reading raises PortClosedError, and writing OSError."""
+
+    def __init__(self, connection: socket.socket, port: int) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self._port = port
+        self._loop = asyncio.get_running_loop()
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD_BYTES)
+
+    @property
+    def unread(self) -> bytes:
+        """What came after a reply that switched protocols."""
+        return self._http.trailing_data[0]
+
+    async def write(self, event: h11.Event) -> None:
+        if data := self._http.send(event):
+            await self._loop.sock_sendall(self.socket, data)
+
+    async def read_head(self) -> h11.Response | h11.InformationalResponse:
+        """The final reply, or a 101."""
+        for _ in range(_MAX_INTERIM_REPLIES):
+            head = await self._next_event()
+            if not isinstance(head, h11.Response | h11.InformationalResponse):
+                raise self._failure("it closed the connection")
+            if head.status_code >= 600:
+                raise self._failure(f"its status is {head.status_code}")
+            if sum(len(name) + len(value) + 4 for name, value in head.headers) > _MAX_HEAD_BYTES:
+                raise self._failure("its headers are too long")
+            if any(_CONTROL_CHARACTER.search(value) for _, value in head.headers):
+                raise self._failure("a header holds a control character")
+            if head.status_code == 101 or head.status_code >= 200:
+                return head
+        raise self._failure("it sent only interim replies")
+
+    async def read_body(self) -> bytes | None:
+        """The next piece, as soon as it arrives. None at the end."""
+        # One read can hold thousands of tiny chunks, which must not keep the loop to themselves.
+        await asyncio.sleep(0)
+        event = await self._next_event()
+        return bytes(event.data) if isinstance(event, h11.Data) else None
+
+    async def _next_event(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                data = await self._loop.sock_recv(self.socket, _READ_BYTES)
+                if not data and self._http.their_state is h11.SEND_RESPONSE:
+                    raise self._failure("it closed the connection")
+                self._http.receive_data(data)
+        except h11.RemoteProtocolError:
+            raise self._failure("its reply is malformed, too long or cut short") from None
+        except OSError:
+            raise self._failure("it broke the connection") from None
+        return event
+
+    def _failure(self, reason: str) -> PortClosedError:
+        return PortClosedError(f"port {self._port} gave no valid HTTP reply: {reason}")

@@ -1,0 +1,221 @@
+"""Passes a WebSocket's handshake through, then leaves both sockets to a detached relay.
+
+No frame is ever parsed, so there are no pings, deadlines or size limits of ours.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+from urllib.parse import unquote
+
+import h11
+import httptools
+from starlette.responses import JSONResponse
+from starlette.types import Message, Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from aenv_core.host.relay import spawn_relay
+from aenv_core.interfaces.frontend import PortTarget
+from aenv_core.interfaces.platform import Sandboxes
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import AenvError
+from aenv_core.server.proxy import headers
+from aenv_core.server.proxy.exchange import Exchange
+
+logger = logging.getLogger(__name__)
+
+_MAX_EARLY_BYTES = 64 * 1024
+# The slot of a sandbox that ended without a FIN answers the next probe with a reset. Mere silence
+# is borne for minutes, since a frozen VM answers nothing.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 120}
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """uvicorn's own drops the bytes that arrive together with an upgrade request."""
+
+    _reading = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._reading = data
+        super().data_received(data)
+        self._reading = b""
+
+    def handle_websocket_upgrade(self) -> None:
+        upgrade = sys.exception()
+        super().handle_websocket_upgrade()
+        if isinstance(upgrade, httptools.HttpParserUpgrade):
+            successor = cast(asyncio.Protocol, self.transport.get_protocol())
+            successor.data_received(self._reading[upgrade.args[0] :])
+
+
+class WebSocketHandshake(asyncio.Protocol):
+    """Takes a connection over from uvicorn, which replays the request as the first data."""
+
+    transport: asyncio.Transport
+
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        host: Host,
+        resolve: Callable[[Scope], PortTarget | None],
+        server_state: ServerState,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._host = host
+        self._resolve = resolve
+        self._server_state = server_state
+        self._http = h11.Connection(h11.SERVER)
+        self._task: asyncio.Task[None] | None = None
+        self._early = bytearray()
+        self._writable = asyncio.Event()
+        self._handing_over = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._writable.set()
+        self._server_state.connections.add(cast(Any, self))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._server_state.connections.discard(cast(Any, self))
+        if self._task and not self._handing_over:
+            self._task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if self._task is None:
+            self._http.receive_data(data)
+            self._task = asyncio.create_task(self._serve())
+            self._server_state.tasks.add(self._task)
+            self._task.add_done_callback(self._server_state.tasks.discard)
+            return
+        self._early += data
+        if len(self._early) > _MAX_EARLY_BYTES:
+            self.transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def shutdown(self) -> None:
+        """uvicorn's call when the server stops."""
+        self.transport.close()
+
+    def retire(self, within: float) -> None:
+        """uvicorn's call before that. A handshake is short, so it may finish."""
+
+    async def _serve(self) -> None:
+        try:
+            await self._handshake()
+        except Exception:
+            logger.exception("A WebSocket could not be passed to its sandbox")
+        finally:
+            self.transport.close()
+
+    async def _handshake(self) -> None:
+        try:
+            scope = self._read_scope()
+        except (h11.RemoteProtocolError, httptools.HttpParserError):
+            await self._answer(400, "the WebSocket request is malformed")
+            return
+        target = self._resolve(scope)
+        if target is None:
+            await self._answer(404, f"there is no WebSocket at {scope['path']}")
+            return
+        exchange = Exchange(self._sandboxes, target, scope, self._receive, self._send)
+
+        async def converse() -> None:
+            await exchange.write(h11.EndOfMessage())
+            head = await exchange.upstream.read_head()
+            if isinstance(head, h11.Response):
+                # The connection then closes: a client's next request is not the sandbox's to see.
+                await exchange.pass_reply(head)
+            else:
+                await self._hand_over(head, exchange.upstream.unread, exchange.upstream.socket)
+
+        await exchange.run(converse)
+
+    def _read_scope(self) -> Scope:
+        request = cast(h11.Request, self._http.next_event())
+        if not isinstance(self._http.next_event(), h11.EndOfMessage):
+            raise h11.RemoteProtocolError("an upgrade request has no body")
+        url = httptools.parse_url(request.target)
+        raw_path = url.path or b"/"
+        return {
+            "type": "websocket",
+            "asgi": {"version": "3.0"},
+            "http_version": request.http_version.decode(),
+            "method": request.method.decode(),
+            "scheme": "ws",
+            "path": unquote(raw_path.decode()),
+            "raw_path": raw_path,
+            "root_path": "",
+            "query_string": url.query or b"",
+            "headers": list(request.headers),
+            "client": self.transport.get_extra_info("peername")[:2],
+            "server": self.transport.get_extra_info("sockname")[:2],
+        }
+
+    async def _hand_over(
+        self, head: h11.InformationalResponse, unread: bytes, upstream: socket.socket
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        kept = headers.end_to_end(list(head.headers)) + headers.UPGRADE
+        reply = h11.InformationalResponse(
+            status_code=101, reason=b"Switching Protocols", headers=kept
+        )
+        if upstream.family != socket.AF_UNIX:
+            upstream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                upstream.setsockopt(socket.IPPROTO_TCP, option, value)
+        if self.transport.is_closing():
+            return
+        descriptor = os.dup(self.transport.get_extra_info("socket").fileno())
+        self._handing_over = True
+        self.transport.abort()
+        with socket.socket(fileno=descriptor) as client:
+            client.setblocking(False)
+            try:
+                await loop.sock_sendall(client, self._http.send(reply) + unread)
+                await loop.sock_sendall(upstream, self._early)
+                await _finish(asyncio.to_thread(spawn_relay, self._host, client, upstream))
+            except ConnectionError:
+                return
+            except AenvError as error:
+                logger.error("A WebSocket was dropped: %s", error)
+
+    async def _answer(self, status: int, message: str) -> None:
+        reply = JSONResponse({"code": status, "message": message}, status)
+        await reply({"type": "http"}, self._receive, self._send)
+
+    async def _receive(self) -> Message:
+        """There is no body, and the client's departure cancels the task."""
+        return await asyncio.Future()
+
+    async def _send(self, message: Message) -> None:
+        await self._writable.wait()
+        if self.transport.is_closing():
+            return
+        events: list[h11.Event]
+        if message["type"] == "http.response.start":
+            kept = [*message["headers"], (b"connection", b"close")]
+            events = [h11.Response(status_code=message["status"], headers=kept)]
+        else:
+            events = [h11.Data(data=body)] if (body := message.get("body")) else []
+            if not message.get("more_body"):
+                events.append(h11.EndOfMessage())
+        self.transport.write(b"".join(self._http.send(event) or b"" for event in events))
+
+
+async def _finish(work: Coroutine[Any, Any, None]) -> None:
+    """Even if cancelled, since a thread is using sockets that the caller is about to close."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await task

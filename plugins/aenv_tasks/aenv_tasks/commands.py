@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from aenv_core.model.errors import AenvError
 from aenv_tasks.connection import connect
 from aenv_tasks.progress import Progress
 from aenv_tasks.report import print_builds, print_checks, print_warnings
@@ -86,15 +85,12 @@ def check(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None
 def _run(
     folder: Path, jobs: int, rebuild: bool, logs: Path | None, *, check: bool
 ) -> list[Outcome]:
-    try:
-        found = find_tasks(folder)
-        if not found:
-            raise click.ClickException(f"{folder} holds no task: no task.toml is in or under it")
-        if logs:
-            logs.mkdir(parents=True, exist_ok=True)
-        client = connect(os.environ)
-    except (AenvError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+    found = find_tasks(folder)
+    if not found:
+        raise click.ClickException(f"{folder} holds no task: no task.toml is in or under it")
+    client = connect(os.environ, click.get_current_context().obj)
+    if logs:
+        logs.mkdir(parents=True, exist_ok=True)
     progress = Progress(len(found))
     runner = Runner(client, progress, jobs=jobs, rebuild=rebuild, logs=logs)
     with progress.shown():

@@ -1,15 +1,16 @@
 """Which server to talk to. Left to itself, the SDK would pick E2B's cloud."""
 
-import ipaddress
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from e2b import E2B, AuthenticationException
 
 from aenv_core.model.errors import SetupError
 from aenv_tasks.errors import describe
+
+LocalServer = Callable[[], tuple[str, str]]
+"""Gives the URL and the key of this machine's server. The `aenv` command provides it."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,9 @@ class Endpoint:
     key_source: str
 
 
-def connect(environ: Mapping[str, str]) -> E2B:
+def connect(environ: Mapping[str, str], local_server: LocalServer) -> E2B:
     """A client whose server has answered and accepted its key."""
-    endpoint = find_endpoint(environ)
+    endpoint = find_endpoint(environ, local_server)
     client = E2B(api_url=endpoint.url, sandbox_url=endpoint.url, api_key=endpoint.key, debug=False)
     try:
         client.Template.exists("base", request_timeout=15)
@@ -37,35 +38,27 @@ def connect(environ: Mapping[str, str]) -> E2B:
     return client
 
 
-def find_endpoint(environ: Mapping[str, str]) -> Endpoint:
-    named_url = environ.get("E2B_API_URL", "").strip().rstrip("/")
-    host = _host(named_url) if named_url else "localhost"
-    url = named_url or f"http://{environ.get('AENV_LISTEN') or '127.0.0.1:8000'}"
-    if key := environ.get("E2B_API_KEY", "").strip():
+def find_endpoint(environ: Mapping[str, str], local_server: LocalServer) -> Endpoint:
+    url = environ.get("E2B_API_URL", "").strip().rstrip("/")
+    key = environ.get("E2B_API_KEY", "").strip()
+    if url and not _is_http_url(url):
+        raise SetupError(f"E2B_API_URL must look like http://HOST:PORT, not {url!r}")
+    if url and key:
         return Endpoint(url, key, "E2B_API_KEY")
-    if not _is_loopback(host):
-        raise SetupError(f"set E2B_API_KEY to the key of {url}: this home's is not sent elsewhere")
-    if key := environ.get("AENV_API_KEY", "").strip():
-        return Endpoint(url, key, "AENV_API_KEY")
-    path = Path(environ.get("AENV_HOME_PATH") or "/var/lib/aenv") / "secrets/api-key"
     try:
-        return Endpoint(url, path.read_text().strip(), str(path))
-    except OSError as error:
-        raise SetupError(f"cannot read {path} ({error.strerror}): set E2B_API_KEY") from error
+        local_url, local_key = local_server()
+    except SetupError as error:
+        raise SetupError(f"{error} (or set both E2B_API_URL and E2B_API_KEY)") from error
+    if key:
+        return Endpoint(local_url, key, "E2B_API_KEY")
+    if url and url.replace("//localhost:", "//127.0.0.1:") != local_url:
+        raise SetupError(f"set E2B_API_KEY to the key of {url}; this home's is for {local_url}")
+    return Endpoint(local_url, local_key, "this home")
 
 
-def _host(url: str) -> str:
+def _is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return parts.hostname
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        pass
-    raise SetupError(f"E2B_API_URL must look like http://HOST:PORT, not {url!r}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        return False

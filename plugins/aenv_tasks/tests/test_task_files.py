@@ -1,0 +1,73 @@
+import io
+import tarfile
+
+import pytest
+
+from aenv_tasks.archive import pack
+from aenv_tasks.errors import TaskError
+from aenv_tasks.rewards import parse_reward
+from aenv_tasks.text import last_line
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "reward"),
+    [
+        ("reward.txt", b"0\n", 0),
+        ("reward.txt", b"\xef\xbb\xbf 0.25\r\n", 0.25),
+        ("reward.json", b'\xef\xbb\xbf{"reward": 1}\r\n', 1),
+        ("reward.json", b'{"speed": 3, "reward": 0}', 0),
+        ("reward.json", b'{"accuracy": 0.5}', 0.5),
+    ],
+)
+def test_a_reward_is_read(path, content, reward):
+    assert parse_reward(path, content) == reward
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "named"),
+    [
+        ("reward.txt", b"\n", "is empty"),
+        ("reward.txt", b"passed", "cannot be parsed"),
+        ("reward.txt", b"1\n0\n", "cannot be parsed"),
+        ("reward.txt", b"\xff", "cannot be parsed"),
+        ("reward.txt", b"nan", "not a finite number"),
+        ("reward.txt", b"-inf", "not a finite number"),
+        ("reward.json", b"{", "cannot be parsed"),
+        ("reward.json", b"1", "must be an object"),
+        ("reward.json", b"{}", "must be an object"),
+        ("reward.json", b'{"reward": "1"}', "not a finite number"),
+        ("reward.json", b'{"reward": 1e309}', "not a finite number"),
+        ("reward.json", b'{"reward": 1%s}' % (b"0" * 400), "not a finite number"),
+        ("reward.json", b'{"reward": 1, "speed": NaN}', "speed is not a finite number"),
+        ("reward.json", b'{"a": 1, "b": 1}', "several scores"),
+    ],
+)
+def test_a_bad_reward_is_an_error(path, content, named):
+    with pytest.raises(TaskError, match=named):
+        parse_reward(path, content)
+
+
+def test_packing_mends_scripts_and_leaves_the_rest(write_task):
+    files = {
+        "tests/test.sh": b"\xef\xbb\xbfecho a\r\n",
+        "tests/bin/tool": b"#!/bin/sh\r\necho b\r\n",
+        "tests/data.csv": b"\xef\xbb\xbfa\r\n",
+        "tests/installer.sh": b"#!/bin/sh\n\xff\r\n",
+    }
+    folder = write_task(files) / "tests"
+    (folder / "bin/tool").chmod(0o750)
+    (folder / "link").symlink_to("data.csv")
+    warnings = []
+
+    with tarfile.open(fileobj=io.BytesIO(pack(folder, warnings.append, mend_scripts=True))) as tar:
+        assert tar.extractfile("test.sh").read() == b"echo a\n"
+        assert tar.extractfile("bin/tool").read() == b"#!/bin/sh\necho b\n"
+        assert tar.extractfile("data.csv").read() == files["tests/data.csv"]
+        assert tar.extractfile("installer.sh").read() == files["tests/installer.sh"]
+        assert tar.getmember("bin/tool").mode == 0o750
+        assert tar.getmember("link").linkname == "data.csv"
+    assert [warning.split()[0] for warning in warnings] == ["tests/bin/tool", "tests/test.sh"]
+
+
+def test_a_sandboxs_output_cannot_steer_the_terminal():
+    assert last_line("first\n\x1b[31m1 failed\x1b[0m\x07\r\n\n") == "1 failed"

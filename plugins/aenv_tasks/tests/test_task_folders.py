@@ -1,0 +1,113 @@
+import re
+
+import pytest
+
+from aenv_tasks.config import parse_config, resolve_env
+from aenv_tasks.errors import TaskError
+from aenv_tasks.task import find_tasks, load_task
+
+
+def load(folder):
+    warnings = []
+    return load_task(folder.name, folder, warnings.append), warnings
+
+
+def test_tasks_are_found_at_any_depth_but_not_inside_one_another(write_task, tmp_path):
+    write_task({"tests/fixture/task.toml": ""}, "b")
+    write_task(name="group/a")
+    write_task(name=".hidden")
+    write_task({"task.toml": None}, "no-config")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "README.md").touch()
+    assert list(find_tasks(tmp_path)) == ["b", "group/a", "no-config"]
+
+
+def test_a_task_folder_itself_is_found(write_task):
+    folder = write_task()
+    assert find_tasks(folder / "environment" / "..") == {"task": folder}
+
+
+def test_defaults_are_harbors():
+    config = parse_config("")
+    assert config.environment.network_mode == "public"
+    assert config.environment.build_timeout_sec == config.verifier.timeout_sec == 600
+    assert config.agent.timeout_sec is config.environment.cpus is None
+
+
+def test_older_keys_are_understood():
+    config = parse_config('[environment]\nmemory = "1.5g"\nstorage = "10G"\nallow_internet = false')
+    assert (config.environment.memory_mb, config.environment.storage_mb) == (1536, 10240)
+    assert config.environment.network_mode == "no-network"
+
+
+def test_a_user_may_be_a_number():
+    assert parse_config("[agent]\nuser = 0").agent.user == "0"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(write_task, encoding):
+    files = {
+        "task.toml": '[verifier.env]\r\nTEXT = """\r\né\r\n"""\r\n'.encode(encoding),
+        "environment/Dockerfile": "FROM debian\r\nRUN true\r\n".encode(encoding),
+    }
+    task, warnings = load(write_task(files))
+    assert task.config.verifier.env == {"TEXT": "é\n"}
+    assert (task.dockerfile, warnings) == ("FROM debian\nRUN true\n", [])
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ("[environment", "task.toml: Expected ']'"),
+        (b"# caf\xe9", "task.toml is not UTF-8"),
+        ("environment = 3", "task.toml: environment:"),
+        ('[environment]\ncpus = "many"', "environment.cpus"),
+        ("[environment]\nmemory_mb = -1", "environment.memory_mb"),
+        ('[environment]\nmemory = "lots"', 'memory must look like "2G"'),
+        ('[environment]\nmemory = "1G"\nmemory_mb = 1', "memory and memory_mb disagree"),
+        ("[verifier]\ntimeout_sec = nan", "verifier.timeout_sec"),
+        ('[environment]\nnetwork_mode = "off"', "environment.network_mode"),
+        ("[environment]\ngpus = 1\ncpus = 0.5", "not supported: environment.gpus, a fraction"),
+        ('[environment]\nos = "windows"', "not supported: environment.os"),
+        ('[environment.tpu]\ntype = "v4"', "not supported: environment.tpu"),
+        ('[environment]\nnetwork_mode = "allowlist"', "allow-list in [environment]"),
+        ('[agent]\nnetwork_mode = "no-network"', "not supported: agent.network_mode"),
+        ("[verifier.environment]", "not supported: a separate verifier"),
+        ('[[verifier.collect]]\ncommand = "true"', "not supported: verifier.collect"),
+        ('[[steps]]\nname = "one"', "not supported: [[steps]]"),
+    ],
+)
+def test_a_bad_or_unsupported_setting_is_named(write_task, config, named):
+    with pytest.raises(TaskError, match=re.escape(named)):
+        load(write_task({"task.toml": config}))
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"task.toml": None}, "task.toml is missing"),
+        ({"task.toml": None, "task.yaml": ""}, "harbor task migrate"),
+        ({"environment/Dockerfile": None}, "environment/Dockerfile is missing"),
+        ({"environment/docker-compose.yaml": ""}, "not supported: environment/docker-compose"),
+    ],
+)
+def test_a_missing_or_unsupported_file_is_named(write_task, files, named):
+    with pytest.raises(TaskError, match=named):
+        load(write_task(files))
+
+
+def test_what_has_no_effect_is_warned_of(write_task):
+    config = "colour = 1\n[metadata]\nany = 1\n[agent]\ntimeout = 5\n[environment]\nstorage_mb = 9"
+    _, warnings = load(write_task({"task.toml": config}))
+    assert warnings == [
+        "task.toml: unknown key colour",
+        "task.toml: unknown key agent.timeout",
+        "task.toml: storage is not applied; the server's sandboxes.disk_mb is",
+    ]
+
+
+def test_only_a_whole_value_refers_to_the_callers_variables():
+    variables = {"A": "${SET}", "B": "${UNSET:-other}", "C": "x${SET}", "D": "${UNSET:-}"}
+    assert resolve_env(variables, {"SET": "1"}) == {"A": "1", "B": "other", "C": "x${SET}", "D": ""}
+    with pytest.raises(TaskError, match="needs the variable UNSET"):
+        resolve_env({"A": "${UNSET}"}, {})

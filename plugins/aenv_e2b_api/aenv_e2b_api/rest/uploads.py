@@ -23,8 +23,11 @@ class UploadRoutes:
         signature = self._sign(owner, digest, expires)
         query = urlencode({"owner": owner, "expires": expires, "signature": signature})
         path = f"/templates/{template_id}/files/{quote(digest, safe='')}"
+        # Safe to trust from anyone: it changes only the URL that the sender gets back.
+        behind_tls = exchange.header(b"x-forwarded-proto") == "https"
+        scheme = "https" if behind_tls else exchange.scope["scheme"]
         # Also when it is present: a forced upload needs the URL.
-        url = f"{exchange.scope['scheme']}://{exchange.host}{path}?{query}"
+        url = f"{scheme}://{exchange.host}{path}?{query}"
         await exchange.reply(201, {"present": present, "url": url})
 
     async def put(self, exchange: Exchange, digest: str) -> None:

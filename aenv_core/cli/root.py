@@ -77,7 +77,8 @@ class _Root(click.Group):
         if cmd_name in commands:
             return commands[cmd_name].load()
         if faults:
-            raise SetupError(f"there is no command {cmd_name!r}, perhaps because {faults[0]}")
+            causes = "; or because ".join(faults)
+            raise SetupError(f"there is no command {cmd_name!r}, perhaps because {causes}")
         return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

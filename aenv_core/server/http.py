@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from aenv_core.server.listener import BACKLOG
+from aenv_core.server.proxy import HttpProtocol
 
 # Longer than clients keep an idle connection, so that none sends on one just as it is closed.
 _KEEP_ALIVE_SECONDS = 3600
@@ -23,7 +24,7 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 interface="asgi3",
-                http="httptools",
+                http=HttpProtocol,
                 ws=ws,
                 lifespan="off",
                 log_config=None,
@@ -39,7 +40,12 @@ class HttpServer(uvicorn.Server):
 
     async def serve_until(self, listener: socket.socket, stop: asyncio.Event) -> None:
         self._stop = stop
-        await self.serve([listener])
+        log = logging.getLogger("uvicorn.error")
+        log.addFilter(self._is_news)
+        try:
+            await self.serve([listener])
+        finally:
+            log.removeFilter(self._is_news)
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._stop.is_set()
@@ -60,16 +66,13 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await asyncio.sleep(0)
-        log = logging.getLogger("uvicorn.error")
-        log.addFilter(_is_no_cancellation)
-        try:
-            requests = list(self.server_state.tasks)
-            for request in requests:
-                request.cancel()
-            await asyncio.gather(*requests, return_exceptions=True)
-        finally:
-            log.removeFilter(_is_no_cancellation)
+        requests = list(self.server_state.tasks)
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
 
-
-def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
+            return not self._stop.is_set()
+        # Leaving a response unfinished is how an app passes on that a sandbox's stream broke.
+        return record.msg != "ASGI callable returned without completing response."

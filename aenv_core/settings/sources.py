@@ -82,14 +82,11 @@ class Sources:
         if location[0] in self.options:
             return f"in --{location[0]}"
         wanted = variable_name(location) + "__"
-        names = variables_set().values()
-        for name in sorted(names, key=len, reverse=True):
-            if wanted.startswith(name.upper() + "__"):
+        for name in variables_set().values():
+            given = name.upper() + "__"
+            if wanted.startswith(given) or given.startswith(wanted):
                 return f"in {name}"
-        if _holds(self.file, location):
-            return f"in {self.path}"
-        inner = [name for name in names if name.upper().startswith(wanted)]
-        return f"in {inner[0]}" if inner else "by default"
+        return f"in {self.path}" if _holds(self.file, location) else "by default"
 
     def _validate(self, model: type[ModelT], table: Location, values: dict[str, Any]) -> ModelT:
         self._refuse_unread_variables(model, table)
@@ -206,10 +203,13 @@ def _locations(model: type[BaseModel]) -> list[tuple[str, ...]]:
 
 
 def _nearest(location: Location, known: list[Any]) -> Any:
-    """The setting that was probably meant: one spelled alike, or that key in another table."""
-    by_name = {variable_name(candidate): candidate for candidate in known}
-    for candidate in known:
-        if candidate[-1] == location[-1]:
-            return candidate
-    close = get_close_matches(variable_name(location), by_name, n=1, cutoff=0.88)
-    return by_name[close[0]] if close else None
+    """The setting that was probably meant: that key in another table, or one spelled alike."""
+
+    def flat(location: Location) -> str:
+        return "_".join(map(str, location)).lower()
+
+    by_name = {flat(candidate): candidate for candidate in known}
+    elsewhere = [name for name, candidate in by_name.items() if candidate[-1] == location[-1]]
+    longer = [name for name in by_name if name.startswith(f"{flat(location)}_")]
+    names = elsewhere or get_close_matches(flat(location), by_name, cutoff=0.82) or longer
+    return by_name[names[0]] if names else None

@@ -69,10 +69,10 @@ class FilesystemStore:
             await self._disk.run(self._path(key).unlink)
 
     async def keys(self, prefix: str) -> AsyncIterator[str]:
-        folder = prefix.rpartition("/")[0]
-        if folder:
+        folder, slash, _ = prefix.rpartition("/")
+        if slash:
             self._path(folder)
-        pending = [f"{folder}/" if folder else ""]
+        pending = [folder + slash]
         while pending:
             name = pending.pop()
             if name and not name.endswith("/"):

@@ -1,0 +1,157 @@
+"""The `aenv` command, as far as it gets without starting a sandbox."""
+
+import os
+import re
+import socket
+import subprocess
+
+import pytest
+
+from aenv_core.server.lock import lock_home
+from tests.support.plugins import install_plugin
+from tests.support.server import AENV
+
+GREET = """
+import click
+from aenv_core.model.errors import NotFoundError
+
+@click.command()
+@click.argument("name")
+@click.pass_obj
+def greet(local_server, name):
+    if name == "nobody":
+        raise NotFoundError("nobody is here")
+    click.echo(local_server() if name == "server" else f"hello {name}")
+
+@hookimpl
+def aenv_commands(): return [CliCommand("greet", "Say hello.", lambda: greet)]
+"""
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def aenv(tmp_path, home):
+    def aenv(*arguments, **variables):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
+        env |= {"AENV_HOME_PATH": str(home), "AENV_CONFIG_PATH": os.devnull}
+        return subprocess.run(
+            [AENV, *arguments],
+            env=env | {"PYTHONPATH": str(tmp_path)} | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    return aenv
+
+
+def error_of(result):
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_help_imports_nothing_slow_or_linux_only(aenv):
+    result = aenv("--help", PYTHONVERBOSE="1")
+    imported = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
+    assert "aenv_core.builtin.local" in imported
+    slow = {"asyncio", "e2b", "httpx", "pydantic", "sqlalchemy", "starlette", "uvicorn"}
+    assert imported & (slow | {"pyroute2", "resource", "uvloop", "aenv_core.host"}) == set()
+    assert {"doctor", "image", "serve", "setup", "teardown"} <= set(result.stdout.split())
+
+
+@pytest.mark.parametrize("command", ["doctor", "image", "serve", "setup", "teardown"])
+def test_each_command_loads(aenv, command):
+    assert f"Usage: aenv {command}" in aenv(command, "--help").stdout
+
+
+def test_a_plugin_adds_a_command(aenv, tmp_path):
+    install_plugin(tmp_path, "greeter", GREET)
+    assert "Say hello." in aenv("--help").stdout
+    assert aenv("greet", "you").stdout == "hello you\n"
+    assert error_of(aenv("greet", "nobody")) == "Error: nobody is here"
+
+
+def test_a_plugins_command_finds_the_local_server(aenv, tmp_path, home):
+    install_plugin(tmp_path, "greeter", GREET)
+    assert "start `aenv serve` first" in error_of(aenv("greet", "server"))
+    with lock_home(home, "serve") as lock:
+        lock.announce("http://127.0.0.1:1")
+        assert "('http://127.0.0.1:1', 'k')" in aenv("greet", "server", AENV_API_KEY="k").stdout
+    assert "('http://127.0.0.1:8000', 'k')" in aenv("greet", "server", AENV_API_KEY="k").stdout
+
+
+def test_a_broken_plugin_is_reported_and_spares_other_commands(aenv, tmp_path):
+    install_plugin(tmp_path, "greeter", GREET)
+    install_plugin(tmp_path, "broken", "import absent_library")
+    assert "'broken' cannot be imported" in aenv("--help").stderr
+    assert "'broken' cannot be imported" in error_of(aenv("its-command"))
+    assert aenv("greet", "you").stdout == "hello you\n"
+
+
+def test_two_plugins_cannot_offer_one_command(aenv, tmp_path):
+    install_plugin(tmp_path, "one", GREET)
+    install_plugin(tmp_path, "two", GREET)
+    assert "offered by acme-one and acme-two" in error_of(aenv("greet", "you"))
+
+
+@pytest.mark.parametrize("command", ["doctor", "serve", "setup", "teardown"])
+def test_a_wrong_setting_is_one_line_and_changes_nothing(aenv, home, command):
+    assert "AENV_POOL__SIZE" in error_of(aenv(command, AENV_POOL__SIZE="1"))
+    assert list(home.iterdir()) == []
+
+
+def test_a_missing_plugin_is_one_line(aenv):
+    assert "'absent', which is not installed" in error_of(
+        aenv("serve", AENV_BACKENDS__VMM="absent")
+    )
+
+
+def test_a_port_in_use_is_one_line_before_anything_is_made(aenv, home):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert f"{address} is in use" in error_of(aenv("serve", "--listen", address))
+    assert os.listdir(home) == ["lock"]
+
+
+def test_a_home_that_is_a_file_is_one_line(aenv):
+    assert "set home_path" in error_of(aenv("serve", AENV_HOME_PATH=os.devnull))
+
+
+@pytest.mark.parametrize("arguments", [["serve"], ["teardown", "--yes"]])
+def test_a_served_home_is_refused_by_any_of_its_names(aenv, home, tmp_path, arguments):
+    (tmp_path / "alias").symlink_to(home)
+    with lock_home(home, "serve"):
+        line = error_of(aenv(*arguments, AENV_HOME_PATH=str(tmp_path / "alias")))
+    assert f"{home} is in use by `aenv serve` (process {os.getpid()})" in line
+
+
+def test_teardown_needs_consent(aenv):
+    assert "add --yes" in error_of(aenv("teardown"))
+
+
+def test_teardown_calls_the_provider_even_if_the_home_is_gone(aenv, tmp_path, home):
+    source = "@hookimpl\ndef aenv_vmm(): return provider(teardown=lambda _, host: print('bye'))"
+    install_plugin(tmp_path, "mine", source)
+    home.rmdir()
+    result = aenv("teardown", "--yes", AENV_BACKENDS__VMM="mine")
+    assert (result.returncode, result.stdout.split()[0]) == (0, "bye")
+    assert not home.exists()
+
+
+def test_doctor_gives_cures_and_fails_only_if_no_vmm_is_left(aenv, tmp_path):
+    lacking = "lambda *_: [Finding('failure', 'no device', 'plug it in')]"
+    hook = "@hookimpl\ndef aenv_vmm(): return provider"
+    install_plugin(tmp_path, "strong", f"{hook}(priority=2000, probe={lacking})")
+    install_plugin(tmp_path, "weak", f"{hook}(priority=1000)")
+    auto, named = aenv("doctor"), aenv("doctor", AENV_BACKENDS__VMM="strong")
+    assert (auto.returncode, named.returncode) == (0, 1)
+    assert re.search(r"warning +strong: no device\n +cure: plug it in", auto.stdout)
+    assert "sandboxes run on the vmm 'weak'" in auto.stdout
+    assert re.search(r"failure +strong: no device\n +cure: plug it in", named.stdout)

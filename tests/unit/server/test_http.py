@@ -1,0 +1,134 @@
+import asyncio
+import logging
+import socket
+
+import httpx
+import pytest
+import uvloop
+from starlette.responses import PlainTextResponse
+
+from aenv_core.interfaces.frontend import PortTarget
+from aenv_core.model.errors import SetupError
+from aenv_core.server.dispatch import Dispatcher
+from aenv_core.server.http import HttpServer
+from aenv_core.server.listener import listen_on, url_of
+
+
+async def endless(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": b"tick", "more_body": True})
+    await asyncio.Event().wait()
+
+
+async def slow(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+    await asyncio.sleep(0.2)
+    await send({"type": "http.response.body", "body": b"done"})
+
+
+async def unfinished(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+
+
+async def proxy(target, scope, receive, send):
+    await PlainTextResponse(f"port {target.port}")(scope, receive, send)
+
+
+class Routes:
+    def __init__(self, routes):
+        self.for_api = lambda scope: routes.get(scope["path"])
+
+    def for_sandbox(self, scope):
+        return None
+
+
+class Sandboxes:
+    def for_api(self, scope):
+        return None
+
+    def for_sandbox(self, scope):
+        claims = {b"agent": PlainTextResponse("agent"), b"port": PortTarget("id", 80, None)}
+        return claims.get(dict(scope["headers"]).get(b"to"))
+
+
+def serve(scenario):
+    """Runs on uvloop, as the real server does."""
+
+    async def run():
+        routes = {"/api": PlainTextResponse("api"), "/endless": endless, "/slow": slow}
+        routes["/unfinished"] = unfinished
+        server = HttpServer(Dispatcher([Routes(routes), Sandboxes()], proxy), "none")
+        stop = asyncio.Event()
+        with listen_on("127.0.0.1:0") as listener:
+            url = url_of(*listener.getsockname())
+            async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
+                serving = asyncio.create_task(server.serve_until(listener, stop))
+                try:
+                    await scenario(client, server, stop)
+                finally:
+                    stop.set()
+                    await asyncio.wait_for(serving, 30)
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "to", "status", "body"),
+    [
+        ("GET", "/health", "", 200, '{"status":"ok"}'),
+        ("HEAD", "/health", "", 200, ""),
+        ("GET", "/health", "agent", 200, "agent"),
+        ("GET", "/health", "port", 200, "port 80"),
+        ("GET", "/api", "agent", 200, "agent"),
+        ("GET", "/api", "", 200, "api"),
+        ("PUT", "/health", "", 405, '{"code":405,"message":"/health answers only GET and HEAD"}'),
+        ("PUT", "/a%22b", "", 404, r'{"code":404,"message":"there is no route PUT /a\"b"}'),
+    ],
+)
+def test_sandboxes_come_first_then_health_then_routes(method, path, to, status, body):
+    async def scenario(client, server, stop):
+        response = await client.request(method, path, headers={"to": to})
+        assert (response.status_code, response.text) == (status, body)
+
+    serve(scenario)
+
+
+def test_accepted_sockets_do_not_delay_small_writes():
+    async def scenario(client, server, stop):
+        await client.get("/health")
+        (connection,) = server.server_state.connections
+        accepted = connection.transport.get_extra_info("socket")
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    serve(scenario)
+
+
+def test_stopping_finishes_short_requests_and_quietly_drops_streams(caplog):
+    async def scenario(client, server, stop):
+        async with (
+            client.stream("GET", "/endless") as stream,
+            client.stream("GET", "/slow") as late,
+        ):
+            stop.set()
+            assert await late.aread() == b"done"
+            with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+                await stream.aread()
+
+    with caplog.at_level(logging.WARNING):
+        serve(scenario)
+    assert caplog.text == ""
+
+
+def test_an_unfinished_response_quietly_drops_the_connection(caplog):
+    async def scenario(client, server, stop):
+        with pytest.raises(httpx.RemoteProtocolError):
+            await client.get("/unfinished")
+
+    with caplog.at_level(logging.WARNING):
+        serve(scenario)
+    assert caplog.text == ""
+
+
+def test_a_port_in_use_is_refused():
+    with listen_on("127.0.0.1:0") as first, pytest.raises(SetupError, match=r"in use.*--listen"):
+        listen_on(f"127.0.0.1:{first.getsockname()[1]}")

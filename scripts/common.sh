@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# What scripts/setup and scripts/test share. They source it from the top of the checkout.
+
+say() { printf '==> %s\n' "$*" >&2; }
+fail() {
+    printf 'Error: %s\n' "$*" >&2
+    exit 1
+}
+
+require_root_and_apt() {
+    [[ $EUID == 0 ]] || fail "$0 needs root; run it with sudo"
+    command -v apt-get >/dev/null || fail "$0 needs Debian or Ubuntu; see README.md for other systems"
+    export PATH=$PATH:/usr/sbin:/sbin
+}
+
+is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null) =~ (^|$'\n')installed ]]; }
+
+install_packages() {
+    local package missing=()
+    for package; do
+        is_installed "$package" || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    # One unreachable third-party source fails the update, though the rest is there.
+    apt-get update -qq || say "Some package sources failed; going on with the others"
+    DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get install -y -qq --no-remove \
+        --no-install-recommends -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "${missing[@]}" \
+        </dev/null >/dev/null || fail "apt cannot install ${missing[*]}; check its sources"
+}
+
+# uv reads none of pip's settings, so give it the index and the certificates that pip would use.
+adopt_pip_settings() {
+    local pip=$1 index certificates hosts
+    index=${PIP_INDEX_URL:-$(pip_setting "$pip" index-url)}
+    hosts=${PIP_TRUSTED_HOST:-$(pip_setting "$pip" trusted-host)}
+    certificates=${PIP_CERT:-$(pip_setting "$pip" cert)}
+    [[ -z $index || -n ${UV_INDEX_URL:-} ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+    [[ -z $hosts ]] || export UV_INSECURE_HOST=${UV_INSECURE_HOST:-${hosts//$'\n'/ }}
+    export SSL_CERT_FILE=${SSL_CERT_FILE:-${certificates:-/etc/ssl/certs/ca-certificates.crt}}
+    export UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180} UV_LINK_MODE=${UV_LINK_MODE:-copy}
+}
+
+pip_setting() { "$1" config get "install.$2" 2>/dev/null || "$1" config get "global.$2" 2>/dev/null || true; }
+
+# Makes the environment $1, with pip and uv in it, from the Python $2.
+make_venv_with_uv() {
+    "$2" -m venv --clear "$1"
+    PIP_CERT=${PIP_CERT:-$(pip_setting "$1/bin/pip" cert)}
+    PIP_CERT=${PIP_CERT:-${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}} \
+        "$1/bin/pip" install --quiet --disable-pip-version-check uv
+}
+
+# Prints the path of a Python of at least version 3.$1, and gets one if the host has none.
+find_python() {
+    local minor=$1 candidate name candidates=(/usr/bin/python3)
+    # The system's comes first: it is built with optimizations, and every user can run it.
+    for name in python3 python3.{11..15}; do
+        mapfile -t -O "${#candidates[@]}" candidates < <(type -aP "$name")
+    done
+    candidates+=("${PYENV_ROOT:-${HOME:-/root}/.pyenv}"/versions/*/bin/python3 "$PWD/.venv-python/bin/python3")
+    for candidate in "${candidates[@]}"; do
+        "$candidate" -c "
+import ensurepip, sqlite3, ssl, sys
+assert sys.version_info >= (3, $minor) and sys.version_info.releaselevel == 'final'
+print(sys._base_executable)" 2>/dev/null && return
+    done
+    say "Getting Python 3.12, since this host has none from 3.$minor on"
+    if command -v micromamba >/dev/null &&
+        micromamba create -y -q -p "$PWD/.venv-python" --override-channels -c conda-forge python=3.12 >&2; then
+        echo "$PWD/.venv-python/bin/python3"
+        return
+    fi
+    make_venv_with_uv .venv-uv /usr/bin/python3 >&2
+    adopt_pip_settings .venv-uv/bin/pip
+    export UV_PYTHON_INSTALL_DIR=$PWD/.venv-uv-python
+    .venv-uv/bin/uv python install --no-bin 3.12 >&2 ||
+        fail "cannot get Python 3.$minor or newer; install one and put it on PATH"
+    .venv-uv/bin/uv python find --managed-python --system 3.12
+}
+
+# An environment holds absolute paths, so one that was moved or lost its Python is of no use.
+is_usable_venv() { "$1/bin/python" -c '' 2>/dev/null && grep -qF "$PWD/$1" "$1/bin/activate"; }

@@ -149,7 +149,8 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data})
 
     async def reply(self, status: int, value: object, headers: Headers = ()) -> None:
-        body = encode_json(value)
+        """Send `value` as JSON, which it is already if it is bytes."""
+        body = value if isinstance(value, bytes) else encode_json(value)
         length = (b"content-length", b"%d" % len(body))
         await self.start(status, [(b"content-type", b"application/json"), length, *headers])
         await self.finish(body)

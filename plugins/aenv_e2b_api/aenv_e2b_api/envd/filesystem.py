@@ -1,5 +1,6 @@
 """`filesystem.Filesystem`: everything about files but their contents."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
@@ -12,6 +13,8 @@ from aenv_e2b_api.envd.rpc import Call, Method, streaming, unary
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.exchange import encode_json
 from aenv_e2b_api.schema import Message
+
+_BATCH = 500
 
 
 class OnePath(Message):
@@ -69,7 +72,12 @@ async def _move(call: Call, request: Move) -> object:
 
 async def _list_dir(call: Call, request: ListDir) -> object:
     found = await call.sandbox.files.list_dir(request.path or "~", request.depth or 1, call.user)
-    return {"entries": [entry(info) for info in found]}
+    # In batches, so that a listing of a whole disk does not hold up other requests.
+    batches = []
+    for start in range(0, len(found), _BATCH):
+        batches.append(encode_json([entry(info) for info in found[start : start + _BATCH]])[1:-1])
+        await asyncio.sleep(0)
+    return b'{"entries":[%b]}' % b",".join(batches)
 
 
 async def _remove(call: Call, request: OnePath) -> object:

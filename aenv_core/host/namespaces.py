@@ -1,33 +1,22 @@
 """Moving the calling thread between namespaces. Python 3.11 has no `os.setns`."""
 
-import ctypes
-import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from aenv_core.host.syscalls import checked, libc
 
 CLONE_FS = 0x00000200
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result: int, call: str) -> None:
-    if result != 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{call}: {os.strerror(number)}")
-
-
 def setns(fd: int, kind: int) -> None:
-    _check(_libc().setns(fd, kind), "setns")
+    checked(libc().setns(fd, kind), "setns")
 
 
 def unshare(flags: int) -> None:
-    _check(_libc().unshare(flags), "unshare")
+    checked(libc().unshare(flags), "unshare")
 
 
 def open_current_network() -> int:

@@ -14,14 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from aenv_core.host.mounts import unmount
 from aenv_core.host.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
+from aenv_core.host.syscalls import checked, libc, syscall
 
 T = TypeVar("T")
 
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
-_MNT_DETACH = 2
 _SYS_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 
@@ -115,8 +116,8 @@ def _empty_mount_namespace(scratch: Path) -> int:
         _mount(None, "/", None, _MS_REC | _MS_PRIVATE)
         _mount("aenv-pins", scratch, "tmpfs", 0)
         os.chdir(scratch)
-        _call("syscall", ctypes.c_long(pivot_root), b".", b".")
-        _call("umount2", b".", _MNT_DETACH)
+        syscall(pivot_root, "pivot_root", b".", b".")
+        unmount(Path())
     except BaseException:
         os.close(namespace)
         raise
@@ -135,18 +136,12 @@ def _is_mounted(file: Path) -> bool:
 
 def _mount(source: Path | str | None, target: Path | str, kind: str | None, flags: int) -> None:
     names = [None if name is None else os.fsencode(name) for name in (source, target, kind)]
-    _call("mount", *names, ctypes.c_ulong(flags), None)
+    checked(libc().mount(*names, ctypes.c_ulong(flags), None), f"mount {target}")
 
 
 def _unmount(target: Path | str) -> None:
     try:
-        _call("umount2", os.fsencode(target), _MNT_DETACH)
+        unmount(Path(target))
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOENT):
             raise
-
-
-def _call(function: str, *arguments: object) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{function}: {os.strerror(number)}")

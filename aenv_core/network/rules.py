@@ -110,6 +110,8 @@ table ip aenv {{
         type filter hook forward priority filter
         ct state invalid drop
         iifname "{INNER_LINK}" oifname "{UPLINK}" goto outbound
+        # The rest of a connection to the slot's last guest is not for this one to see.
+        ct state new tcp flags & (syn | ack) != syn goto refuse
         iifname "{UPLINK}" oifname "{INNER_LINK}" ct status snat,dnat accept
         goto refuse
     }}

@@ -4,15 +4,16 @@ import asyncio
 import logging
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import CapacityError, SetupError
 from aenv_core.model.machine import NetworkSlot
@@ -63,7 +64,7 @@ class Network:
         self._access = access
         self._pins = pins
         self._threads = ThreadPoolExecutor(_THREADS, "aenv-network")
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._descriptors: dict[int, int | None] = {}
         """Every index that is taken, with its namespace once that is made."""
         self._ready: deque[_Slot] = deque()
@@ -81,15 +82,15 @@ class Network:
         except OSError as error:
             raise _setup_error(error) from error
         self._running_low.set()
-        self._spawn(self._keep_ready())
-        self._spawn(self._keep_firewall())
+        self._tasks.spawn(self._keep_ready())
+        self._tasks.spawn(self._keep_firewall())
         return {index: slot.public for index, slot in self._lent.items()}
 
     async def acquire(self) -> NetworkSlot:
         """A slot with no inner link and the default egress. Raises CapacityError."""
         while not self._ready:
             # If the caller leaves, the new slot is there for the next one.
-            await asyncio.shield(self._spawn(self._add_slot()))
+            await self._tasks.finish(self._add_slot())
         slot = self._ready.popleft()
         self._lent[slot.public.index] = slot
         if len(self._ready) < _MIN_READY:
@@ -99,19 +100,17 @@ class Network:
     async def set_egress(self, slot: NetworkSlot, egress: Egress) -> None:
         lent = self._lent[slot.index]
         if lent.egress != egress or lent.lock.locked():
-            await asyncio.shield(self._spawn(self._apply_egress(lent, egress)))
+            await self._tasks.finish(self._apply_egress(lent, egress))
 
     async def release(self, slot: NetworkSlot) -> None:
         """Returns at once. Safe to repeat."""
         lent = self._lent.get(slot.index)
         if lent is not None and lent.public is slot:
             del self._lent[slot.index]
-            self._spawn(self._recycle(lent))
+            self._tasks.spawn(self._recycle(lent))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.aclose()
         await asyncio.to_thread(self._threads.shutdown)
         for namespace in self._descriptors.values():
             if namespace is not None:
@@ -215,12 +214,6 @@ class Network:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 @asynccontextmanager

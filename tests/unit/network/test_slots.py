@@ -1,0 +1,233 @@
+"""The life of slots: recycling, restarts, several homes and teardown."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+from socket import SOCK_DGRAM
+
+import pytest
+
+from aenv_core.host.links import plug_veth
+from aenv_core.host.mounts import current_mounts, unmount
+from aenv_core.model.errors import SetupError
+from aenv_core.model.sandbox import Egress
+from aenv_core.network import probe_network, setup_network, teardown_network
+from aenv_core.network.layout import range_of
+from aenv_core.network.pins import Pins
+from aenv_core.settings.network import NetworkSettings
+from tests.support.network import PUBLIC
+
+pytestmark = pytest.mark.timeout(120)
+
+SETTINGS = NetworkSettings(detect=False, dns_servers=[PUBLIC])
+HOST_STATE = "ip -br addr; ip route; nft list ruleset; grep . /proc/sys/net/ipv4/conf/*/forwarding"
+
+
+async def acquire_again(network, wanted):
+    while (slot := await network.acquire()).index != wanted.index:
+        await network.release(slot)
+        await asyncio.sleep(0.02)
+    return slot
+
+
+@pytest.mark.parametrize("link_lingers", [False, True])
+async def test_a_recycled_slot_is_as_new(world, serve, start_guest, link_lingers):
+    peer = world.outside.listen(9, SOCK_DGRAM)
+    async with serve() as network:
+        first = await start_guest(network)
+        first.listen(4000, SOCK_DGRAM).sendto(b"hello", (PUBLIC, 9))
+        _, way_back = peer.recvfrom(10)
+        await network.set_egress(first.slot, Egress(internet=False))
+        if not link_lingers:
+            first.close()
+        await network.release(first.slot)
+        await network.release(first.slot)
+
+        second = world.stack()
+        plug_veth(await acquire_again(network, first.slot), second.fd)
+        same_port = second.listen(4000, SOCK_DGRAM)
+        peer.sendto(b"late", way_back)
+        world.host.connect(first.slot.address, 4000, SOCK_DGRAM).send(b"new")
+        assert same_port.recv(10) == b"new"
+        world.outside.listen(80)
+        assert second.reaches(PUBLIC, 80)
+
+
+async def test_a_connection_to_the_last_guest_is_reset_unseen(world, serve, start_guest):
+    async with serve() as network:
+        first = await start_guest(network)
+        first.listen(80)
+        stale = world.host.connect(first.slot.address, 80)
+        await network.release(first.slot)
+        second = world.stack()
+        plug_veth(await acquire_again(network, first.slot), second.fd)
+        stale.send(b"secret")
+        with pytest.raises(ConnectionResetError):
+            stale.recv(10)
+        [link] = json.loads(second.run("ip -json -stats link show eth0"))
+        assert link["stats64"]["rx"]["packets"] == 0
+
+
+async def test_dialling_a_dead_sandbox_fails_at_once(world, serve):
+    async with serve() as network:
+        slot = await network.acquire()
+        assert not world.host.reaches(slot.address, 80)
+        assert not world.host.reaches(range_of(slot.address)[9999], 80)
+
+
+async def test_a_burst_adds_no_mounts_and_shrinks_again(world, home, serve):
+    def mounts():
+        return [mount for mount in current_mounts() if mount.point.is_relative_to(home.home)]
+
+    async with serve() as network:
+        before = mounts()
+        burst = await asyncio.gather(*(network.acquire() for _ in range(100)))
+        assert len({slot.address for slot in burst}) == 100
+        assert mounts() == before
+        for slot in burst:
+            await network.release(slot)
+        while world.host.run("ip -br link").count("aenv") > 70:  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
+async def test_an_abandoned_acquire_loses_no_slot(serve):
+    async with serve() as network:
+        abandoned = [asyncio.create_task(network.acquire()) for _ in range(8)]
+        await asyncio.sleep(0)
+        for task in abandoned:
+            task.cancel()
+        indexes = {(await network.acquire()).index for _ in range(40)}
+        assert indexes >= set(range(2, 10))
+
+
+CRASHING_SERVER = """
+import asyncio, os, pathlib, signal, sys
+from aenv_core.host.links import plug_veth
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.sandbox import Egress
+from aenv_core.network import open_network
+from aenv_core.settings.network import NetworkSettings
+
+async def main(home, instance, *guests):
+    host = Host(pathlib.Path(home), None, instance, None)
+    async with open_network(NetworkSettings(detect=False), host) as network:
+        await network.recover([])
+        for guest, internet in zip(guests, (True, False)):
+            slot = await network.acquire()
+            plug_veth(slot, int(guest))
+            await network.set_egress(slot, Egress(internet))
+            print(slot.index, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+async def test_slots_survive_a_kill_and_take_new_settings(world, home, serve):
+    online, offline = world.stack(), world.stack()
+    fds = [online.fd, offline.fd]
+    arguments = ["-c", CRASHING_SERVER, home.home, home.instance, *map(str, fds)]
+    server = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, pass_fds=fds, stdout=asyncio.subprocess.PIPE
+    )
+    indexes = [int(word) for word in (await server.communicate())[0].split()]
+    assert server.returncode == -signal.SIGKILL
+    world.outside.listen(80)
+    assert online.reaches(PUBLIC, 80)
+    assert not online.reaches("10.1.2.3", 80)
+
+    changed = {"allowed_private_ranges": ["10.1.2.3/32"], "address_pools": ["172.20.0.0/16"]}
+    async with serve(in_use=indexes, **changed) as network:
+        assert sorted(network.recovered) == sorted(indexes)
+        assert online.reaches("10.1.2.3", 80)
+        assert not offline.reaches(PUBLIC, 80)
+        adopted = network.recovered[indexes[1]]
+        offline.listen(80)
+        assert world.host.reaches(adopted.address, 80)
+        await network.set_egress(adopted, Egress())
+        assert offline.reaches(PUBLIC, 80)
+        assert not {(await network.acquire()).index for _ in range(10)} & set(indexes)
+
+    async with serve(**changed) as network:
+        assert str((await network.acquire()).address).startswith("172.20.")
+        assert world.host.run("ip route").count("unreachable") == 1
+
+
+async def test_after_a_reboot_no_slot_is_recovered(world, home, serve, start_guest):
+    async with serve() as network:
+        lost = await network.acquire()
+    # Files stay, and all that the kernel held is gone.
+    unmount(home.home / "network")
+    world.host.run("nft flush ruleset; ip route flush type unreachable")
+    world.outside.listen(80)
+    async with serve(in_use=[lost.index]) as network:
+        assert network.recovered == {}
+        assert (await start_guest(network)).reaches(PUBLIC, 80)
+
+
+async def test_homes_that_start_together_get_ranges_of_their_own(world, serve, make_home):
+    world.host.run(f"ip route add 10.208.64.0/24 via {PUBLIC}")
+    pool = {"address_pools": ["10.208.0.0/16"]}
+    async with AsyncExitStack() as stack:
+        starts = [stack.enter_async_context(serve(make_home(), **pool)) for _ in range(3)]
+        slots = [await network.acquire() for network in await asyncio.gather(*starts)]
+        ranges = {str(range_of(slot.address)) for slot in slots}
+        assert ranges == {"10.208.0.0/18", "10.208.128.0/18", "10.208.192.0/18"}
+        with pytest.raises(SetupError, match=r"network\.address_pools"):
+            await stack.enter_async_context(serve(make_home(), **pool))
+
+
+async def test_teardown_leaves_the_host_as_it_was(world, serve, start_guest, make_home):
+    before = world.host.run(HOST_STATE)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    first, second = make_home(), make_home()
+    async with serve(first) as one:
+        await one.acquire()
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    async with serve(second) as two:
+        guest = await start_guest(two)
+
+    await asyncio.to_thread(teardown_network, first)
+    world.outside.listen(80)
+    assert guest.reaches(PUBLIC, 80)
+    await asyncio.to_thread(teardown_network, second)
+    assert world.host.run(HOST_STATE) == before
+    assert not [m for m in current_mounts() if m.point.is_relative_to(first.home.parent)]
+
+
+async def test_the_pins_hold_none_of_the_hosts_mounts(home, serve):
+    async with serve() as network:
+        await network.acquire()
+        pins = Pins(home.home / "network")
+        table = pins._inside(Path("thread-self/mountinfo").read_text)
+        pins.close()
+    assert {line.split(" - ")[1].split()[0] for line in table.splitlines()} == {"tmpfs", "nsfs"}
+
+
+def test_the_probe_and_set_up_change_nothing(world, home):
+    before = world.host.run(HOST_STATE)
+    assert {finding.level for finding in probe_network(SETTINGS, home)} == {"ok"}
+    said = []
+    setup_network(SETTINGS, home, said.append)
+    assert any("forwarding on for wan" in line for line in said)
+    assert world.host.run(HOST_STATE) == before
+
+
+@pytest.mark.parametrize(
+    ("table", "chain", "cure"),
+    [
+        ("ip filter", "FORWARD", "iptables -I DOCKER-USER -i aenv+ -j ACCEPT"),
+        ("inet office", "routed", "insert rule inet office routed"),
+    ],
+)
+def test_the_probe_finds_a_firewall_that_drops_forwarded_packets(world, home, table, chain, cure):
+    hook = "type filter hook forward priority 0; policy drop;"
+    world.host.run(f"nft 'table {table} {{ chain DOCKER-USER {{}}; chain {chain} {{ {hook} }}; }}'")
+    [warning] = [finding for finding in probe_network(SETTINGS, home) if finding.level != "ok"]
+    assert cure in warning.cure
+    world.host.run(f"""nft 'insert rule {table} {chain} iifname "aenv*" accept'""")
+    assert {finding.level for finding in probe_network(SETTINGS, home)} == {"ok"}

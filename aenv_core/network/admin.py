@@ -58,7 +58,8 @@ def teardown_network(host: Host) -> None:
     for link in _links(host):
         slots.delete_link(link)
     routes.release_ranges(host.instance)
-    nftables.run(nftables.remove_table(rules.host_table(host.instance)))
+    if nftables.has_table(table := rules.host_table(host.instance)):
+        nftables.run(nftables.remove_table(table))
     forwarding.restore_links()
 
 

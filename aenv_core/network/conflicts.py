@@ -1,6 +1,5 @@
 """Finds other firewalls that drop the sandboxes' packets. No rule of ours can overrule them."""
 
-import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,7 +10,11 @@ from aenv_core.network.layout import LINK_PREFIX
 
 
 def find_blocking_firewalls() -> list[Finding]:
-    return [*_nftables_conflicts(), *_legacy_conflicts()]
+    try:
+        return [*_nftables_conflicts(), *_legacy_conflicts()]
+    except (OSError, ValueError) as error:
+        cure = f"make sure that it lets packets be forwarded from and to the links {LINK_PREFIX}*"
+        return [Finding("warning", f"Cannot read the host's firewall ({error})", cure)]
 
 
 def _nftables_conflicts() -> list[Finding]:
@@ -24,7 +27,7 @@ def _nftables_conflicts() -> list[Finding]:
         # firewalld's policy is to accept, and its last rule rejects.
         if chain.get("policy") != "drop" and table != "firewalld":
             continue
-        if f'"{LINK_PREFIX}*"' in json.dumps(nftables.listing(f"table {family} {table}", "rule")):
+        if f'"{LINK_PREFIX}*"' in nftables.run(f"list table {family} {table}"):
             continue
         if table == "firewalld":
             cure = f"run `firewall-cmd --zone=trusted --add-interface={LINK_PREFIX}+`"

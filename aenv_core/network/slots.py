@@ -49,7 +49,7 @@ def _connect(layout: Layout, index: int, namespace: int) -> None:
     try:
         with entered_network(namespace):
             _disable_ipv6("default")
-            set_sysctl("ipv4/ip_forward", 1)
+            set_sysctl("ipv4/conf/default/forwarding", 1)
             # A refusal that is held back looks like a timeout to the guest.
             set_sysctl("ipv4/icmp_ratemask", 0)
             nftables.run(rules.slot_rules(layout, address))

@@ -58,9 +58,12 @@ async def bootstrap(root: Path, mirror: str | None, log: Log) -> None:
     """Installs the system in `root`, a new folder in a private one."""
     if missing := missing_packages():
         raise ImageError(f"cannot build the base image: run `apt install {' '.join(missing)}`")
-    mirror = mirror or await _host_mirror("Debian") or MIRROR
+    security = None
+    if mirror is None:
+        mirror = await _host_mirror("Debian") or MIRROR
+        security = SECURITY_MIRROR if mirror == MIRROR else await _host_mirror("Debian-Security")
     sources = [f"deb {mirror} {SUITE} main", f"deb {mirror} {SUITE}-updates main"]
-    if security := SECURITY_MIRROR if mirror == MIRROR else await _host_mirror("Debian-Security"):
+    if security:
         sources.append(f"deb {security} {SUITE}-security main")
     log(f"Building the base image from {mirror} ({SUITE}). This takes a minute or two, once.")
     outcome = await run_program(
@@ -72,7 +75,7 @@ async def bootstrap(root: Path, mirror: str | None, log: Log) -> None:
         '--aptopt=Acquire::Retries "3"',
         "--dpkgopt=force-unsafe-io",
         '--customize-hook=chroot "$1" sh -c "$CUSTOMIZE"',
-        *(SUITE, root, *sources),
+        *(SUITE, str(root), *sources),
         env={"CUSTOMIZE": CUSTOMIZE, **await _proxies()},
     )
     outcome.check("build the base image")

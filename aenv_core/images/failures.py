@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from aenv_core.model.errors import DiskFullError, ImageError
+from aenv_core.model.errors import CorruptDataError, DiskFullError, ImageError
 
 
 def one_line(text: object, limit: int = 300) -> str:
@@ -26,3 +26,12 @@ def explained(action: str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise disk_full(action) from error
         raise ImageError(f"cannot {action}: {one_line(error)}") from error
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Puts `subject` before the message of an image's error."""
+    try:
+        yield
+    except (ImageError, CorruptDataError) as error:
+        raise type(error)(f"{subject}: {error}") from error

@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -54,10 +54,11 @@ async def to_completion(work: Awaitable[T]) -> T:
         raise
 
 
-async def run_program(
-    name: str, *arguments: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
-) -> Outcome:
-    """The program is killed if the caller is cancelled, or if this process dies."""
+@contextlib.asynccontextmanager
+async def running(
+    name: str, *arguments: str | Path, env: Mapping[str, str] | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """The program is killed when the block ends, or if this process dies."""
     program, setpriv = find_program(name), find_program("setpriv")
     if program is None or setpriv is None:
         missing = "setpriv" if program else name
@@ -71,11 +72,22 @@ async def run_program(
         start_new_session=True,
     )
     try:
-        output, errors = await process.communicate(stdin.encode())
-    except BaseException:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await to_completion(process.communicate())
-        raise
-    status = await process.wait()
+        yield process
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await to_completion(process.communicate())
+
+
+async def run_program(
+    name: str, *arguments: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
+) -> Outcome:
+    async with running(name, *arguments, env=env) as process:
+        assert process.stdin
+        if not process.stdin.is_closing():
+            process.stdin.write(stdin.encode())
+            process.stdin.close()
+        output, errors = await process.communicate()
+        status = await process.wait()
     return Outcome(status, output.decode(errors="replace"), errors.decode(errors="replace"))

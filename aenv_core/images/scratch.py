@@ -5,76 +5,99 @@ A folder's owner holds a lock on it, so a folder that can be locked was left by 
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import os
+import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from aenv_core.images.programs import run_program, to_completion
 
-LOCK_POLL_SECONDS = 0.05
+LOCK_POLL_SECONDS = 0.1
 
 
-@contextlib.asynccontextmanager
-async def locked(folder: Path) -> AsyncIterator[None]:
-    """Excludes other tasks and processes. It polls, so that waiting can be cancelled."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+@contextlib.contextmanager
+def held(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Locks a folder. Without `wait`, raises BlockingIOError if another has it."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        while not _try_lock(descriptor):  # noqa: ASYNC110
-            await asyncio.sleep(LOCK_POLL_SECONDS)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
         os.close(descriptor)
 
 
+@contextlib.asynccontextmanager
+async def locked(folder: Path) -> AsyncIterator[None]:
+    """For a lock that may be held for long. It polls, so that waiting can be cancelled."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(held(folder, wait=False))
+                break
+            except BlockingIOError:
+                await asyncio.sleep(LOCK_POLL_SECONDS)
+        yield
+
+
+async def remove_tree(folder: Path) -> None:
+    # Unlike shutil.rmtree, rm copes with any depth and takes no time from the interpreter.
+    outcome = await to_completion(run_program("rm", "-rf", "--one-file-system", "--", folder))
+    outcome.check("remove a working folder")
+
+
 class Scratch:
     def __init__(self, parent: Path) -> None:
-        self._parent = parent
+        self._parent = parent.absolute()
 
     @contextlib.asynccontextmanager
     async def folder(self) -> AsyncIterator[Path]:
-        self._parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        async with contextlib.AsyncExitStack() as stack:
-            async with locked(self._parent):
-                path = Path(tempfile.mkdtemp(dir=self._parent))
-                await stack.enter_async_context(locked(path))
-                stack.push_async_callback(_remove, path)
-                _disinherit(path)
-            yield path
+        with self._claim() as path:
+            try:
+                yield path
+            finally:
+                await remove_tree(path)
+
+    @contextlib.contextmanager
+    def blocking_folder(self) -> Iterator[Path]:
+        with self._claim() as path:
+            try:
+                yield path
+            finally:
+                shutil.rmtree(path)
 
     async def sweep(self) -> None:
         if not self._parent.is_dir():
             return
         with contextlib.ExitStack() as stack:
             abandoned = []
-            async with locked(self._parent):
+            with held(self._parent):
                 for path in self._parent.iterdir():
-                    with contextlib.suppress(FileNotFoundError):
-                        descriptor = os.open(path, os.O_RDONLY)
-                        stack.callback(os.close, descriptor)
-                        if _try_lock(descriptor):
-                            abandoned.append(path)
+                    with contextlib.suppress(FileNotFoundError, BlockingIOError):
+                        stack.enter_context(held(path, wait=False))
+                        abandoned.append(path)
             for path in abandoned:
-                await _remove(path)
+                await remove_tree(path)
 
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    @contextlib.contextmanager
+    def _claim(self) -> Iterator[Path]:
+        self._parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            # Held only for an instant, so that no sweep sees the folder before it is locked.
+            with held(self._parent):
+                path = Path(tempfile.mkdtemp(dir=self._parent))
+                stack.enter_context(held(path))
+            _disinherit(path)
+            yield path
 
 
 def _disinherit(folder: Path) -> None:
     """Keeps the host's default ACL and set-group-id bit from spreading into an image."""
-    if "system.posix_acl_default" in os.listxattr(folder):
+    try:
         os.removexattr(folder, "system.posix_acl_default")
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+            raise
     folder.chmod(0o700)
-
-
-async def _remove(folder: Path) -> None:
-    # Unlike shutil.rmtree, rm copes with any depth and takes no time from the interpreter.
-    outcome = await to_completion(run_program("rm", "-rf", "--one-file-system", "--", folder))
-    outcome.check("remove a working folder")

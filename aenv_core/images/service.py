@@ -8,9 +8,16 @@ from pathlib import Path
 
 from aenv_core.images import debian
 from aenv_core.images.base import BASE_IMAGE, BaseImage
-from aenv_core.images.failures import explained
+from aenv_core.images.credentials import read_docker_config
+from aenv_core.images.failures import about, explained
 from aenv_core.images.image import Image, Log
+from aenv_core.images.imported import ImportedImages
+from aenv_core.images.layered import Layers, Source
+from aenv_core.images.manifest import Layer
 from aenv_core.images.programs import find_program
+from aenv_core.images.reference import Reference, parse_reference, rewrite
+from aenv_core.images.registry import Remote
+from aenv_core.images.transport import Reach
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import ImageError
 from aenv_core.model.node import Finding
@@ -21,25 +28,69 @@ PROGRAM_PACKAGES = {"mke2fs": "e2fsprogs", "debugfs": "e2fsprogs", "setpriv": "u
 
 
 class Images:
-    def __init__(self, base: BaseImage) -> None:
+    def __init__(
+        self, settings: ImageSettings, base: BaseImage, imported: ImportedImages, reach: Reach
+    ) -> None:
+        self._settings = settings
         self._base = base
+        self._imported = imported
+        self._reach = reach
 
     async def resolve(self, reference: str, login: RegistryLogin | None, log: Log) -> Image:
-        if reference != BASE_IMAGE:
-            raise ImageError(f"only {BASE_IMAGE} is available")
-        with explained("build the base image"):
-            return await self._base.resolve(log)
+        """Fetches no layer. The registry is asked every time, with this caller's login."""
+        if reference == "scratch":
+            return self._layers([], self._imported).image("scratch", None)
+        named = parse_reference(reference)
+        with explained(f"get the image {reference}"), about(f"cannot get the image {reference}"):
+            if image := await self._resolve_local(named, log):
+                return image
+            target = rewrite(named, self._settings.rewrites)
+            if target != named:
+                log(f"Using {target} for {named}")
+                if image := await self._resolve_local(target, log):
+                    return image
+            if login and target.registry != named.registry:
+                log(f"The login for {named.registry} is not sent to {target.registry}")
+                login = None
+            return await self._resolve_remote(target, login, log)
 
     async def write_disk(self, image: Image, destination: Path, log: Log) -> None:
+        """Writes an ext4 whose root is the image's. On failure the caller removes the file."""
         with explained("write the image's disk"):
             await image.content.write_disk(destination, log)
+
+    async def _resolve_local(self, reference: Reference, log: Log) -> Image | None:
+        if reference.name == BASE_IMAGE:
+            if reference != parse_reference(BASE_IMAGE):
+                raise ImageError(f"{BASE_IMAGE} is built in, and takes no tag or digest")
+            return await self._base.resolve(log)
+        if record := await asyncio.to_thread(self._imported.find, reference):
+            log(f"Using the imported image {record.name}")
+            return self._layers(record.layers, self._imported).image("imported", record.defaults)
+        return None
+
+    async def _resolve_remote(
+        self, reference: Reference, login: RegistryLogin | None, log: Log
+    ) -> Image:
+        log(f"Looking up {reference}")
+        remote = Remote(reference, login, self._settings, self._reach)
+        async with remote.open(log) as client:
+            config, layers = await client.describe()
+        return self._layers(layers, remote).image(reference.name, config.config)
+
+    def _layers(self, layers: Sequence[Layer], source: Source) -> Layers:
+        return Layers(layers, source, self._imported.scratch, self._settings)
 
 
 @asynccontextmanager
 async def open_images(
     settings: ImageSettings, host: Host, allowed_private: Sequence[IPv4Network | IPv6Network]
 ) -> AsyncIterator[Images]:
-    yield Images(BaseImage(host.cache, settings.debian_mirror))
+    base = BaseImage(host.cache, settings.debian_mirror)
+    imported = ImportedImages(host.home, settings)
+    with explained("clear old working folders"):
+        await imported.scratch.sweep()
+    yield Images(settings, base, imported, Reach(settings, allowed_private))
 
 
 def probe_images(settings: ImageSettings, host: Host) -> list[Finding]:
@@ -48,6 +99,13 @@ def probe_images(settings: ImageSettings, host: Host) -> list[Finding]:
         for program, package in PROGRAM_PACKAGES.items()
         if find_program(program) is None
     ]
+    if settings.docker_config:
+        try:
+            read_docker_config(settings.docker_config)
+        except ImageError as error:
+            findings.append(
+                Finding("failure", str(error), "mend it, or unset images.docker_config")
+            )
     if BaseImage(host.cache, settings.debian_mirror).is_built():
         findings.append(Finding("ok", "the base image is built"))
     elif missing := debian.missing_packages():

@@ -1,0 +1,192 @@
+"""Applies one layer's entries to the root folder. Only for a process that has chrooted."""
+
+import errno
+import os
+import shutil
+import stat
+import tarfile
+
+from aenv_core.images.failures import one_line
+from aenv_core.images.tarstream import DAMAGE, TarStream
+from aenv_core.model.errors import ImageError
+
+WHITEOUT = ".wh."
+OPAQUE = ".wh..wh..opq"
+AUFS_METADATA = "/.wh..wh."
+XATTR_RECORD = "SCHILY.xattr."
+# The rest would speak to the host: trusted.overlay.* steers overlayfs, for one.
+KEPT_XATTRS = ("user.", "security.capability", "system.posix_acl_")
+NODE_TYPES = {
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+MAX_ID = 2**32 - 2
+MAX_TIME = 2**31 - 1  # mke2fs keeps 32 bits.
+
+
+class Changeset:
+    def __init__(self, stream: TarStream) -> None:
+        self.dropped_xattrs: set[str] = set()
+        self._stream = stream
+        self._written = {"/"}
+        """This layer's paths and their parents, which its own whiteouts don't touch."""
+        self._folder_times: dict[str, float] = {}
+        self._real_folders: dict[str, str] = {}
+
+    def apply(self) -> None:
+        for entry in self._stream.entries():
+            try:
+                self._apply(entry)
+            except DAMAGE:
+                raise
+            except (OSError, ValueError, OverflowError, RecursionError) as error:
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                cause = error.strerror if isinstance(error, OSError) else error
+                raise ImageError(f"{one_line(entry.name, 200)}: {one_line(cause)}") from error
+        for folder, time in self._folder_times.items():
+            if _is_folder(folder) and os.path.realpath(folder) == folder:
+                os.utime(folder, (time, time))
+
+    def _apply(self, entry: tarfile.TarInfo) -> None:
+        written_folder, name = os.path.split(_absolute(entry.name))
+        if not name or AUFS_METADATA in written_folder:
+            return  # As under Docker, no layer sets the root's own mode or owner.
+        if f"/{WHITEOUT}" in written_folder:
+            raise ValueError("it lies inside a whiteout")
+        folder = self._real_folder(written_folder)
+        if name == OPAQUE:
+            self._make_folder(folder)
+            self._hide_lower(folder)
+        elif name.startswith(WHITEOUT):
+            self._white_out(folder, name.removeprefix(WHITEOUT))
+        elif entry.ischr() and entry.devmajor == entry.devminor == 0:
+            self._white_out(folder, name)  # The way that overlayfs writes one.
+        else:
+            self._make_folder(folder)
+            self._write(entry, os.path.join(folder, name))
+
+    def _real_folder(self, folder: str) -> str:
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return self._real_folders[folder]
+
+    def _make_folder(self, folder: str) -> None:
+        if folder not in self._written:
+            self._make_folder(os.path.dirname(folder))
+            if not os.path.lexists(folder):
+                os.mkdir(folder)
+                self._set_metadata(folder, _implied_folder())
+            self._written.add(folder)
+        if folder not in self._folder_times:
+            self._folder_times[folder] = os.lstat(folder).st_mtime
+
+    def _white_out(self, folder: str, name: str) -> None:
+        if name in ("", ".", ".."):
+            raise ValueError("this whiteout names no file")
+        if os.path.lexists(path := os.path.join(folder, name)):
+            self._make_folder(folder)
+            self._hide_lower(path)
+
+    def _hide_lower(self, path: str) -> None:
+        if path not in self._written:
+            self._remove(path)
+        elif _is_folder(path):
+            for name in os.listdir(path):
+                self._hide_lower(os.path.join(path, name))
+
+    def _remove(self, path: str) -> None:
+        mode = os.lstat(path).st_mode
+        if stat.S_ISDIR(mode):
+            shutil.rmtree(path)
+            if path in self._written:
+                self._written -= {old for old in self._written if old.startswith(f"{path}/")}
+        else:
+            os.unlink(path)
+        if not stat.S_ISREG(mode):
+            self._real_folders.clear()
+
+    def _write(self, entry: tarfile.TarInfo, path: str) -> None:
+        if entry.islnk():
+            folder, name = os.path.split(_absolute(entry.linkname))
+            target = os.path.join(self._real_folder(folder), name)
+            if not os.path.lexists(target):
+                raise ValueError(f"it is a hard link to {entry.linkname}, which does not exist")
+            if target == path:
+                return
+        # Never written in place: the old file may have other names, or be a device.
+        merges = entry.isdir() and _is_folder(path)
+        if not merges and os.path.lexists(path):
+            self._remove(path)
+        self._written.add(path)
+        if entry.islnk():
+            os.link(target, path, follow_symlinks=False)
+            return
+        if not merges:
+            self._create(entry, path)
+        self._set_metadata(path, entry)
+
+    def _create(self, entry: tarfile.TarInfo, path: str) -> None:
+        if entry.isdir():
+            os.mkdir(path)
+        elif entry.issym():
+            os.symlink(entry.linkname, path)
+            self._real_folders.clear()
+        elif entry.type in NODE_TYPES:
+            os.mknod(path, NODE_TYPES[entry.type], os.makedev(entry.devmajor, entry.devminor))
+        elif entry.isreg():
+            with open(path, "xb") as file:
+                for offset, data in self._stream.content(entry):
+                    file.seek(offset)
+                    file.write(data)
+                if entry.sparse is not None:
+                    file.truncate(entry.size)
+        else:
+            raise ValueError(f"entries of the type {entry.type!r} are not supported")
+
+    def _set_metadata(self, path: str, entry: tarfile.TarInfo) -> None:
+        if not (0 <= entry.uid <= MAX_ID and 0 <= entry.gid <= MAX_ID):
+            raise ValueError(f"its owner {entry.uid}:{entry.gid} is out of range")
+        # In this order: a change of owner clears setuid bits and capabilities.
+        os.lchown(path, entry.uid, entry.gid)
+        if not entry.issym():
+            self._set_xattrs(path, entry)
+            os.chmod(path, stat.S_IMODE(entry.mode))
+        time = min(max(entry.mtime, 0), MAX_TIME)
+        os.utime(path, (time, time), follow_symlinks=False)
+        if entry.isdir():
+            self._folder_times[path] = time
+
+    def _set_xattrs(self, path: str, entry: tarfile.TarInfo) -> None:
+        for name in os.listxattr(path):  # From a lower layer, or from a parent's default ACL.
+            if name.startswith(KEPT_XATTRS):
+                os.removexattr(path, name)
+        for record, value in entry.pax_headers.items():
+            name = record.removeprefix(XATTR_RECORD)
+            if name == record:
+                continue
+            if not name.startswith(KEPT_XATTRS) or entry.type in NODE_TYPES:
+                self.dropped_xattrs.add(name)
+                continue
+            try:
+                os.setxattr(path, name, value.encode(errors="surrogateescape"))
+            except OSError as error:
+                if error.errno == errno.ENOSPC and os.statvfs("/").f_bavail == 0:
+                    raise
+                cause = "it is too large" if error.errno == errno.ENOSPC else error.strerror
+                raise ValueError(f"cannot set the attribute {name}: {cause}") from error
+
+
+def _absolute(name: str) -> str:
+    return os.path.normpath("/" + name.lstrip("/"))
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _implied_folder() -> tarfile.TarInfo:
+    entry = tarfile.TarInfo()
+    entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+    return entry

@@ -1,0 +1,120 @@
+"""Images that are made of layers, and the path from those to a disk."""
+
+import asyncio
+import hashlib
+import json
+import os
+import posixpath
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from aenv_core.images.ext4 import write_ext4
+from aenv_core.images.failures import disk_full, one_line
+from aenv_core.images.image import Image, Log
+from aenv_core.images.manifest import Defaults, Layer
+from aenv_core.images.programs import SYSTEM_PATH, running, to_completion
+from aenv_core.images.scratch import Scratch, remove_tree
+from aenv_core.model.errors import CorruptDataError, ImageError
+from aenv_core.settings.images import ImageSettings
+
+if TYPE_CHECKING:
+    from aenv_core.images.worker import Reply
+
+DISK_FORMAT = 1
+"""Part of every key. Raise it when the same layers come to give another disk."""
+
+
+class Fetcher(Protocol):
+    async def fetch(self, layer: Layer, destination: Path) -> None: ...
+
+
+class Source(Protocol):
+    def open(self, log: Log) -> AbstractAsyncContextManager[Fetcher]: ...
+
+
+@dataclass(frozen=True)
+class Layers:
+    layers: Sequence[Layer]
+    source: Source
+    scratch: Scratch
+    settings: ImageSettings
+
+    def image(self, origin: str, defaults: Defaults | None) -> Image:
+        """`origin` is in the key because anyone can write a config that claims a diff id.
+
+        Without it, such a config would be given the cached disk of another's private image.
+        """
+        if sum(layer.size for layer in self.layers) > self.settings.max_size_mb << 20:
+            raise ImageError("the image is larger than images.max_size_mb allows")
+        identity = json.dumps([DISK_FORMAT, origin, [layer.diff_id for layer in self.layers]])
+        defaults = defaults or Defaults.model_validate({})
+        pairs = (variable.partition("=") for variable in defaults.env or ())
+        return Image(
+            key=hashlib.sha256(identity.encode()).hexdigest(),
+            env={"PATH": SYSTEM_PATH} | {name: text for name, sign, text in pairs if name and sign},
+            user=defaults.user or None,
+            workdir=posixpath.join("/", defaults.workdir) if defaults.workdir else None,
+            content=self,
+        )
+
+    async def write_disk(self, destination: Path, log: Log) -> None:
+        async with self.scratch.folder() as work:
+            root, blobs = work / "root", work / "blobs"
+            blobs.mkdir()
+            root.mkdir()
+            root.chmod(0o755)
+            os.chown(root, 0, 0)
+            if self.layers:
+                async with self.source.open(log) as fetcher:
+                    await self._fill(root, blobs, fetcher, log)
+                await remove_tree(blobs)
+            await write_ext4(root, destination)
+
+    async def _fill(self, root: Path, blobs: Path, fetcher: Fetcher, log: Log) -> None:
+        """Unpacks each layer while the later ones download."""
+        slots = asyncio.Semaphore(self.settings.parallel_downloads)
+
+        async def fetch(layer: Layer) -> None:
+            async with slots:
+                await fetcher.fetch(layer, blobs / layer.digest)
+
+        distinct = {layer.digest: layer for layer in self.layers}
+        fetches = {digest: asyncio.create_task(fetch(layer)) for digest, layer in distinct.items()}
+        try:
+            async with running(
+                *(sys.executable, "-P", "-X", "utf8", "-m", "aenv_core.images.worker"),
+                *(root, blobs, str(self.settings.max_size_mb << 20)),
+                env={**os.environ, "LC_ALL": "C"},
+            ) as worker:
+                for layer in self.layers:
+                    await fetches[layer.digest]
+                    log(await _unpack(worker, layer))
+        finally:
+            for task in fetches.values():
+                task.cancel()
+            await to_completion(asyncio.gather(*fetches.values(), return_exceptions=True))
+
+
+async def _unpack(worker: asyncio.subprocess.Process, layer: Layer) -> str:
+    assert worker.stdin
+    assert worker.stdout
+    if not worker.stdin.is_closing():
+        worker.stdin.write(f"{layer.digest} {layer.diff_id}\n".encode())
+    if not (line := await worker.stdout.readline()):
+        errors = (await worker.communicate())[1].decode(errors="replace").splitlines()
+        cause = errors[-1] if errors else f"exit status {worker.returncode}"
+        raise ImageError(f"the process that unpacks layers ended: {one_line(cause)}")
+    reply: Reply = json.loads(line)
+    match reply["outcome"]:
+        case "unpacked":
+            return reply["message"]
+        case "corrupt":
+            raise CorruptDataError(reply["message"])
+        case "disk full":
+            raise disk_full("unpack the image")
+        case "failed":
+            raise ImageError(reply["message"])

@@ -1,0 +1,164 @@
+"""The JSON documents that describe an image, in OCI's and Docker's dialects."""
+
+import platform
+import re
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from aenv_core.images.failures import one_line
+from aenv_core.model.errors import ImageError
+from aenv_core.settings.images import DIGEST
+
+MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+CONFIG_TYPES = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    "application/octet-stream",  # Docker 1.10 pushed this.
+)
+LAYER_TYPE = (
+    r"application/vnd\.(oci\.image\.layer(\.nondistributable)?\.v1|"
+    r"docker\.image\.rootfs(\.foreign)?\.diff)\.tar([+.](gzip|zstd))?"
+)
+MAX_DOCUMENT_BYTES = 4 << 20
+MAX_LAYERS = 512
+MAX_INDEX_DEPTH = 4
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+BASELINE_VARIANTS = (None, "", "v1", "v8")
+
+Digest = Annotated[str, Field(pattern=f"^({DIGEST})$")]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+DocumentT = TypeVar("DocumentT", bound=BaseModel)
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Platform(Document):
+    os: str = ""
+    architecture: str = ""
+    variant: str | None = None
+
+    def runs_here(self) -> bool:
+        architecture = ARCHITECTURES.get(self.architecture, self.architecture)
+        return self.os in ("", "linux") and architecture in ("", host_architecture())
+
+    def label(self) -> str:
+        return "/".join(filter(None, (self.os, self.architecture, self.variant)))
+
+
+class Descriptor(Document):
+    media_type: str = Field("", alias="mediaType")
+    digest: Digest
+    size: NonNegativeInt
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Index(Document):
+    manifests: list[Descriptor]
+
+    def choose(self) -> Descriptor:
+        """The entry for this host. Of several, the one that asks least of the processor."""
+        fitting = [m for m in self.manifests if m.platform is None or m.platform.runs_here()]
+        if not fitting:
+            raise _wrong_platform([m.platform for m in self.manifests if m.platform])
+        return min(fitting, key=_demands)
+
+
+class Manifest(Document):
+    config: Descriptor
+    layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
+
+
+class Defaults(Document):
+    env: list[Text] | None = Field(None, alias="Env")
+    user: Text | None = Field(None, alias="User")
+    workdir: Text | None = Field(None, alias="WorkingDir")
+
+
+class RootFs(Document):
+    diff_ids: list[Digest] | None = Field(None, max_length=MAX_LAYERS)
+
+
+class Config(Platform):
+    config: Defaults | None = None
+    rootfs: RootFs
+
+
+class Layer(Document):
+    digest: Digest
+    size: NonNegativeInt
+    diff_id: Digest
+    """The digest of the tar, once it is decompressed."""
+
+
+class _Kind(Document):
+    schema_version: int = Field(2, alias="schemaVersion")
+    manifests: list[object] | None = None
+
+
+def host_architecture() -> str:
+    return ARCHITECTURES.get(platform.machine(), platform.machine())
+
+
+def parse(kind: type[DocumentT], data: bytes, subject: str) -> DocumentT:
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
+        raise ImageError(f"{subject} is malformed: {one_line(cause)}") from error
+
+
+def parse_manifest(data: bytes) -> Index | Manifest:
+    kind = parse(_Kind, data, "the manifest")
+    if kind.schema_version != 2:
+        raise ImageError(f"the manifest has schema {kind.schema_version}, and only 2 is supported")
+    if kind.manifests is not None:
+        return parse(Index, data, "the index")
+    manifest = parse(Manifest, data, "the manifest")
+    if manifest.config.media_type not in CONFIG_TYPES:
+        kind_name = one_line(manifest.config.media_type)
+        raise ImageError(f"this is not a container image: its config has the type {kind_name!r}")
+    for layer in manifest.layers or ():
+        if not re.fullmatch(LAYER_TYPE, layer.media_type):
+            raise ImageError(f"layers of the type {one_line(layer.media_type)!r} are not supported")
+    return manifest
+
+
+def parse_config(data: bytes, layer_count: int) -> Config:
+    config = parse(Config, data, "the image's config")
+    if not config.runs_here():
+        raise _wrong_platform([config])
+    if (listed := len(config.rootfs.diff_ids or ())) != layer_count:
+        raise ImageError(f"the manifest has {layer_count} layers, but the config has {listed}")
+    return config
+
+
+def too_deep() -> ImageError:
+    return ImageError(f"the image's indexes are nested more than {MAX_INDEX_DEPTH} deep")
+
+
+def _demands(entry: Descriptor) -> tuple[int, str]:
+    if entry.platform is None:
+        return 2, ""
+    if entry.platform.variant in BASELINE_VARIANTS:
+        return 0, ""
+    return 1, entry.platform.variant or ""
+
+
+def _wrong_platform(offered: Sequence[Platform]) -> ImageError:
+    # Attestations are listed as unknown/unknown.
+    labels = sorted({entry.label() for entry in offered if entry.os != "unknown"})
+    return ImageError(
+        f"the image is not built for linux/{host_architecture()}: "
+        f"it offers {one_line(', '.join(labels)) or 'nothing'}"
+    )

@@ -1,0 +1,183 @@
+"""Fetches manifests and blobs from a registry: verified, bounded and retried."""
+
+import asyncio
+import re
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import httpx
+
+from aenv_core.images import manifest
+from aenv_core.images.credentials import find_login
+from aenv_core.images.digests import Verifier, short, verified
+from aenv_core.images.failures import one_line
+from aenv_core.images.image import Log
+from aenv_core.images.manifest import Config, Layer
+from aenv_core.images.programs import to_completion
+from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
+from aenv_core.images.session import BusyError, Session, read_body
+from aenv_core.images.transport import Reach, Transport
+from aenv_core.model.errors import CorruptDataError, ImageError
+from aenv_core.model.template import RegistryLogin
+from aenv_core.settings.images import DIGEST, ImageSettings
+
+T = TypeVar("T")
+
+FIRST_DELAY_SECONDS = 0.5
+MAX_DELAY_SECONDS = 30
+CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An image in a registry, and the right to ask for it."""
+
+    reference: Reference
+    login: RegistryLogin | None
+    settings: ImageSettings = field(repr=False)
+    reach: Reach = field(repr=False)
+
+    @asynccontextmanager
+    async def open(self, log: Log) -> AsyncIterator["Client"]:
+        """Each client authenticates anew, so no caller rides on another's token."""
+        registry = self.reference.registry
+        host = DOCKER_HUB_API if registry == DOCKER_HUB else registry
+        tls = await asyncio.to_thread(ssl.create_default_context)
+        transport = Transport(self.reach, tls, self.settings.timeout_seconds)
+        try:
+            base_url = f"{self.reach.scheme(registry)}://{host}"
+            session = Session(transport, base_url, self.reference.repository, self._find_login)
+            yield Client(session, self.reference, self.settings.attempts, log)
+        finally:
+            await to_completion(transport.aclose())
+
+    async def _find_login(self) -> RegistryLogin | None:
+        return self.login or await find_login(self.settings, self.reference.registry)
+
+
+class Client:
+    def __init__(self, session: Session, reference: Reference, attempts: int, log: Log) -> None:
+        self._session = session
+        self._reference = reference
+        self._attempts = attempts
+        self._log = log
+
+    async def describe(self) -> tuple[Config, list[Layer]]:
+        version = self._reference.digest or self._reference.tag
+        for _ in range(manifest.MAX_INDEX_DEPTH + 1):
+            data = await self._retry(partial(self._read, f"manifests/{version}", "the manifest"))
+            found = manifest.parse_manifest(data)
+            if isinstance(found, manifest.Manifest):
+                break
+            version = found.choose().digest
+        else:
+            raise manifest.too_deep()
+        data = await self._retry(partial(self._read, f"blobs/{found.config.digest}", "the config"))
+        blobs = found.layers or []
+        config = manifest.parse_config(data, len(blobs))
+        return config, [
+            Layer(digest=blob.digest, size=blob.size, diff_id=diff_id)
+            for blob, diff_id in zip(blobs, config.rootfs.diff_ids or [], strict=True)
+        ]
+
+    async def fetch(self, layer: Layer, destination: Path) -> None:
+        with destination.open("wb") as file:
+            await self._retry(partial(self._download, _Download(layer, file)))
+        self._log(f"Downloaded layer {short(layer.digest)} ({layer.size / (1 << 20):.1f} MiB)")
+
+    async def _read(self, path: str, subject: str) -> bytes:
+        accept = ", ".join(manifest.MANIFEST_TYPES) if path.startswith("manifests/") else "*/*"
+        async with self._session.get(path, {"Accept": accept}) as response:
+            data = await read_body(response, manifest.MAX_DOCUMENT_BYTES, subject)
+        if re.fullmatch(DIGEST, wanted := path.partition("/")[2]):
+            return verified(data, wanted, subject)
+        if re.fullmatch(DIGEST, claimed := response.headers.get("Docker-Content-Digest", "")):
+            manifest.parse_manifest(data)  # Schema 1 is hashed differently: refuse it by name.
+            return verified(data, claimed, subject)
+        return data
+
+    async def _download(self, download: "_Download") -> None:
+        """Goes on from where a broken attempt stopped, if the registry can."""
+        if download.is_finished:
+            download.restart()
+        headers = {"Range": f"bytes={download.size}-"} if download.size else {}
+        async with self._session.get(f"blobs/{download.layer.digest}", headers) as response:
+            if not response.headers.get("Content-Range", "").startswith(f"bytes {download.size}-"):
+                download.restart()
+            async for chunk in response.aiter_raw(CHUNK_BYTES):
+                await to_completion(asyncio.to_thread(download.append, chunk))
+        download.finish()
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        failures = 0
+        while True:
+            delay = FIRST_DELAY_SECONDS * 2**failures
+            failure: Exception
+            try:
+                return await attempt()
+            except BusyError as error:
+                failure, delay = ImageError(str(error)), max(delay, error.retry_after)
+            except CorruptDataError as error:
+                failure = error
+            except (httpx.TransportError, ssl.SSLError) as error:
+                failure = ImageError(f"the connection failed: {_cause(error)}")
+                if re.search("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER", str(error)):
+                    raise failure from error
+            failures += 1
+            if failures == self._attempts:
+                raise failure
+            self._log(f"Trying again: {failure}")
+            await asyncio.sleep(min(delay, MAX_DELAY_SECONDS))
+
+
+class _Download:
+    def __init__(self, layer: Layer, file: BinaryIO) -> None:
+        self.layer = layer
+        self.size = 0
+        self._file = file
+        self._ended = False
+        self._verifier = Verifier(layer.digest)
+        self._subject = f"layer {short(layer.digest)}"
+
+    @property
+    def is_finished(self) -> bool:
+        """If so, and another attempt is needed, nothing that has come can be trusted."""
+        return self._ended or self.size >= self.layer.size
+
+    def restart(self) -> None:
+        # The file needs no truncating: it never grows beyond what a good attempt overwrites.
+        self._file.seek(0)
+        self._ended = False
+        self.size = 0
+        self._verifier = Verifier(self.layer.digest)
+
+    def append(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        if self.size > self.layer.size:
+            raise self._wrong_size("more")
+        self._verifier.update(chunk)
+        self._file.write(chunk)
+
+    def finish(self) -> None:
+        self._ended = True
+        if self.size < self.layer.size:
+            raise self._wrong_size("less")
+        self._verifier.check(self._subject)
+
+    def _wrong_size(self, comparison: str) -> CorruptDataError:
+        return CorruptDataError(
+            f"{self._subject} is corrupt: it has {comparison} than its {self.layer.size} bytes"
+        )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, httpx.TimeoutException):
+        return "it timed out"
+    if "WRONG_VERSION_NUMBER" in str(error):
+        return "the server does not speak TLS, and images.plain_http does not list it"
+    return one_line(error) or "it was cut off"

@@ -1,0 +1,180 @@
+"""Authenticated requests to one repository of a registry."""
+
+import asyncio
+import base64
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+
+import httpx
+
+from aenv_core.images.credentials import IDENTITY_TOKEN
+from aenv_core.images.failures import one_line
+from aenv_core.images.manifest import Document, parse
+from aenv_core.images.transport import Transport, origin
+from aenv_core.model.errors import ImageError
+from aenv_core.model.template import RegistryLogin
+
+MAX_REDIRECTS = 5
+MAX_REPLY_BYTES = 1 << 20
+COMMON_HEADERS = {"User-Agent": "aenv", "Accept-Encoding": "identity"}
+# A challenge's scheme, or one of its parameters.
+CHALLENGE_PART = re.compile(r'([\w-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*)))?')
+
+
+class BusyError(ImageError):
+    """The registry has trouble that may pass."""
+
+    def __init__(self, message: str, retry_after: str) -> None:
+        super().__init__(message)
+        self.retry_after = int(retry_after) if re.fullmatch("[0-9]{1,9}", retry_after) else 0
+
+
+class _Grant(Document):
+    token: str | None = None
+    access_token: str | None = None
+
+
+class _Problem(Document):
+    message: str = ""
+
+
+class _Problems(Document):
+    errors: list[_Problem]
+
+
+class Session:
+    def __init__(
+        self,
+        transport: Transport,
+        base_url: str,
+        repository: str,
+        find_login: Callable[[], Awaitable[RegistryLogin | None]],
+    ) -> None:
+        self._transport = transport
+        self._base_url = base_url
+        self._repository = repository
+        self._find_login = find_login
+        self._authorization: str | None = None
+        self._has_login = False
+        self._authenticating = asyncio.Lock()
+
+    @asynccontextmanager
+    async def get(self, path: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
+        """Yields a successful response, with its body unread."""
+        url = _url(f"{self._base_url}/v2/{self._repository}/{path}")
+        sent = self._authorization
+        response, source = await self._follow(url, headers, sent)
+        # Only the registry itself may ask for the login. This also renews an expired token.
+        if response.status_code == 401 and origin(source) == origin(url):
+            await response.aclose()
+            async with self._authenticating:
+                if self._authorization == sent:
+                    self._authorization = await self._answer(response.headers)
+            response, source = await self._follow(url, headers, self._authorization)
+        async with aclosing(response):
+            await self._check(response, source)
+            yield response
+
+    async def _follow(
+        self, url: httpx.URL, headers: Mapping[str, str], authorization: str | None
+    ) -> tuple[httpx.Response, httpx.URL]:
+        home = origin(url)
+        for _ in range(MAX_REDIRECTS + 1):
+            request = httpx.Request("GET", url, headers={**COMMON_HEADERS, **headers})
+            if authorization and origin(url) == home:
+                request.headers["Authorization"] = authorization
+            response = await self._transport.send(request)
+            if not response.has_redirect_location:
+                return response, url
+            await response.aclose()
+            url = _url(response.headers["Location"], base=url)
+        raise ImageError(f"the registry redirects more than {MAX_REDIRECTS} times")
+
+    async def _answer(self, headers: httpx.Headers) -> str | None:
+        challenges = parse_challenges(headers.get("WWW-Authenticate", ""))
+        login = await self._find_login()
+        self._has_login = login is not None
+        if "bearer" in challenges:
+            return f"Bearer {await self._token(challenges['bearer'], login)}"
+        return _basic(login) if "basic" in challenges else None
+
+    async def _token(self, challenge: Mapping[str, str], login: RegistryLogin | None) -> str:
+        realm = _url(challenge.get("realm", ""))
+        # Not the challenge's scope: the registry must not borrow the login for more than this.
+        query = {"scope": f"repository:{self._repository}:pull"}
+        if "service" in challenge:
+            query["service"] = challenge["service"]
+        if login and login.username == IDENTITY_TOKEN:
+            query |= {"grant_type": "refresh_token", "client_id": "aenv"}
+            form = {**query, "refresh_token": login.password}
+            request = httpx.Request("POST", realm, headers=COMMON_HEADERS, data=form)
+            response, source = await self._transport.send(request), realm
+        else:
+            response, source = await self._follow(realm.copy_merge_params(query), {}, _basic(login))
+        async with aclosing(response):
+            await self._check(response, source)
+            subject = "the token service's answer"
+            grant = parse(_Grant, await read_body(response, MAX_REPLY_BYTES, subject), subject)
+        token = grant.token or grant.access_token or ""
+        if not re.fullmatch(r"[!-~]+", token):
+            raise ImageError("the token service's answer holds no usable token")
+        return token
+
+    async def _check(self, response: httpx.Response, source: httpx.URL) -> None:
+        status = response.status_code
+        if response.is_success:
+            return
+        answer = f"{source.netloc.decode()} answered {status}{await _explanation(response)}"
+        if status in (408, 429) or response.is_server_error:
+            raise BusyError(answer, response.headers.get("Retry-After", ""))
+        if status in (401, 403):
+            cure = "the login is wrong or lacks access" if self._has_login else "it needs a login"
+            raise ImageError(f"access was denied: the image does not exist, or {cure} ({answer})")
+        raise ImageError(f"it was not found ({answer})" if status == 404 else answer)
+
+
+def parse_challenges(header: str) -> dict[str, dict[str, str]]:
+    """The parameters of each scheme in a WWW-Authenticate header."""
+    challenges: dict[str, dict[str, str]] = {}
+    parameters: dict[str, str] = {}
+    for name, quoted, bare in (part.groups() for part in CHALLENGE_PART.finditer(header)):
+        if quoted is None and bare is None:
+            parameters = challenges[name.lower()] = {}
+        else:
+            parameters[name.lower()] = bare if quoted is None else re.sub(r"\\(.)", r"\1", quoted)
+    return challenges
+
+
+async def read_body(response: httpx.Response, limit: int, subject: str) -> bytes:
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > limit:
+            raise ImageError(f"{subject} is larger than {limit >> 20} MiB")
+    return bytes(body)
+
+
+async def _explanation(response: httpx.Response) -> str:
+    """Only the registry protocol's own messages are shown, never some other service's page."""
+    try:
+        problems = parse(_Problems, await read_body(response, MAX_REPLY_BYTES, ""), "")
+    except (ImageError, httpx.TransportError):
+        return ""
+    return "".join(f": {one_line(problem.message, 200)}" for problem in problems.errors[:1])
+
+
+def _url(text: str, base: httpx.URL | None = None) -> httpx.URL:
+    try:
+        url = base.join(text) if base else httpx.URL(text)
+        url.host.encode("idna")  # Raises unless the resolver can be asked for it.
+        return url
+    except (httpx.InvalidURL, ValueError) as error:
+        raise ImageError(f"the registry's URL is malformed: {one_line(error)}") from error
+
+
+def _basic(login: RegistryLogin | None) -> str | None:
+    if login is None:
+        return None
+    pair = f"{login.username}:{login.password}".encode(errors="replace")
+    return f"Basic {base64.b64encode(pair).decode()}"

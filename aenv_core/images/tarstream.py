@@ -1,0 +1,105 @@
+"""Reads a layer's tar in one pass, whatever its compression, and more strictly than tarfile."""
+
+import gzip
+import io
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Self, cast
+
+import zstandard
+
+from aenv_core.images.digests import Verifier
+from aenv_core.model.errors import ImageError
+
+CHUNK_BYTES = 1 << 20
+MAX_ZSTD_WINDOW = 1 << 30
+DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError)
+"""What reading raises when the data is not what it should be."""
+
+
+def decompressed(file: io.BufferedReader) -> IO[bytes]:
+    """Goes by the content, as Docker does: media types are often wrong."""
+    magic = file.peek(4)[:4]
+    if magic.startswith(b"\x1f\x8b\x08"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=file))
+    skippable_frame = magic[1:] == b"\x2a\x4d\x18" and magic[0] >> 4 == 5
+    if magic == b"\x28\xb5\x2f\xfd" or skippable_frame:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW)
+        return decompressor.stream_reader(file, read_across_frames=True)
+    return file
+
+
+class TarStream:
+    def __init__(self, file: io.BufferedReader, diff_id: str, max_bytes: int) -> None:
+        self.size = 0
+        """How much of the tar has been read."""
+        self._source = decompressed(file)
+        self._verifier = Verifier(diff_id)
+        self._max_bytes = max_bytes
+        self._position = 0
+
+    def entries(self) -> Iterator[tarfile.TarInfo]:
+        with tarfile.TarFile(
+            fileobj=cast(IO[bytes], self), tarinfo=StrictTarInfo, encoding="utf-8"
+        ) as archive:
+            while entry := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                yield entry
+
+    def content(self, entry: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
+        """The current file's data, in pieces with their offsets."""
+        regions = cast(list[tuple[int, int]] | None, entry.sparse)
+        self.seek(entry.offset_data)
+        for offset, length in [(0, entry.size)] if regions is None else regions:
+            for start in range(offset, offset + length, CHUNK_BYTES):
+                wanted = min(CHUNK_BYTES, offset + length - start)
+                data = self._take(wanted)
+                if len(data) < wanted:
+                    raise tarfile.ReadError("it ends in the middle of a file")
+                yield start, data
+
+    def verify(self, subject: str) -> None:
+        while self._take(CHUNK_BYTES):
+            pass
+        self._verifier.check(subject)
+
+    def read(self, size: int) -> bytes:
+        """Gives tarfile its headers. Some tools omit the padding at the end, so it is supplied."""
+        if not 0 <= size <= CHUNK_BYTES:
+            raise tarfile.ReadError("a header is too large")
+        data = self._take(size)
+        self._position += size - len(data)
+        if self._position > self.size + 2 * tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("it ends too early")
+        return data.ljust(size, b"\0")
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.ReadError("its entries overlap")
+        while self._position < position:
+            self.read(min(CHUNK_BYTES, position - self._position))
+
+    def tell(self) -> int:
+        return self._position
+
+    def _take(self, size: int) -> bytes:
+        data = self._source.read(size)
+        self._verifier.update(data)
+        self.size += len(data)
+        self._position += len(data)
+        if self.size > self._max_bytes:
+            raise ImageError("the image is larger than images.max_size_mb allows")
+        return data
+
+
+class StrictTarInfo(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        """tarfile takes a damaged header for the end of the archive, and says nothing."""
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.HeaderError, ValueError) as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"a header is damaged ({error})") from error

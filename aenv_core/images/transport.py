@@ -1,0 +1,140 @@
+"""HTTP that reaches only what the operator allows, whoever chose the URL."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+
+import httpx
+
+from aenv_core.images.failures import one_line
+from aenv_core.model.errors import ImageError
+from aenv_core.network import ranges
+from aenv_core.settings.images import ImageSettings
+
+GLOBAL_UNICAST = IPv6Network("2000::/3")
+NAT64 = IPv6Network("64:ff9b::/96")
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+Origin = tuple[str, str, int | None]
+
+
+def origin(url: httpx.URL) -> Origin:
+    return url.scheme, url.host, url.port
+
+
+def is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv4Address):
+        return ranges.is_public(address)
+    translated = IPv4Address(address.packed[-4:]) if address in NAT64 else None
+    if embedded := address.ipv4_mapped or address.sixtofour or translated:
+        return ranges.is_public(embedded)
+    return address in GLOBAL_UNICAST and address.is_global
+
+
+class Reach:
+    """Where pulls may go."""
+
+    def __init__(
+        self, settings: ImageSettings, allowed_private: Sequence[IPv4Network | IPv6Network]
+    ) -> None:
+        self._allowed_private = allowed_private
+        self._plain = {host.lower() for host in settings.plain_http}
+        mirrors = {target.partition("/")[0].lower() for target in settings.rewrites.values()}
+        self._named = self._plain | mirrors
+
+    def scheme(self, registry: str) -> str:
+        return "http" if registry in self._plain else "https"
+
+    def check_scheme(self, url: httpx.URL) -> None:
+        if url.scheme not in DEFAULT_PORTS or not url.host or (url.port or 0) > 65535:
+            raise ImageError(f"the registry points to {one_line(url, 80)!r}, which is no HTTP URL")
+        if url.scheme == "http" and not _is_listed(url, self._plain):
+            raise ImageError(
+                f"the registry points to {url.netloc.decode()} over plain HTTP, "
+                "and images.plain_http does not list it"
+            )
+
+    def allows(self, url: httpx.URL, address: IPv4Address | IPv6Address) -> bool:
+        if _is_listed(url, self._named):
+            return True
+        if any(address in network for network in self._allowed_private):
+            return True
+        return is_public(address) and not _is_own(address)
+
+
+class Transport:
+    """Connects to the very address that it checked, so that DNS cannot answer twice."""
+
+    def __init__(self, reach: Reach, tls: ssl.SSLContext, timeout: float) -> None:
+        self._reach = reach
+        self._tls = tls
+        self._timeout = httpx.Timeout(timeout, pool=None).as_dict()
+        # A pool knows its connections by address. Names that share one must not share a pool.
+        self._pools: dict[Origin, httpx.AsyncHTTPTransport] = {}
+        self._addresses: dict[Origin, list[str]] = {}
+
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        """The caller closes the response. Redirects are not followed."""
+        url, place = request.url, origin(request.url)
+        self._reach.check_scheme(url)
+        addresses = self._addresses.pop(place, None) or await self._resolve(url)
+        if place not in self._pools:
+            self._pools[place] = httpx.AsyncHTTPTransport(verify=self._tls)
+        while True:
+            pinned = httpx.Request(
+                request.method,
+                url.copy_with(host=addresses[0]),
+                headers=request.headers,
+                stream=request.stream,
+                extensions={"sni_hostname": url.raw_host.decode(), "timeout": self._timeout},
+            )
+            try:
+                response = await self._pools[place].handle_async_request(pinned)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                if not (addresses := addresses[1:]):
+                    raise
+            else:
+                self._addresses[place] = addresses
+                return response
+
+    async def aclose(self) -> None:
+        for pool in self._pools.values():
+            await pool.aclose()
+
+    async def _resolve(self, url: httpx.URL) -> list[str]:
+        try:
+            answers = await asyncio.get_running_loop().getaddrinfo(
+                url.raw_host, None, type=socket.SOCK_STREAM
+            )
+        except socket.gaierror as error:
+            cause = f"cannot resolve {one_line(url.host)}: {error.strerror}"
+            if error.errno == socket.EAI_AGAIN:
+                raise httpx.ConnectError(cause) from error
+            raise ImageError(cause) from error
+        addresses = dict.fromkeys(ip_address(answer[4][0]) for answer in answers)
+        allowed = [str(address) for address in addresses if self._reach.allows(url, address)]
+        if not allowed:
+            raise ImageError(
+                f"{url.netloc.decode()} is a private address, and the operator has not allowed it "
+                "in network.allowed_private_ranges, images.rewrites or images.plain_http"
+            )
+        return allowed
+
+
+def _is_listed(url: httpx.URL, authorities: set[str]) -> bool:
+    written = url.netloc.decode().lower()  # Has no port if that is the scheme's own.
+    with_port = written if url.port else f"{written}:{DEFAULT_PORTS[url.scheme]}"
+    return written in authorities or with_port in authorities
+
+
+def _is_own(address: IPv4Address | IPv6Address) -> bool:
+    """Whether the address is this host's. Connecting a UDP socket only looks up a route."""
+    try:
+        family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(address), DEFAULT_PORTS["https"]))
+            return ip_address(probe.getsockname()[0]) == address
+    except OSError:
+        return False

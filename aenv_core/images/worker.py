@@ -58,7 +58,8 @@ class Unpacker:
 
 
 def _confine(root: str) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     os.chroot(root)
     os.chdir("/")
     # From here on, an import would run the image's code as the host's root.

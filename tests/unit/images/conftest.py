@@ -7,6 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from aenv_core.images import open_images
 from aenv_core.images.imported import ImportedImages
@@ -68,6 +69,11 @@ class Home:
         assert "Pass 5" in checked.stdout, checked
         assert all("/lost+found not found" in line for line in questions), checked.stdout
         return self.mount(disk.with_suffix(".root"), "-o", "loop,ro", disk)
+
+
+def pytest_asyncio_loop_factories():
+    """The server's loop, whose subprocesses and resolver differ from asyncio's."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import subprocess
+import sys
 from ipaddress import IPv4Network, ip_address
 
 import pytest
@@ -197,6 +199,20 @@ def test_ipv6_addresses_are_judged_by_what_they_lead_to():
     private = "::1 :: fe80::1 fd00::1 fec0::1 ff0e::1 ::ffff:a00:1 64:ff9b::a00:1 2002:a00:1::"
     assert [text for text in private.split() if is_public(ip_address(text))] == []
     assert all(is_public(ip_address(text)) for text in ("2600::1", "64:ff9b::100:1"))
+
+
+def test_the_hosts_own_public_address_is_not_reachable():
+    """Asks only for a verdict, in a network namespace that has no way out."""
+    script = """
+import httpx, ipaddress
+from aenv_core.images.transport import Reach
+from aenv_core.settings.images import ImageSettings
+for text in ("11.0.0.1", "11.0.0.2"):
+    print(Reach(ImageSettings(), []).allows(httpx.URL("https://r"), ipaddress.ip_address(text)))
+"""
+    prepare = 'ip link set lo up && ip address add 11.0.0.1/32 dev lo && exec "$@"'
+    command = ["unshare", "--net", "sh", "-c", prepare, "sh", sys.executable, "-c", script]
+    assert subprocess.check_output(command, text=True).split() == ["False", "True"]
 
 
 def test_challenges_are_parsed():

@@ -1,0 +1,116 @@
+// What helpers share. A helper writes records to stdout. It fails by writing the path at fault
+// to stderr and exiting with errno.
+#include "agent.h"
+
+#include <sys/xattr.h>
+
+enum { FLUSH_AT = 64 << 10 };
+
+static struct buffer pending;
+
+static void help_processes(const struct user *user, struct cursor *fields) {
+    (void)user, (void)fields;
+    jobs_describe();
+}
+
+static const struct { const char *name; helper_fn *run; } helpers[] = {
+    {"stat", help_stat},       {"list", help_list},       {"mkdir", help_mkdir},
+    {"move", help_move},       {"remove", help_remove},   {"read", help_read},
+    {"write", help_write},     {"unpack", help_unpack},   {"settle", help_settle},
+    {"watch", help_watch},     {"forward", help_forward}, {"processes", help_processes},
+};
+
+_Noreturn void helper_run(const struct user *user, struct cursor *fields) {
+    const char *name = take_text(fields);
+    for (size_t i = 0; i < sizeof helpers / sizeof *helpers; i++) {
+        if (strcmp(helpers[i].name, name)) continue;
+        helpers[i].run(user, fields);
+        emit_flush();
+        _exit(0);
+    }
+    errno = ENOSYS;
+    fail(name);
+}
+
+_Noreturn void fail(const char *path) {
+    int error = errno;
+    write_all(2, path, strnlen(path, PATH_MAX));
+    _exit(error ? error : EIO);
+}
+
+void emit_flush(void) {
+    if (!write_all(1, pending.data, pending.end)) fail("stdout");
+    pending.end = 0;
+}
+
+// Leaves the record empty, for the next one.
+void emit(struct buffer *record) {
+    put_u32(&pending, record->end);
+    buffer_add(&pending, record->data, record->end);
+    record->end = 0;
+    if (pending.end >= FLUSH_AT) emit_flush();
+}
+
+char *join(const char *folder, const char *name) {
+    char *path;
+    if (asprintf(&path, "%s/%s", strcmp(folder, "/") ? folder : "", name) < 0) fail(name);
+    return path;
+}
+
+static void put_xattrs(struct buffer *record, const char *path) {
+    static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+    ssize_t total = listxattr(path, names, sizeof names);
+    for (ssize_t at = 0; at < total; at += strlen(names + at) + 1) {
+        if (strncmp(names + at, "user.", 5)) continue;
+        ssize_t size = getxattr(path, names + at, value, sizeof value);
+        if (size < 0) continue;
+        put_text(record, names + at);
+        put_bytes(record, value, size);
+    }
+}
+
+bool put_info(struct buffer *record, const char *path) {
+    struct stat own, followed;
+    if (lstat(path, &own)) return false;
+    char target[PATH_MAX] = "";
+    if (S_ISLNK(own.st_mode)) {
+        if (!stat(path, &followed) && realpath(path, target)) own.st_mode = followed.st_mode;
+        else readlink(path, memset(target, 0, sizeof target), sizeof target - 1);
+    }
+    put_text(record, path);
+    put_u32(record, own.st_mode);
+    put_u64(record, own.st_size);
+    put_text(record, user_name(own.st_uid));
+    put_text(record, group_name(own.st_gid));
+    put_u64(record, (uint64_t)own.st_mtim.tv_sec * 1000000000 + own.st_mtim.tv_nsec);
+    put_text(record, target);
+    put_xattrs(record, path);
+    return true;
+}
+
+void emit_info(const char *path) {
+    static struct buffer record;
+    if (!put_info(&record, path)) fail(path);
+    emit(&record);
+}
+
+void make_parents(const struct user *user, const char *path) {
+    char *parent = strdup(path);
+    for (char *slash = parent; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (mkdir(parent, 0755) ? errno != EEXIST : chown(parent, user->uid, user->gid)) fail(parent);
+    }
+    free(parent);
+}
+
+// Copies `length` bytes of stdin to fd, or all of it if that is UINT64_MAX.
+void copy_input(int fd, uint64_t length, const char *path) {
+    static char chunk[MAX_CHUNK];
+    for (uint64_t left = length; left;) {
+        ssize_t count = read(0, chunk, left < sizeof chunk ? left : sizeof chunk);
+        if (count == 0 && length == UINT64_MAX) return;
+        if (count == 0) errno = EPIPE;
+        if (count <= 0 || !write_all(fd, chunk, count)) fail(path);
+        left -= count;
+    }
+}

@@ -1,0 +1,58 @@
+"""The streams to one agent, multiplexed over its session."""
+
+import errno
+import functools
+import itertools
+import os
+
+from aenv_core.guest.session import Connector, Session
+from aenv_core.guest.streams import Explain, Stream, fresh
+from aenv_core.guest.wire import Failure, Frame
+from aenv_core.model.errors import AenvError, CapacityError, UnknownUserError
+
+
+class Channel:
+    def __init__(self, connect: Connector) -> None:
+        self.session = Session(connect, self._deliver)
+        self._streams: dict[int, Stream] = {}
+        self._ids = itertools.count(1)
+        self._closed: AenvError | None = None
+
+    def open(self, kind: Frame, request: bytes, explain: Explain) -> Stream:
+        if self._closed:
+            raise fresh(self._closed)
+        number = next(self._ids)
+        stream = self._streams[number] = Stream(
+            functools.partial(self.session.send, number), explain
+        )
+        stream.send(kind, request)
+        return stream
+
+    def find(self, pid: int) -> Stream | None:
+        return next((stream for stream in self._streams.values() if stream.pid == pid), None)
+
+    def close(self, error: AenvError) -> None:
+        """Fail every stream, and every later call, with this error."""
+        self._closed = self._closed or error
+        for stream in self._streams.values():
+            stream.ending = error
+            stream.wake()
+        self._streams.clear()
+
+    def _deliver(self, number: int, kind: int, payload: bytes) -> None:
+        if stream := self._streams.get(number):
+            stream.handle(kind, payload)
+            if stream.ending:
+                del self._streams[number]
+
+
+def explain_spawn(user: str, failure: int, number: int) -> AenvError:
+    if failure == Failure.USER:
+        return UnknownUserError(f"the sandbox has no user {user!r}")
+    if number in (errno.EAGAIN, errno.ENOMEM, errno.ENOSPC, errno.EMFILE):
+        return CapacityError("the sandbox is at its limit of processes, terminals or memory")
+    return AenvError(f"the sandbox cannot start a process: {describe_errno(number)}")
+
+
+def describe_errno(number: int) -> str:
+    return os.strerror(number & 0xFFFF).lower()

@@ -1,0 +1,53 @@
+"""All that the host can ask of one agent."""
+
+import struct
+from collections.abc import AsyncIterable, Sequence
+from dataclasses import dataclass
+
+from aenv_core.guest import wire
+from aenv_core.guest.channel import Channel
+from aenv_core.guest.files import GuestFiles
+from aenv_core.guest.helpers import Helper
+from aenv_core.guest.processes import GuestProcesses
+from aenv_core.guest.session import Connector
+from aenv_core.guest.wire import U32, text
+from aenv_core.model.snapshot import StartSettings
+
+
+@dataclass(frozen=True)
+class SettledFile:
+    path: str
+    content: bytes
+    keep_rest: bool = False
+    """Put `content` before what the file holds, not in its place."""
+
+
+def archive_entry(path: str, mode: int, modified: int, size: int = 0, target: str = "") -> bytes:
+    """For `Guest.unpack`. A file's bytes follow it. A mode with no type makes a hard link."""
+    fields = text(path) + text(target) + struct.pack("<IqQ", mode, modified, size)
+    return U32.pack(len(fields)) + fields
+
+
+class Guest:
+    def __init__(self, connect: Connector, defaults: StartSettings) -> None:
+        self.channel = Channel(connect)
+        self.processes = GuestProcesses(self.channel, defaults)
+        self.files = GuestFiles(self.channel, defaults.user)
+
+    async def settle(self, files: Sequence[SettledFile]) -> None:
+        """Make root's files hold what they should, replacing symlinks."""
+        fields = b"".join(
+            text(file.path) + wire.blob(file.content) + U32.pack(file.keep_rest) for file in files
+        )
+        with Helper(self.channel, "settle", "0", fields) as helper:
+            await helper.records()
+
+    async def unpack(self, archive: AsyncIterable[bytes], owner: str) -> None:
+        with Helper(self.channel, "unpack", owner, flags=wire.WITH_STDIN | wire.BULK) as helper:
+            await helper.feed(archive)
+            await helper.records()
+
+    async def forward(self, port: int) -> int:
+        """A port on the guest's address that takes one connection, to this loopback port."""
+        with Helper(self.channel, "forward", "0", U32.pack(port)) as helper:
+            return (await helper.only_record()).u32() & 0xFFFF

@@ -1,0 +1,150 @@
+"""Commands in a sandbox."""
+
+import errno
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+from aenv_core.guest import wire
+from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
+from aenv_core.guest.helpers import Helper
+from aenv_core.guest.streams import Reader, Stream
+from aenv_core.guest.wire import PAIR, U32, Failure, Frame
+from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError
+from aenv_core.model.guest import Command, ProcessInfo, TerminalSize
+from aenv_core.model.snapshot import StartSettings
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A login shell's /etc/profile resets PATH. A script of ours then restores it from this variable.
+SAVED_PATH = "AENV_LOGIN_PATH"
+_MAX_TERMINAL_SIDE = 0xFFFF
+_MAX_TIMEOUT_MS = 1 << 53
+# Linux's limit on one string, and half of its usual limit on all.
+_MAX_VARIABLE, _MAX_VARIABLES = 128 << 10, 1 << 20
+
+
+class GuestProcesses:
+    def __init__(self, channel: Channel, defaults: StartSettings) -> None:
+        self._channel = channel
+        self._defaults = defaults
+        self.env = {"PATH": DEFAULT_PATH, **defaults.env}
+        """What every command gets."""
+        self._attaching: dict[int, Stream] = {}
+
+    async def start(self, command: Command) -> Reader:
+        if not command.argv:
+            raise InvalidRequestError("the command is empty")
+        user = command.user or self._defaults.user
+        cwd = command.cwd or self._defaults.workdir or ""
+        env = {**self.env, **command.env}
+        env[SAVED_PATH] = env["PATH"]
+        fields = [
+            wire.text(cwd),
+            U32.pack(len(command.argv)),
+            *map(wire.text, command.argv),
+            *(_variable(name, value) for name, value in env.items()),
+        ]
+        size = _checked(command.terminal or TerminalSize(0, 0))
+        request = wire.spawn_request(
+            wire.WITH_TERMINAL if command.terminal else wire.WITH_STDIN * command.stdin,
+            user,
+            b"".join(fields),
+            note=command.note,
+            timeout_ms=min(math.ceil((command.timeout_seconds or 0) * 1000), _MAX_TIMEOUT_MS),
+            rows=size.rows,
+            columns=size.columns,
+        )
+        explain = functools.partial(_explain_start, command.argv[0], user, cwd)
+        stream = self._channel.open(Frame.SPAWN, request, explain)
+        if not command.stdin and not command.terminal:
+            stream.refuse_input()
+        return await _read(stream)
+
+    def _stream(self, pid: int) -> Stream:
+        """A process that an earlier server started has no stream until one is asked for."""
+        missing = NotFoundError(f"process with pid {pid} was not found")
+        if not 0 < pid < 1 << 31:
+            raise missing
+        self._attaching = {
+            key: stream for key, stream in self._attaching.items() if not stream.ending
+        }
+        stream = self._channel.find(pid) or self._attaching.get(pid)
+        if not stream:
+            stream = self._channel.open(Frame.ATTACH, U32.pack(pid), lambda *_: missing)
+            self._attaching[pid] = stream
+            stream.open_reader().close()
+        return stream
+
+    async def _running(self, pid: int) -> Stream:
+        stream = self._stream(pid)
+        await stream.started()
+        if stream.ending:
+            raise NotFoundError(f"process with pid {pid} was not found: it has ended")
+        return stream
+
+    async def attach(self, pid: int) -> Reader:
+        return await _read(self._stream(pid))
+
+    async def running(self) -> Sequence[ProcessInfo]:
+        with Helper(self._channel, "processes", "0") as helper:
+            records = await helper.records()
+        return [ProcessInfo(record.u32(), record.text()) for record in reversed(records)]
+
+    async def write(self, pid: int, data: bytes) -> None:
+        await (await self._running(pid)).write(data)
+
+    async def close_input(self, pid: int) -> None:
+        stream = await self._running(pid)
+        if stream.is_terminal:
+            raise InvalidRequestError("a terminal's input cannot be closed: send Ctrl-D (0x04)")
+        await stream.close_input()
+
+    async def signal(self, pid: int, number: int) -> None:
+        (await self._running(pid)).send(Frame.SIGNAL, U32.pack(number))
+
+    async def resize(self, pid: int, size: TerminalSize) -> None:
+        stream = await self._running(pid)
+        if not stream.is_terminal:
+            raise InvalidRequestError(f"process {pid} has no terminal")
+        stream.send(Frame.RESIZE, PAIR.pack(_checked(size).rows, size.columns))
+
+
+def check_variables(env: Mapping[str, str]) -> None:
+    """Refuse now what would make every later command fail."""
+    sizes = {name: len(_variable(name, value)) for name, value in env.items()}
+    for name, size in sizes.items():
+        if size > _MAX_VARIABLE:
+            raise InvalidRequestError(f"the variable {name[:80]} exceeds {_MAX_VARIABLE >> 10} KiB")
+    if sum(sizes.values()) > _MAX_VARIABLES:
+        raise InvalidRequestError(f"the variables exceed {_MAX_VARIABLES >> 20} MiB in all")
+
+
+def _variable(name: str, value: str) -> bytes:
+    if not name or "=" in name:
+        raise InvalidRequestError(f"{name[:80]!r} cannot be the name of a variable")
+    return wire.text(f"{name}={value}")
+
+
+async def _read(stream: Stream) -> Reader:
+    reader = stream.open_reader()
+    try:
+        await stream.started()
+    except BaseException:
+        reader.close()
+        raise
+    return reader
+
+
+def _checked(size: TerminalSize) -> TerminalSize:
+    if not (0 <= size.rows <= _MAX_TERMINAL_SIDE and 0 <= size.columns <= _MAX_TERMINAL_SIDE):
+        raise InvalidRequestError(f"a terminal has at most {_MAX_TERMINAL_SIDE} rows and columns")
+    return size
+
+
+def _explain_start(program: str, user: str, cwd: str, failure: int, number: int) -> AenvError:
+    if failure == Failure.CWD:
+        cause = "does not exist" if number == errno.ENOENT else f"fails: {describe_errno(number)}"
+        return InvalidRequestError(f"cwd {cwd!r} {cause}")
+    if failure == Failure.EXEC:
+        return InvalidRequestError(f"cannot run {program!r}: {describe_errno(number)}")
+    return explain_spawn(user, failure, number)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 
+HOSTNAME = "sandbox"
+"""Of every guest, so that clones need no new one."""
+
 
 @dataclass(frozen=True)
 class Resources:

@@ -9,10 +9,8 @@ from aenv_core.model.machine import Resources
 
 
 class SandboxState(StrEnum):
-    STARTING = "starting"
-    POOLED = "pooled"
     RUNNING = "running"
-    STOPPING = "stopping"
+    ENDED = "ended"
 
 
 @dataclass(frozen=True)
@@ -57,4 +55,4 @@ class LifecycleEvent:
     sandbox: Sandbox
     at: datetime
     cause: str | None = None
-    """Why the sandbox is stopping."""
+    """Why the sandbox ended."""

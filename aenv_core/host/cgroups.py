@@ -1,0 +1,180 @@
+"""Control groups on v1, v2 and hybrid hosts, behind one interface. All calls block briefly."""
+
+import errno
+import functools
+import os
+import signal
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aenv_core.host.mounts import current_mounts
+from aenv_core.model.errors import SetupError
+from aenv_core.model.machine import Usage
+
+_CONTROLLERS = ("cpu", "cpuset", "memory", "pids")
+# systemd's hierarchies limit nothing, but it stops a service by them.
+_V1_HIERARCHIES = (*_CONTROLLERS, "cpuacct", "freezer", "name=systemd")
+_CPU_PERIOD_US = 100_000
+_REMOVE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Hierarchies:
+    v1: Mapping[str, str]
+    """Mount points by controller. Empty on a v2 host."""
+    v2: str | None
+
+
+@functools.cache
+def hierarchies() -> Hierarchies:
+    """Raises SetupError if a controller is missing."""
+    v1: dict[str, str] = {}
+    v2 = None
+    for mount in current_mounts():
+        if mount.filesystem == "cgroup2":
+            v2 = v2 or str(mount.point)
+        elif mount.filesystem == "cgroup":
+            for name in set(mount.options).intersection(_V1_HIERARCHIES):
+                v1.setdefault(name, str(mount.point))
+    if "memory" in v1:
+        missing = {*_CONTROLLERS, "cpuacct"} - v1.keys()
+    else:
+        v1 = {}
+        missing = set(_CONTROLLERS) - set(_read(f"{v2}/cgroup.controllers").split() if v2 else ())
+    if missing:
+        raise SetupError(
+            f"the cgroup controllers {', '.join(sorted(missing))} are missing: "
+            "enable them in the kernel and mount them under /sys/fs/cgroup"
+        )
+    return Hierarchies(v1, v2)
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode()
+
+
+def _write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def _field(path: str, name: str) -> int:
+    words = _read(path).split()
+    return int(words[words.index(name) + 1])
+
+
+class Cgroup:
+    """The group of one name in every hierarchy."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        found = hierarchies()
+        self.v1 = {controller: f"{point}/{name}" for controller, point in found.v1.items()}
+        self.v2 = found.v2 and f"{found.v2}/{name}"
+        self._v1_folders = sorted(set(self.v1.values()))
+        self._folders = [*self._v1_folders, *filter(None, [self.v2])]
+
+    @classmethod
+    def of_home(cls, instance: str) -> "Cgroup":
+        """At the top, so that it lies outside the server's own group."""
+        return cls(f"aenv-{instance}")
+
+    def child(self, name: str) -> "Cgroup":
+        return Cgroup(f"{self._name}/{name}")
+
+    def children(self) -> set[str]:
+        return {name for folder in self._folders for name in next(os.walk(folder), ("", []))[1]}
+
+    def create(self) -> None:
+        for folder in self._folders:
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+
+    def create_parent(self) -> None:
+        """Create a group that holds only other groups, and hand its controllers down."""
+        self.create()
+        if self.v1:
+            # A new v1 cpuset is empty, and no process can join it.
+            folder = self.v1["cpuset"]
+            for name in ("cpus", "mems"):
+                _write(f"{folder}/cpuset.{name}", _read(f"{folder}/../cpuset.effective_{name}"))
+            _write(f"{folder}/cgroup.clone_children", 1)
+        else:
+            enable = " ".join(f"+{name}" for name in _CONTROLLERS)
+            for folder in (f"{self.v2}/..", f"{self.v2}"):
+                _write(f"{folder}/cgroup.subtree_control", enable)
+
+    @property
+    def v1_join_files(self) -> list[str]:
+        """A single-threaded process joins by writing `0` to each."""
+        return [f"{folder}/tasks" for folder in self._v1_folders]
+
+    @property
+    def join_files(self) -> list[str]:
+        return [*self.v1_join_files, *([f"{self.v2}/cgroup.procs"] if self.v2 else [])]
+
+    def _file(self, name: str) -> str:
+        return f"{self.v1.get(name.partition('.')[0], self.v2)}/{name}"
+
+    def limit(self, *, cpus: int, memory_bytes: int, processes: int) -> None:
+        _write(self._file("pids.max"), processes)
+        if self.v1:
+            _write(self._file("cpu.cfs_quota_us"), cpus * _CPU_PERIOD_US)
+            _write(self._file("memory.limit_in_bytes"), memory_bytes)
+            swap = ("memory.memsw.limit_in_bytes", memory_bytes)
+        else:
+            _write(self._file("cpu.max"), f"{cpus * _CPU_PERIOD_US} {_CPU_PERIOD_US}")
+            _write(self._file("memory.max"), memory_bytes)
+            swap = ("memory.swap.max", 0)
+        with suppress(FileNotFoundError):  # the kernel does not account for swap
+            _write(self._file(swap[0]), swap[1])
+
+    def available_cores(self) -> list[int]:
+        listed = _read(self._file("cpuset.effective_cpus" if self.v1 else "cpuset.cpus.effective"))
+        spans = [span.split("-") for span in listed.strip().split(",")]
+        return [core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)]
+
+    def pin(self, cores: Collection[int]) -> None:
+        _write(self._file("cpuset.cpus"), ",".join(map(str, cores)))
+
+    def cpu_seconds(self) -> float:
+        if self.v1:
+            return int(_read(self._file("cpuacct.usage"))) / 1e9
+        return _field(self._file("cpu.stat"), "usage_usec") / 1e6
+
+    def usage(self) -> Usage:
+        memory = self._file("memory.usage_in_bytes" if self.v1 else "memory.current")
+        events = self._file("memory.oom_control" if self.v1 else "memory.events")
+        return Usage(self.cpu_seconds(), int(_read(memory)), _field(events, "oom_kill"))
+
+    def remove(self) -> None:
+        """Kill all that is in this group and below it, and remove them. Safe to repeat."""
+        deadline = time.monotonic() + _REMOVE_SECONDS
+        for folder in self._folders:
+            while not self._try_remove(folder):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the processes in {folder} do not end")
+                time.sleep(0.002)
+
+    def _try_remove(self, folder: str) -> bool:
+        try:
+            os.rmdir(folder)
+        except OSError as error:
+            if error.errno == errno.ENOENT:
+                return True
+            if error.errno != errno.EBUSY:
+                raise
+            for name in self.children():
+                self.child(name).remove()
+            for pid in _read(f"{folder}/cgroup.procs").split():
+                if pid != "0":  # one outside our pid namespace
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+            return False
+        return True

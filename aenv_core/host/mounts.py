@@ -1,0 +1,79 @@
+"""Mounts, made by system call."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_core.host.syscalls import (
+    FSCONFIG,
+    FSMOUNT,
+    FSOPEN,
+    MOVE_MOUNT,
+    checked,
+    libc,
+    syscall,
+)
+
+_CLOEXEC = 1
+_SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
+_NO_SUID_OR_DEVICES = 2 | 4
+_AT_FDCWD, _FROM_FD = -100, 4
+_DETACH = 2
+_MODULES = {"overlay": "overlayfs"}
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: Path
+    filesystem: str
+    options: Sequence[str]
+    """Of the file system, not of this mount."""
+
+
+def current_mounts() -> Iterator[Mount]:
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        own, _, shared = os.fsdecode(line).partition(" - ")
+        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), own.split(" ")[4])
+        filesystem, _, options = shared.split(" ")
+        yield Mount(Path(point), filesystem, options.split(","))
+
+
+def mount_detached(filesystem: str, device: Path, flags: Sequence[str] = ()) -> int:
+    """Mount a device nowhere. The mount lasts as long as the descriptor that is returned."""
+    what = f"mount {device}"
+    context = syscall(FSOPEN, what, filesystem.encode(), _CLOEXEC)
+    try:
+        syscall(FSCONFIG, what, context, _SET_STRING, b"source", os.fsencode(device), 0)
+        for flag in flags:
+            syscall(FSCONFIG, what, context, _SET_FLAG, flag.encode(), None, 0)
+        syscall(FSCONFIG, what, context, _CREATE, None, None, 0)
+        return syscall(FSMOUNT, what, context, _CLOEXEC, _NO_SUID_OR_DEVICES)
+    finally:
+        os.close(context)
+
+
+def mount(filesystem: str, device: Path, point: Path, flags: Sequence[str] = ()) -> None:
+    detached = mount_detached(filesystem, device, flags)
+    try:
+        target = os.fsencode(point)
+        syscall(MOVE_MOUNT, f"mount {point}", detached, b"", _AT_FDCWD, target, _FROM_FD)
+    finally:
+        os.close(detached)
+
+
+def unmount(point: Path) -> None:
+    """Detach a mount at once. The kernel ends it when its last user has gone."""
+    checked(libc().umount2(os.fsencode(point), _DETACH), f"unmount {point}")
+
+
+def sync_filesystem(fd: int) -> None:
+    checked(libc().syncfs(fd), "sync")
+
+
+def knows_filesystem(name: str) -> bool:
+    """Whether the kernel has it, built in or as a module that it will load."""
+    if name in Path("/proc/filesystems").read_text().split():
+        return True
+    return Path("/lib/modules", os.uname().release, "kernel/fs", _MODULES.get(name, name)).is_dir()

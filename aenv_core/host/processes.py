@@ -1,0 +1,41 @@
+"""Processes that are not our children, known in a way that a reused pid cannot fool."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@functools.cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@dataclass(frozen=True)
+class ProcessIdentity:
+    boot_id: str
+    pid: int
+    start_time: int
+
+
+def identify(pid: int) -> ProcessIdentity:
+    """Raises OSError if the process has ended."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        state, *fields = file.read().rpartition(b")")[2].split()
+    if state == b"Z":
+        raise ProcessLookupError(f"process {pid} has ended")
+    return ProcessIdentity(_boot_id(), pid, int(fields[18]))
+
+
+def open_process(identity: ProcessIdentity) -> int | None:
+    """A pidfd, or None if that process has ended."""
+    pidfd = None
+    try:
+        pidfd = os.pidfd_open(identity.pid)
+        if identify(identity.pid) == identity:
+            return pidfd
+    except (ProcessLookupError, FileNotFoundError):
+        pass
+    if pidfd is not None:
+        os.close(pidfd)
+    return None

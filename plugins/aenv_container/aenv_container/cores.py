@@ -1,0 +1,96 @@
+"""Which cores each sandbox runs on.
+
+A sandbox is pinned to as many cores as it asked for, since that is what `nproc` counts. Pinning
+keeps the kernel from evening out the load, so `rebalance` does it.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from aenv_core.host.cgroups import Cgroup
+
+_FULL, _SPARE = 0.9, 0.5
+_BUSY_SANDBOX = 0.05
+
+
+def plan_moves(
+    loads: Mapping[int, float], pins: Mapping[str, Collection[int]], use: Mapping[str, float]
+) -> dict[str, set[int]]:
+    """From each full core that busy sandboxes share, move the lightest to a spare core."""
+    spare = sorted((core for core in loads if loads[core] < _SPARE), key=loads.__getitem__)
+    busy = [name for name in use if use[name] > _BUSY_SANDBOX]
+    moves: dict[str, set[int]] = {}
+    for full in (core for core in loads if loads[core] > _FULL):
+        sharing = [name for name in busy if full in pins[name] and name not in moves]
+        if len(sharing) < 2:
+            continue
+        name = min(sharing, key=use.__getitem__)
+        target = next((core for core in spare if core not in pins[name]), None)
+        if target is not None:
+            spare.remove(target)
+            moves[name] = {*pins[name], target} - {full}
+    return moves
+
+
+def _core_ticks() -> dict[int, tuple[int, int]]:
+    """Each core's idle and total time."""
+    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines()[1:])
+    return {
+        int(name[3:]): (int(ticks[3]) + int(ticks[4]), sum(map(int, ticks[:8])))
+        for name, *ticks in lines
+        if name.startswith("cpu")
+    }
+
+
+class Cores:
+    """Thread-safe and blocking."""
+
+    def __init__(self, available: Sequence[int]) -> None:
+        self._counts = Counter(dict.fromkeys(available, 0))
+        self._pins: dict[str, set[int]] = {}
+        self._cgroups: dict[str, Cgroup] = {}
+        self._lock = threading.Lock()
+        self._ticks = _core_ticks()
+        self._cpu_seconds: dict[str, float] = {}
+
+    def assign(self, name: str, cgroup: Cgroup, count: int) -> None:
+        if count < len(self._counts):
+            with self._lock:
+                self._cgroups[name] = cgroup
+                self._pin(name, set(sorted(self._counts, key=self._counts.__getitem__)[:count]))
+
+    def _pin(self, name: str, cores: set[int]) -> None:
+        self._counts.subtract(self._pins.get(name, ()))
+        self._counts.update(cores)
+        self._pins[name] = cores
+        self._cgroups[name].pin(cores)
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            self._counts.subtract(self._pins.pop(name, ()))
+            self._cgroups.pop(name, None)
+
+    def rebalance(self, elapsed: float) -> None:
+        earlier, self._ticks = self._ticks, _core_ticks()
+        loads = {
+            core: 1 - (idle - earlier[core][0]) / max(1, total - earlier[core][1])
+            for core, (idle, total) in self._ticks.items()
+            if core in self._counts and core in earlier
+        }
+        earlier_seconds, self._cpu_seconds = self._cpu_seconds, {}
+        if not (loads and min(loads.values()) < _SPARE and max(loads.values()) > _FULL):
+            return  # so that idle sandboxes cost nothing
+        for name, cgroup in list(self._cgroups.items()):
+            with suppress(OSError):  # it has just ended
+                self._cpu_seconds[name] = cgroup.cpu_seconds()
+        with self._lock:
+            use = {
+                name: (seconds - earlier_seconds[name]) / elapsed
+                for name, seconds in self._cpu_seconds.items()
+                if name in earlier_seconds and name in self._pins
+            }
+            for name, cores in plan_moves(loads, self._pins, use).items():
+                self._pin(name, cores)

@@ -1,0 +1,42 @@
+// Joins the disks at ./root. They are mounted nowhere else, so they go when the sandbox does.
+#include "launcher.h"
+
+enum { ATTR_IDMAP = 0x100000, TREE_CLONE = 1, MOVE_FROM_FD = 4 };
+
+// Files keep the guest's own ids on disk, whatever range of the host's the sandbox runs in.
+static void mount_mapped(const char *name, int flags, const char *data, int user_namespace) {
+    check(mkdir(name, 0700), "mkdir %s", name);
+    check(mount(required(name), name, "ext4", flags | MS_NODEV, data), "mount the %s disk", name);
+    int tree = check(syscall(SYS_open_tree, AT_FDCWD, name, TREE_CLONE | O_CLOEXEC), "clone the %s mount", name);
+    struct { uint64_t set, clear, propagation, user_namespace; } change = {ATTR_IDMAP, 0, 0, user_namespace};
+    check(syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH, &change, sizeof change), "map the ids of the %s disk", name);
+    check(syscall(SYS_move_mount, tree, "", AT_FDCWD, name, MOVE_FROM_FD), "attach the %s mount", name);
+    close(tree);
+}
+
+// The overlay's root has the owner and mode of its upper folder.
+static void make_upper(const char *top_layer) {
+    struct stat root;
+    check(stat(top_layer, &root), "stat %s", top_layer);
+    if (mkdir("private/upper", root.st_mode & 07777) == 0) check(chown("private/upper", root.st_uid, root.st_gid), "chown the root");
+    else if (errno != EEXIST) check(-1, "make the upper folder");
+    mkdir("private/work", 0700);
+    // `volatile` leaves this mark, to warn of a crash. A disk is reused only after a clean stop.
+    unlink("private/work/work/incompat/volatile/dirty");
+    rmdir("private/work/work/incompat/volatile");
+}
+
+void mount_disks(int user_namespace) {
+    bool building = !option("template", 0);
+    mount_mapped("image", MS_RDONLY, NULL, user_namespace);
+    if (!building) mount_mapped("template", MS_RDONLY, NULL, user_namespace);
+    mount_mapped("private", MS_NOATIME, required("private_options"), user_namespace);
+    make_upper(building ? "image" : "template/upper");
+    // A build's upper folder must be a valid lower one. A running sandbox keeps hard links whole,
+    // renames any folder, and has the file handles that CRIU needs to dump inotify watches.
+    const char *layers = building ? "lowerdir=image,index=off,redirect_dir=off"
+                                  : "lowerdir=template/upper:image,index=on,redirect_dir=on,nfs_export=on";
+    char *options = text("%s,metacopy=off,volatile,upperdir=private/upper,workdir=private/work", layers);
+    check(mkdir("root", 0700), "mkdir root");
+    check(mount("overlay", "root", "overlay", MS_NODEV, options), "mount the overlay");
+}

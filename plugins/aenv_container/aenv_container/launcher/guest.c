@@ -1,0 +1,101 @@
+// Runs in the new namespaces, as their root, before the agent.
+#include "launcher.h"
+
+#include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+enum { INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC };
+
+// Docker's default set.
+static const uint64_t KEPT_CAPABILITIES =
+    1 << CAP_CHOWN | 1 << CAP_DAC_OVERRIDE | 1 << CAP_FOWNER | 1 << CAP_FSETID | 1 << CAP_KILL |
+    1 << CAP_SETGID | 1 << CAP_SETUID | 1 << CAP_SETPCAP | 1 << CAP_NET_BIND_SERVICE |
+    1 << CAP_NET_RAW | 1 << CAP_SYS_CHROOT | 1 << CAP_MKNOD | 1 << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
+
+// An abstract name lives in the sandbox's network namespace, and no guest can unlink it.
+int open_listener(void) {
+    struct sockaddr_un address = {AF_UNIX, ""};
+    int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", required("socket"));
+    int fd = check(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+    check(bind(fd, (struct sockaddr *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length), "bind");
+    check(listen(fd, 128), "listen");
+    return fd;
+}
+
+// An image could have a symlink here that leads to the host's files, which are still in view.
+static void mount_at(const char *folder, const char *type, int flags, const char *data) {
+    struct stat existing;
+    if (!lstat(folder, &existing) && !S_ISDIR(existing.st_mode)) check(unlink(folder), "remove /%s", folder);
+    if (mkdir(folder, 0755) && errno != EEXIST) check(-1, "mkdir /%s", folder);
+    check(mount(type, folder, type, flags, data), "mount /%s", folder);
+}
+
+static void bind_read_only(const char *source, const char *target) {
+    struct { uint64_t set, clear, propagation, user_namespace; } read_only = {1, 0, 0, 0};
+    check(mount(source, target, NULL, MS_BIND, NULL), "bind %s", source);
+    check(syscall(SYS_mount_setattr, AT_FDCWD, target, 0, &read_only, sizeof read_only), "protect /%s", target);
+}
+
+static void mount_dev(void) {
+    static const char *devices[] = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"};
+    static const char *links[][2] = {
+        {"pts/ptmx", "dev/ptmx"},          {"/proc/self/fd", "dev/fd"},
+        {"/proc/self/fd/0", "dev/stdin"},  {"/proc/self/fd/1", "dev/stdout"},
+        {"/proc/self/fd/2", "dev/stderr"},
+    };
+    mount_at("dev", "tmpfs", MS_NOSUID, "mode=0755,size=16m,nr_inodes=4096");
+    for (size_t i = 0; i < sizeof devices / sizeof *devices; i++) {
+        check(mknod(devices[i] + 1, S_IFREG | 0666, 0), "make %s", devices[i]);
+        check(mount(devices[i], devices[i] + 1, NULL, MS_BIND, NULL), "bind %s", devices[i]);
+    }
+    for (size_t i = 0; i < sizeof links / sizeof *links; i++) check(symlink(links[i][0], links[i][1]), "link /%s", links[i][1]);
+    mount_at("dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256");
+    mount_at("dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, required("shm_options"));
+}
+
+// Runtimes read their limits from here. Each view is `name:folder`, or `:folder` on cgroup v2.
+static void mount_cgroups(void) {
+    if (required("view")[0] == ':') return bind_read_only(required("view") + 1, "sys/fs/cgroup");
+    mount_at("sys/fs/cgroup", "tmpfs", INERT, "mode=0755,size=4k");
+    for (int nth = 0; option("view", nth); nth++) {
+        char *folder = strdup(option("view", nth)), *target = text("sys/fs/cgroup/%s", strsep(&folder, ":"));
+        check(mkdir(target, 0755), "mkdir /%s", target);
+        bind_read_only(folder, target);
+    }
+}
+
+void enter_root(void) {
+    check(sethostname(required("hostname"), strlen(required("hostname"))), "sethostname");
+    check(unshare(CLONE_NEWNS), "make the guest's mount namespace");
+    // An inherited mount is locked, and pivot_root refuses those.
+    check(mount("root", "root", NULL, MS_BIND, NULL), "bind the root");
+    check(chdir("root"), "enter the root");
+    mount_at("proc", "proc", INERT, NULL);
+    // As under Docker: any user may ping, and listen on any port.
+    write_file("proc/sys/net/ipv4/ping_group_range", "0 65535");
+    write_file("proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    bind_read_only("proc/sys", "proc/sys");
+    mount_at("sys", "sysfs", INERT | MS_RDONLY, NULL);
+    mount_cgroups();
+    mount_dev();
+    check(syscall(SYS_pivot_root, ".", "."), "pivot_root");
+    check(umount2(".", MNT_DETACH), "detach the host's mounts");
+    check(chdir("/"), "enter /");
+    check(setsid(), "setsid");
+}
+
+// No `no_new_privs`, which would break sudo: the filter loads on our CAP_SYS_ADMIN.
+void confine(int filter_fd) {
+    static struct sock_filter code[BPF_MAXINSNS];
+    ssize_t size = check(read(filter_fd, code, sizeof code), "read the seccomp filter");
+    struct sock_fprog program = {size / sizeof *code, code};
+    check(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW, &program), "load the seccomp filter");
+    for (int capability = 0; capability < 64; capability++)
+        if (!(KEPT_CAPABILITIES >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) && errno != EINVAL)
+            check(-1, "drop capability %d", capability);
+}

@@ -1,0 +1,21 @@
+"""The plugin's hooks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aenv_core.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from aenv_core.interfaces.provider import Host, Provider
+    from aenv_core.interfaces.vmm import Vmm
+
+
+@hookimpl
+def aenv_vmm() -> Provider[Any, Host, Vmm]:
+    from aenv_container.probe import probe
+    from aenv_container.settings import ContainerSettings
+    from aenv_container.vmm import open_vmm, teardown
+    from aenv_core.interfaces.provider import Provider
+
+    return Provider(1, ContainerSettings, open_vmm, probe=probe, teardown=teardown)

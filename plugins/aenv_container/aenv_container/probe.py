@@ -1,0 +1,43 @@
+"""Whether this host can run containers."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from aenv_container.launch import launcher_path
+from aenv_container.seccomp import compile_filter
+from aenv_container.settings import ContainerSettings
+from aenv_core.host.cgroups import hierarchies
+from aenv_core.host.mounts import knows_filesystem
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import SetupError
+from aenv_core.model.node import Finding
+
+# The first whose overlayfs takes id-mapped layers.
+_OLDEST_KERNEL = (5, 19)
+_NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup")
+
+
+def probe(settings: ContainerSettings, host: Host) -> list[Finding]:
+    if not os.access(launcher_path(), os.X_OK):
+        message = f"aenv-container has no launcher for {platform.machine()}"
+        return [Finding("failure", message, "reinstall it on an x86_64 or aarch64 host")]
+    failures = []
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < _OLDEST_KERNEL:
+        message = f"Linux {platform.release()} cannot map the ids of overlay layers"
+        failures.append(Finding("failure", message, "boot Linux 5.19 or newer"))
+    for name in _NAMESPACES:
+        limit = Path(f"/proc/sys/user/max_{name}_namespaces")
+        if not Path("/proc/self/ns", name).exists() or not int(limit.read_text()):
+            cure = f"build them into the kernel, and set user.{limit.name} above 0 with sysctl"
+            failures.append(Finding("failure", f"{name} namespaces are off", cure))
+    if not knows_filesystem("overlay"):
+        failures.append(Finding("failure", "the kernel has no overlayfs", "run: modprobe overlay"))
+    try:
+        compile_filter()
+        version = 1 if hierarchies().v1 else 2
+    except SetupError as error:
+        return [*failures, Finding("failure", str(error))]
+    message = f"namespaces, seccomp, overlayfs and cgroup v{version} are in place"
+    return failures or [Finding("ok", message)]

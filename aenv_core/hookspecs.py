@@ -63,7 +63,7 @@ def aenv_commands() -> Sequence[CliCommand]:
 
 @hookspec
 def aenv_lifecycle_event(event: LifecycleEvent) -> None:
-    """Hear that a sandbox now runs or stops. Called on the event loop, so return at once.
+    """Hear that a sandbox has started or ended. Called on the event loop, so return at once.
 
     Reaches the chosen backends and the plugins in `backends.observers`.
     """

@@ -56,7 +56,7 @@ class Templates(Protocol):
     async def get(self, owner: str, template: str) -> Template: ...
 
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
-        """A tag moves to a build when that is ready. A new tag points at its build at once."""
+        """A tag moves to a build when that is ready. A new one points at it while it builds."""
 
     async def register_build(
         self,

@@ -1,0 +1,89 @@
+"""The first tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def _key(name: str, *references: str) -> sa.Column[str]:
+    return sa.Column(name, sa.Text, *map(sa.ForeignKey, references), primary_key=True)
+
+
+def _text(name: str, *references: str, nullable: bool = False) -> sa.Column[str]:
+    return sa.Column(name, sa.Text, *map(sa.ForeignKey, references), nullable=nullable)
+
+
+def _time(name: str) -> sa.Column[float]:
+    return sa.Column(name, sa.Double, nullable=False)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "files",
+        _key("id"),
+        _text("format"),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("image_key", sa.Text, unique=True),
+    )
+    op.create_table(
+        "snapshots",
+        _key("id"),
+        _text("owner"),
+        _text("node"),
+        sa.Column("content", sa.JSON, nullable=False),
+        _time("created_at"),
+    )
+    op.create_table("step_cache", _key("owner"), _key("key"), _text("snapshot_id", "snapshots.id"))
+    op.create_table(
+        "templates",
+        _key("id"),
+        _text("owner"),
+        _text("name"),
+        _time("created_at"),
+        sa.UniqueConstraint("owner", "name"),
+    )
+    op.create_table(
+        "builds",
+        _key("id"),
+        _text("template_id", "templates.id"),
+        _text("node"),
+        _text("state"),
+        sa.Column("resources", sa.JSON, nullable=False),
+        sa.Column("tags", sa.JSON, nullable=False),
+        _text("recipe_digest", nullable=True),
+        _text("snapshot_id", "snapshots.id", nullable=True),
+        sa.Column("failure", sa.JSON),
+        sa.Column("published", sa.Boolean, nullable=False),
+        _time("created_at"),
+    )
+    op.create_index("ix_builds_template_id", "builds", ["template_id"])
+    op.create_table(
+        "tags",
+        _key("template_id", "templates.id"),
+        _key("name"),
+        _text("build_id", "builds.id"),
+        _time("created_at"),
+    )
+    op.create_table(
+        "build_logs",
+        _key("build_id", "builds.id"),
+        sa.Column("position", sa.Integer, primary_key=True),
+        _time("at"),
+        _text("level"),
+        _text("message"),
+    )
+    op.create_table(
+        "sandboxes",
+        _key("id"),
+        _text("owner"),
+        _text("node"),
+        sa.Column("epoch", sa.Integer, nullable=False),
+        _text("machine_id"),
+        sa.Column("network_slot", sa.Integer, nullable=False),
+        _text("snapshot_id", "snapshots.id"),
+        sa.Column("content", sa.JSON, nullable=False),
+        _time("expires_at"),
+    )
+    op.create_index("ix_sandboxes_node", "sandboxes", ["node"])

@@ -1,0 +1,161 @@
+"""Queries on templates, their builds, tags and logs."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, insert, or_, select, update
+
+from aenv_core.catalog.schema import build_logs, builds, moment, tags, templates
+from aenv_core.ids import new_id
+from aenv_core.model.errors import ConflictError, NotFoundError
+from aenv_core.model.machine import Resources
+from aenv_core.model.template import Build, BuildFailure, BuildState, LogLine, Tag, Template
+
+_BUILDS = select(
+    builds, templates.c.owner, templates.c.name, templates.c.created_at.label("template_at")
+).join(templates)
+
+
+def _build(row: Row[Any]) -> Build:
+    return Build(
+        row.id,
+        Template(row.template_id, row.owner, row.name, moment(row.template_at)),
+        BuildState(row.state),
+        Resources(**row.resources),
+        tuple(row.tags),
+        moment(row.created_at),
+        row.snapshot_id,
+        row.failure and BuildFailure(**row.failure),
+    )
+
+
+def get_template(db: Connection, owner: str, template: str) -> Template:
+    named = or_(templates.c.id == template, templates.c.name == template)
+    row = db.execute(select(templates).where(templates.c.owner == owner, named)).first()
+    if not row:
+        raise NotFoundError(f"template {template!r} was not found")
+    return Template(row.id, row.owner, row.name, moment(row.created_at))
+
+
+def get_tags(db: Connection, owner: str, template: str) -> list[Tag]:
+    query = select(tags).filter_by(template_id=get_template(db, owner, template).id)
+    rows = db.execute(query.order_by(tags.c.name))
+    return [Tag(row.name, row.build_id, moment(row.created_at)) for row in rows]
+
+
+def get_build(db: Connection, owner: str, build_id: str) -> Build:
+    row = db.execute(_BUILDS.where(builds.c.id == build_id, templates.c.owner == owner)).first()
+    if not row:
+        raise NotFoundError(f"build {build_id!r} was not found")
+    return _build(row)
+
+
+def ready_build(db: Connection, owner: str, template: str, tag_or_build: str) -> Build:
+    template_id = get_template(db, owner, template).id
+    tagged = db.scalar(
+        select(tags.c.build_id).filter_by(template_id=template_id, name=tag_or_build)
+    )
+    query = _BUILDS.where(builds.c.id == (tagged or tag_or_build), templates.c.id == template_id)
+    row = db.execute(query).first()
+    if row and row.state == BuildState.READY:
+        return _build(row)
+    # Harbor waits for the build when it reads "does not exist".
+    state = f": its build is {row.state}" if row else ""
+    raise NotFoundError(f"tag {tag_or_build!r} does not exist for template {template!r}{state}")
+
+
+def add_build(
+    db: Connection, owner: str, node: str, name: str, names: Sequence[str], resources: Resources
+) -> Build:
+    try:
+        template_id = get_template(db, owner, name).id
+    except NotFoundError:
+        template_id = new_id()
+        db.execute(
+            insert(templates).values(id=template_id, owner=owner, name=name, created_at=time.time())
+        )
+    build_id = str(uuid.uuid4())
+    db.execute(
+        insert(builds).values(
+            id=build_id,
+            template_id=template_id,
+            node=node,
+            state=BuildState.WAITING,
+            resources=asdict(resources),
+            tags=list(names),
+            published=False,
+            created_at=time.time(),
+        )
+    )
+    return get_build(db, owner, build_id)
+
+
+def _point_tags(db: Connection, build: Build, spared: Sequence[BuildState]) -> None:
+    for name in build.tags:
+        this_tag = (tags.c.template_id == build.template.id) & (tags.c.name == name)
+        if db.scalar(select(builds.c.state).join(tags).where(this_tag)) in spared:
+            continue
+        db.execute(delete(tags).where(this_tag))
+        db.execute(
+            insert(tags).values(
+                template_id=build.template.id, name=name, build_id=build.id, created_at=time.time()
+            )
+        )
+
+
+def begin_build(db: Connection, owner: str, build_id: str, digest: str) -> tuple[Build, bool]:
+    """The flag is False for a repeat of the request that began it."""
+    build = get_build(db, owner, build_id)
+    if build.state != BuildState.WAITING:
+        if db.scalar(select(builds.c.recipe_digest).filter_by(id=build_id)) != digest:
+            raise ConflictError(f"build {build_id} has started already, with another recipe")
+        return build, False
+    values = {"state": BuildState.BUILDING, "recipe_digest": digest}
+    db.execute(update(builds).filter_by(id=build_id).values(values))
+    _point_tags(db, build, spared=(BuildState.READY, BuildState.BUILDING))
+    return get_build(db, owner, build_id), True
+
+
+def finish_build(db: Connection, build: Build, snapshot_id: str) -> None:
+    values = {"state": BuildState.READY, "snapshot_id": snapshot_id}
+    db.execute(update(builds).filter_by(id=build.id).values(values))
+    _point_tags(db, build, spared=())
+
+
+def fail_build(db: Connection, build_id: str, failure: BuildFailure) -> None:
+    values = {"state": BuildState.FAILED, "failure": asdict(failure)}
+    db.execute(update(builds).filter_by(id=build_id).values(values))
+    db.execute(delete(tags).filter_by(build_id=build_id))
+
+
+def fail_unfinished(db: Connection, node: str, failure: BuildFailure) -> None:
+    unfinished = select(builds.c.id).filter_by(node=node, state=BuildState.BUILDING)
+    for build_id in db.scalars(unfinished).all():
+        fail_build(db, build_id, failure)
+
+
+def unpublished(db: Connection, node: str) -> list[Build]:
+    waiting = builds.c.state == BuildState.READY, builds.c.node == node, ~builds.c.published
+    return [_build(row) for row in db.execute(_BUILDS.where(*waiting))]
+
+
+def mark_published(db: Connection, build_id: str) -> None:
+    db.execute(update(builds).filter_by(id=build_id).values(published=True))
+
+
+def add_logs(db: Connection, build_id: str, first: int, lines: Sequence[LogLine]) -> None:
+    rows = [
+        {"position": at, "at": line.at.timestamp(), "level": line.level, "message": line.message}
+        for at, line in enumerate(lines, first)
+    ]
+    db.execute(insert(build_logs).values(build_id=build_id), rows)
+
+
+def get_logs(db: Connection, owner: str, build_id: str, offset: int, limit: int) -> list[LogLine]:
+    get_build(db, owner, build_id)
+    query = select(build_logs).filter_by(build_id=build_id).where(build_logs.c.position >= offset)
+    rows = db.execute(query.order_by(build_logs.c.position).limit(limit))
+    return [LogLine(moment(row.at), row.level, row.message) for row in rows]

@@ -1,0 +1,119 @@
+"""Puts the parts of one node together, as the `Platform` that frontends call."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+from aenv_core.catalog.database import open_catalog
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.tasks import Tasks
+from aenv_core.images import open_images, probe_images, setup_images
+from aenv_core.interfaces.platform import Platform
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import UnauthenticatedError
+from aenv_core.model.node import Finding
+from aenv_core.network import open_network, probe_network, setup_network, teardown_network
+from aenv_core.plugins.backends import Backends
+from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.service import SandboxService
+from aenv_core.settings.schema import Settings
+from aenv_core.snapshots.library import Library
+from aenv_core.snapshots.publisher import Publisher
+from aenv_core.snapshots.volume import Volume, probe_volume
+from aenv_core.templates.service import TemplateService
+from aenv_core.templates.uploads import Uploads
+from aenv_core.templates.workshop import Workshop
+
+OWNER = "admin"
+"""Whom the home's key stands for."""
+NODE = "local"
+
+# These threads mostly wait for the kernel, so a count by cores would queue starts behind stops.
+_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Node:
+    sandboxes: SandboxService
+    templates: TemplateService
+    proxy_domains: Sequence[str]
+    _secret: bytes = field(repr=False)
+    _api_key: bytes = field(repr=False)
+
+    async def authenticate(self, api_key: str) -> str:
+        if not hmac.compare_digest(api_key.encode(errors="replace"), self._api_key):
+            raise UnauthenticatedError("the API key is wrong")
+        return OWNER
+
+    def sign(self, message: str) -> str:
+        return hmac.new(self._secret, message.encode(errors="replace"), hashlib.sha256).hexdigest()
+
+
+@asynccontextmanager
+async def open_node(
+    settings: Settings, host: Host, backends: Backends, secret: bytes, api_key: str
+) -> AsyncIterator[Platform]:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "aenv"))
+    async with AsyncExitStack() as stack:
+        catalog = await stack.enter_async_context(open_catalog(host.home / "catalog.db"))
+        network = await stack.enter_async_context(open_network(settings.network, host))
+        images = await stack.enter_async_context(
+            open_images(settings.images, host, settings.network.allowed_private_ranges)
+        )
+        volume = Volume(host.home)
+        await asyncio.to_thread(volume.open)
+        library = Library(catalog, volume, backends.store, backends.block_storage)
+        await library.sweep()
+        publisher = Publisher(catalog, library, backends.store, NODE)
+        vmm = backends.vmm_name
+        admission = Admission(settings.sandboxes, backends.scheduler, volume, NODE, vmm)
+
+        instances = Instances(backends.vmm, vmm, network, library, settings.sandboxes.max_processes)
+        stack.push_async_callback(instances.aclose)
+        parallel = settings.templates.max_parallel_builds
+        workshop = Workshop(NODE, catalog, library, images, instances, admission, parallel)
+        uploads = Uploads(host.home / "uploads", settings.templates.max_upload_mb)
+        templates = TemplateService(
+            settings.templates, NODE, catalog, library, workshop, admission, uploads, publisher.wake
+        )
+        stack.push_async_callback(templates.aclose)
+        sandboxes = SandboxService(
+            settings, NODE, catalog, instances, admission, templates.resolve, backends.notify
+        )
+        stack.push_async_callback(sandboxes.aclose)
+
+        await sandboxes.recover()
+        await templates.recover()
+        await templates.ensure_base(OWNER)
+        background = Tasks()
+        stack.push_async_callback(background.aclose)
+        background.spawn(publisher.run())
+        yield Node(sandboxes, templates, settings.sandbox_proxy_domains, secret, api_key.encode())
+
+
+def probe_node(settings: Settings, host: Host) -> list[Finding]:
+    findings = [
+        *probe_volume(host.home, settings.sandboxes.reserved_disk_mb),
+        *probe_network(settings.network, host),
+        *probe_images(settings.images, host),
+    ]
+    if not host.agent.is_file():
+        cure = "reinstall aenv-core, on an x86_64 or aarch64 host"
+        findings.append(Finding("failure", f"the agent {host.agent} is missing", cure))
+    return findings
+
+
+def setup_node(settings: Settings, host: Host, say: Callable[[str], None]) -> None:
+    setup_network(settings.network, host, say)
+    setup_images(settings.images, host, say)
+
+
+def teardown_node(settings: Settings, host: Host) -> None:
+    Cgroup.of_home(host.instance).remove()
+    teardown_network(host)
+    Volume(host.home).teardown()

@@ -1,0 +1,132 @@
+"""Instances that are booted before anyone asks, for the templates in recent demand."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError
+from aenv_core.model.machine import Resources
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes.instance import Instance
+from aenv_core.settings.workloads import PoolSettings
+
+# A new sandbox's first command should not compete with the boot of its replacement.
+_REFILL_DELAY_SECONDS = 0.02
+_PARALLEL_REFILLS = 4
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Shelf:
+    snapshot: Snapshot
+    resources: Resources
+    wanted: int = 0
+    """Grows by one with each request that found the shelf empty."""
+    last_demand: float = 0
+    refilling: bool = False
+    ready: deque[Instance] = field(default_factory=deque)
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        boot: Callable[[Snapshot, Resources], Awaitable[Instance]],
+        end: Callable[[Instance], None],
+        has_room: Callable[[Snapshot, Resources, int], bool],
+    ) -> None:
+        """`has_room` says whether the node can take one more, beside that many from the pool."""
+        self._settings = settings
+        self._boot = boot
+        self._end = end
+        self._has_room = has_room
+        self._shelves: dict[tuple[str, Resources], _Shelf] = {}
+        self._changed = asyncio.Event()
+        self._tasks = Tasks()
+        self._tasks.spawn(self._keep_stocked())
+
+    async def take(self, snapshot: Snapshot, resources: Resources) -> Instance:
+        """A ready instance, or else a new one."""
+        if not (self._settings.max_total and self._settings.max_per_template):
+            return await self._boot(snapshot, resources)
+        shelf = self._shelves.setdefault((snapshot.id, resources), _Shelf(snapshot, resources))
+        shelf.last_demand = time.monotonic()
+        instance = shelf.ready.popleft() if shelf.ready else None
+        if not instance:
+            instance = await self._boot(snapshot, resources)
+            shelf.wanted = min(shelf.wanted + 1, self._settings.max_per_template)
+        instance.on_lost = None
+        self._changed.set()
+        return instance
+
+    def drain(self) -> None:
+        for shelf in self._shelves.values():
+            self._empty(shelf)
+        self._shelves.clear()
+
+    def _empty(self, shelf: _Shelf) -> None:
+        shelf.wanted = 0
+        while shelf.ready:
+            self._end(shelf.ready.pop())
+
+    async def _keep_stocked(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), self._settings.idle_seconds / 4)
+            await asyncio.sleep(_REFILL_DELAY_SECONDS)
+            self._changed.clear()
+            stale = time.monotonic() - self._settings.idle_seconds
+            for key in [key for key, shelf in self._shelves.items() if shelf.last_demand < stale]:
+                self._empty(self._shelves.pop(key))
+            self._begin_refills()
+
+    def _begin_refills(self) -> None:
+        shelves = sorted(self._shelves.values(), key=lambda shelf: -shelf.last_demand)
+        refills = sum(shelf.refilling for shelf in shelves)
+        stock = refills + sum(len(shelf.ready) for shelf in shelves)
+        for shelf in shelves:
+            if shelf.refilling or len(shelf.ready) >= shelf.wanted or refills >= _PARALLEL_REFILLS:
+                continue
+            if stock >= self._settings.max_total:
+                older = [s for s in shelves if s.ready and s.last_demand < shelf.last_demand]
+                if not older:
+                    return
+                self._end(older[-1].ready.pop())
+                older[-1].wanted = len(older[-1].ready)
+                stock -= 1
+            if self._has_room(shelf.snapshot, shelf.resources, stock):
+                shelf.refilling = True
+                refills, stock = refills + 1, stock + 1
+                self._tasks.spawn(self._refill(shelf))
+
+    async def _refill(self, shelf: _Shelf) -> None:
+        try:
+            instance = await self._boot(shelf.snapshot, shelf.resources)
+        except AenvError as error:
+            logger.warning("Cannot fill the warm pool: %s", error)
+            shelf.wanted = len(shelf.ready)
+            return
+        finally:
+            shelf.refilling = False
+            self._changed.set()
+        if len(shelf.ready) >= shelf.wanted or instance.lost:
+            self._end(instance)
+            return
+
+        def discard(_cause: str) -> None:
+            shelf.ready.remove(instance)
+            self._end(instance)
+            shelf.wanted = len(shelf.ready)
+
+        instance.on_lost = discard
+        shelf.ready.append(instance)
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+        self.drain()

@@ -1,0 +1,137 @@
+"""The folder of a node's disks, on a file system that can clone a file without copying it."""
+
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Collection
+from contextlib import closing
+from pathlib import Path
+
+from aenv_core.durable import sync
+from aenv_core.host.loop import attach_loop
+from aenv_core.host.mounts import knows_filesystem, mount, unmount
+from aenv_core.images.programs import find_program
+from aenv_core.model.errors import AenvError, DiskFullError, SetupError
+from aenv_core.model.node import Finding
+
+_FICLONE = 0x40049409
+_SMALLEST_XFS = 1 << 30
+# No journal and unwritten inode tables: a few blocks to clone, and nothing to replay.
+_BLANK_EXT4 = (
+    *("-t", "ext4", "-b", "4096", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2"),
+    *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"),
+)
+
+
+def clone(source: Path, destination: Path) -> None:
+    with open(source, "rb", buffering=0) as old, open(destination, "xb", buffering=0) as new:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+
+
+def _can_clone(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as old, tempfile.TemporaryFile(dir=folder) as new:
+        try:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+        except OSError:
+            return False
+    return True
+
+
+def _format(path: Path, size: int, program: str, *arguments: str) -> None:
+    """Make a file system in a sparse file, which appears only once it is whole."""
+    draft = path.with_suffix(".draft")
+    try:
+        with draft.open("wb") as file:
+            file.truncate(size)
+        command = [find_program(program) or program, "-q", *arguments, str(draft)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            kind = DiskFullError if os.strerror(errno.ENOSPC) in result.stderr else AenvError
+            raise kind(f"{program} failed: {' '.join(result.stderr.split())}")
+        sync(draft)
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class Volume:
+    """All calls block."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._root = home / "volume"
+        self.files = self._root / "files"
+        """Immutable: images and template disks."""
+        self.private = self._root / "private"
+        """Writable: the disks of running machines, and files being made."""
+        self._blanks = self._root / "blank"
+        self._formatting = threading.Lock()
+
+    def open(self) -> None:
+        """Where the home cannot clone, mount a sparse XFS file. It stays mounted until teardown."""
+        self._root.mkdir(exist_ok=True)
+        backing = self._home / "volume.xfs"
+        try:
+            if not self._root.is_mount() and (backing.exists() or not _can_clone(self._root)):
+                if not backing.exists():
+                    size = max(shutil.disk_usage(self._home).total, _SMALLEST_XFS)
+                    _format(backing, size, "mkfs.xfs", "-m", "reflink=1", "-s", "size=4096")
+                with closing(attach_loop(backing, read_only=False)) as loop:
+                    # A copy of a home has the UUID of its original.
+                    mount("xfs", loop.path, self._root, ["discard", "nouuid"])
+            for folder in (self.files, self.private, self._blanks):
+                folder.mkdir(exist_ok=True)
+        except (OSError, AenvError) as error:
+            raise SetupError(f"cannot prepare {self._root} ({error}): run `aenv doctor`") from error
+
+    def teardown(self) -> None:
+        shutil.rmtree(self.private, ignore_errors=True)
+        if self._root.is_mount() and (self._home / "volume.xfs").exists():
+            unmount(self._root)
+
+    def blank(self, size_mb: int) -> Path:
+        path = self._blanks / str(size_mb)
+        with self._formatting:
+            if not path.exists():
+                _format(path, size_mb << 20, "mke2fs", *_BLANK_EXT4)
+        return path
+
+    def free_mb(self) -> int:
+        return min(shutil.disk_usage(path).free for path in (self._home, self._root)) >> 20
+
+    @staticmethod
+    def sweep(folder: Path, keep: Collection[str]) -> None:
+        for path in folder.iterdir():
+            if path.name not in keep:
+                path.unlink()
+
+
+def probe_volume(home: Path, reserved_mb: int) -> list[Finding]:
+    existing = next(folder for folder in (home, *home.absolute().parents) if os.path.exists(folder))
+    findings = []
+    if not Path("/dev/loop-control").exists():
+        findings.append(Finding("failure", "the kernel has no loop devices", "run: modprobe loop"))
+    if os.access(existing, os.W_OK) and not _needs_no_xfs(existing):
+        cure = "or put the home on XFS or Btrfs"
+        if not find_program("mkfs.xfs"):
+            cure = f"run `apt install xfsprogs`, {cure}"
+            findings.append(Finding("failure", "mkfs.xfs is not installed", cure))
+        elif not knows_filesystem("xfs"):
+            findings.append(Finding("failure", "the kernel has no XFS", f"modprobe xfs, {cure}"))
+    free_mb = shutil.disk_usage(existing).free >> 20
+    message = f"{existing} has {free_mb / 1024:.1f} GiB free"
+    if free_mb > reserved_mb:
+        return [*findings, Finding("ok", message)]
+    cure = "free some space or move the home: no sandbox starts below sandboxes.reserved_disk_mb"
+    return [*findings, Finding("warning", message, cure)]
+
+
+def _needs_no_xfs(folder: Path) -> bool:
+    try:
+        return _can_clone(folder)
+    except OSError:  # too full to try, which the check of free space reports
+        return True

@@ -1,0 +1,31 @@
+"""What templates and tags may be called."""
+
+import re
+
+from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.template import DEFAULT_TAG
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,254}")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f"{name[:80]!r} cannot name a template: use up to 255 letters, digits and _ . / -"
+        )
+    return name
+
+
+def check_tag(tag: str) -> str:
+    if not _TAG.fullmatch(tag):
+        raise InvalidRequestError(
+            f"{tag[:80]!r} cannot be a tag: use up to 128 letters, digits and _ . -"
+        )
+    return tag
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """The template, and its tag or build id."""
+    template, _, tag = reference.partition(":")
+    return template, tag or DEFAULT_TAG

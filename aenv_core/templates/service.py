@@ -1,0 +1,172 @@
+"""Templates by name, and their builds from request to result."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterable, Callable, Sequence
+
+from aenv_core.catalog import templates as queries
+from aenv_core.catalog.database import Catalog
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.template import (
+    DEFAULT_TAG,
+    Build,
+    BuildFailure,
+    FromImage,
+    LogLine,
+    Recipe,
+    Tag,
+    Template,
+)
+from aenv_core.sandboxes.admission import Admission
+from aenv_core.settings.workloads import TemplateSettings
+from aenv_core.snapshots.library import Library
+from aenv_core.templates.builder import Builder
+from aenv_core.templates.logs import open_log
+from aenv_core.templates.names import check_name, check_tag, split_reference
+from aenv_core.templates.uploads import Uploads
+from aenv_core.templates.workshop import Workshop, digest
+
+BASE_TEMPLATE = "base"
+_MAX_STEPS = 1000
+_MAX_TAGS = 100
+_MAX_LOG_OFFSET = 1 << 30
+_RECORD_RETRY_SECONDS = 1
+
+logger = logging.getLogger(__name__)
+
+
+class TemplateService:
+    def __init__(
+        self,
+        settings: TemplateSettings,
+        node: str,
+        catalog: Catalog,
+        library: Library,
+        workshop: Workshop,
+        admission: Admission,
+        uploads: Uploads,
+        on_ready: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._node = node
+        self._catalog = catalog
+        self._library = library
+        self._workshop = workshop
+        self._admission = admission
+        self._uploads = uploads
+        self._on_ready = on_ready
+        self._tasks = Tasks()
+
+    async def recover(self) -> None:
+        await asyncio.to_thread(self._uploads.open)
+        failure = BuildFailure("the server stopped during the build: start it again", "finalize")
+        await self._catalog.run(queries.fail_unfinished, self._node, failure)
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def ensure_base(self, owner: str) -> None:
+        try:
+            await self.resolve(owner, BASE_TEMPLATE)
+        except NotFoundError:
+            logger.info(
+                "Building the %s template from %s", BASE_TEMPLATE, self._settings.base_image
+            )
+            build = await self.register_build(owner, BASE_TEMPLATE)
+            await self._catalog.run(queries.begin_build, owner, build.id, "")
+            if failure := await self._build(build, Recipe(FromImage(self._settings.base_image))):
+                raise SetupError(
+                    f"cannot build the {BASE_TEMPLATE} template ({failure.message}): "
+                    "run `aenv doctor`, and check templates.base_image"
+                ) from None
+
+    async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]:
+        build = await self._catalog.run(queries.ready_build, owner, *split_reference(reference))
+        assert build.snapshot_id
+        return build, await self._library.snapshot(build.snapshot_id)
+
+    async def get(self, owner: str, template: str) -> Template:
+        return await self._catalog.run(queries.get_template, owner, template)
+
+    async def tags(self, owner: str, template: str) -> Sequence[Tag]:
+        return await self._catalog.run(queries.get_tags, owner, template)
+
+    async def get_build(self, owner: str, build_id: str) -> Build:
+        return await self._catalog.run(queries.get_build, owner, build_id)
+
+    async def logs(self, owner: str, build_id: str, offset: int, limit: int) -> Sequence[LogLine]:
+        offset = min(offset, _MAX_LOG_OFFSET)
+        return await self._catalog.run(queries.get_logs, owner, build_id, offset, limit)
+
+    async def has_upload(self, owner: str, upload: str) -> bool:
+        return await asyncio.to_thread(self._uploads.path(owner, upload).exists)
+
+    async def put_upload(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
+        self._admission.require_disk()
+        await self._uploads.put(owner, upload, tar)
+
+    async def register_build(
+        self,
+        owner: str,
+        name: str,
+        tags: Sequence[str] = (),
+        cpus: int | None = None,
+        memory_mb: int | None = None,
+    ) -> Build:
+        if len(tags) > _MAX_TAGS:
+            raise InvalidRequestError(f"a build has at most {_MAX_TAGS} tags")
+        names = list(dict.fromkeys(map(check_tag, tags))) or [DEFAULT_TAG]
+        resources = self._admission.shape(None, cpus, memory_mb)
+        return await self._catalog.run(
+            queries.add_build, owner, self._node, check_name(name), names, resources
+        )
+
+    async def start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
+        if len(recipe.steps) > _MAX_STEPS:
+            raise InvalidRequestError(f"a build has at most {_MAX_STEPS} steps")
+
+        async def begin() -> Build:
+            build, is_new = await self._catalog.run(
+                queries.begin_build, owner, build_id, digest(recipe)
+            )
+            if is_new:
+                self._tasks.spawn(self._build(build, recipe))
+            return build
+
+        return await self._tasks.finish(begin())
+
+    async def _build(self, build: Build, recipe: Recipe) -> BuildFailure | None:
+        outcome = await self._attempt(build, recipe)
+        while True:  # its caller polls until it is recorded, so a full disk must not lose it
+            try:
+                if isinstance(outcome, BuildFailure):
+                    await self._catalog.run(queries.fail_build, build.id, outcome)
+                    return outcome
+                await self._catalog.run(queries.finish_build, build, outcome.id)
+                self._on_ready()
+                return None
+            except AenvError as error:
+                logger.warning("Cannot record the end of build %s: %s", build.id, error)
+                await asyncio.sleep(_RECORD_RETRY_SECONDS)
+
+    async def _attempt(self, build: Build, recipe: Recipe) -> Snapshot | BuildFailure:
+        async def resolve(reference: str) -> Snapshot:
+            return (await self.resolve(build.template.owner, reference))[1]
+
+        async with open_log(self._catalog, build.id) as log:
+            builder = Builder(build, recipe, self._workshop, self._uploads, log)
+            limit = asyncio.timeout(self._settings.build_timeout_seconds)
+            try:
+                async with limit:
+                    return await builder.run(resolve, self._settings.ready_timeout_seconds)
+            except Exception as error:
+                message = str(error)
+                if limit.expired():
+                    message = "the build took longer than templates.build_timeout_seconds"
+                elif not isinstance(error, AenvError):
+                    logger.exception("Build %s failed", build.id)
+                    message = f"the server failed: {error!r}"
+                log.say(message, "error")
+                return BuildFailure(message, builder.position)

@@ -1,0 +1,96 @@
+"""What each step of a recipe does: to the start settings, and in a guest."""
+
+import posixpath
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from aenv_core.guest.client import Guest
+from aenv_core.guest.processes import DEFAULT_PATH, check_variables
+from aenv_core.model.errors import AlreadyExistsError, InvalidRequestError
+from aenv_core.model.snapshot import StartSettings
+from aenv_core.model.template import Copy, Run, SetEnv, SetUser, SetWorkdir, Step
+from aenv_core.sandboxes.scripts import Log, run_script
+from aenv_core.templates.accounts import STANDARD_USER, ensure_account
+from aenv_core.templates.copying import copy_into
+from aenv_core.templates.variables import expand
+
+_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Change:
+    start: StartSettings
+    """What the settings become."""
+    work: Callable[[Guest], Awaitable[None]] | None = None
+    """Done in a guest with the earlier settings, whose disk is then kept."""
+
+
+def describe(step: Step) -> str:
+    match step:
+        case Run():
+            words = f"RUN {step.command}"
+        case Copy():
+            words = f"COPY {step.source} {step.destination}"
+        case SetEnv():
+            words = f"ENV {' '.join(name for name, _ in step.variables)}"
+        case SetWorkdir():
+            words = f"WORKDIR {step.path}"
+        case SetUser():
+            words = f"USER {step.user}"
+    line = " ".join(words.split())
+    return line if len(line) <= _SHOWN else f"{line[:_SHOWN]}..."
+
+
+async def make_workdir(guest: Guest, path: str, user: str) -> None:
+    with suppress(AlreadyExistsError):
+        await guest.files.make_dir(path, user)
+
+
+async def _provide(guest: Guest, user: str) -> str:
+    if user.partition(":")[0] == STANDARD_USER:
+        await ensure_account(guest, STANDARD_USER)
+    return user
+
+
+def change_of(
+    step: Step, start: StartSettings, find_upload: Callable[[str], Path], log: Log
+) -> Change:
+    env = {"PATH": DEFAULT_PATH, **start.env}
+    match step:
+        case SetEnv():
+            values = {**start.env, **{name: expand(value, env) for name, value in step.variables}}
+            check_variables(values)
+            return Change(replace(start, env=values))
+        case SetWorkdir():
+            path = posixpath.normpath(posixpath.join(start.workdir or "/", expand(step.path, env)))
+            return Change(
+                replace(start, workdir=path), lambda guest: make_workdir(guest, path, start.user)
+            )
+        case SetUser():
+            user = expand(step.user, env)
+
+            async def select_user(guest: Guest) -> None:
+                await ensure_account(guest, user)
+                await guest.files.stat("/", user)  # fails for a missing group
+
+            return Change(replace(start, user=user), select_user)
+        case Run():
+
+            async def run(guest: Guest) -> None:
+                user = await _provide(guest, step.user or start.user)
+                await run_script(guest, step.command, f"`{describe(step)}`", log, user)
+
+            return Change(start, run)
+        case Copy():
+            tar = find_upload(step.upload)
+            expanded = replace(step, destination=expand(step.destination, env))
+
+            async def copy(guest: Guest) -> None:
+                if not tar.exists():
+                    raise InvalidRequestError(f"the files for {step.source!r} were not uploaded")
+                owner = await _provide(guest, step.owner or start.user)
+                await copy_into(guest, tar, expanded, start.workdir or "/", owner)
+
+            return Change(start, copy)

@@ -1,0 +1,28 @@
+"""What real sandboxes reach. tests/unit/network checks the blocks, in a world of its own."""
+
+import pytest
+from e2b import CommandExitException, Sandbox
+
+PIP_DOWNLOAD = "python3 -m pip download --disable-pip-version-check --retries 0 -d /tmp/got six"
+
+
+def test_pip_works(sandbox):
+    sandbox.commands.run(PIP_DOWNLOAD, timeout=120)
+    assert sandbox.files.list("/tmp/got")[0].name.startswith("six-")
+
+
+def test_apt_works(sandbox):
+    install = "apt-get update --error-on=any && apt-get install -y hello"
+    sandbox.commands.run(install, user="root", timeout=240)
+    assert sandbox.commands.run("hello").stdout == "Hello, world!\n"
+
+
+def test_without_internet_even_names_fail_but_localhost_works(server):
+    with Sandbox.create("base", allow_internet_access=False) as sandbox:
+        with pytest.raises(CommandExitException) as failure:
+            sandbox.commands.run(PIP_DOWNLOAD)
+        assert "No matching distribution" in failure.value.stderr
+        assert sandbox.commands.run("getent hosts pypi.org || echo none").stdout == "none\n"
+        assert "localhost" in sandbox.commands.run("getent -s files hosts localhost").stdout
+    with Sandbox.create("base") as successor:
+        assert "pypi.org" in successor.commands.run("getent ahostsv4 pypi.org").stdout

@@ -45,12 +45,12 @@ class Launcher:
     def arguments(
         self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]
     ) -> list[str]:
-        owner = _OWN_BASE + spec.network.index * _OWN_IDS
+        root = _OWN_BASE + spec.network.index * _OWN_IDS
         views = [f"{name}:{cgroup.v1[name]}" for name in _VISIBLE_CONTROLLERS if cgroup.v1]
         return [
             *self._fixed,
-            f"owner={owner}",
-            f"id_map=0 {owner} {_OWN_IDS}\n{_OWN_IDS} {_SHARED_BASE} {_SHARED_IDS}",
+            f"root_id={root}",
+            f"id_map=0 {root} {_OWN_IDS}\n{_OWN_IDS} {_SHARED_BASE} {_SHARED_IDS}",
             f"shm_options=mode=1777,size={spec.resources.memory_mb // 2}m",
             *(f"{name}={device}" for name, device in devices.items()),
             *(f"join={file}" for file in cgroup.v1_join_files),

@@ -5,14 +5,14 @@
 #include <linux/securebits.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <sys/mman.h>
+#include <sys/fsuid.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-enum { LISTENER = 3, MAX_OPEN_FILES = 1 << 20, MFD_EXECUTABLE = 0x10 };
+enum { LISTENER = 3, MAX_OPEN_FILES = 1 << 20 };
 
 static char **arguments;
 
@@ -55,25 +55,28 @@ void write_file(const char *path, const char *content) {
     close(fd);
 }
 
-// A sealed copy: the guest cannot reach the host's file, and a memory snapshot holds its own agent.
-static int load_agent(void) {
-    int source = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
-    int flags = MFD_CLOEXEC | MFD_ALLOW_SEALING, copy = memfd_create("aenv-agent", flags | MFD_EXECUTABLE);
-    if (copy < 0) copy = check(memfd_create("aenv-agent", flags), "memfd_create");
+// A nameless copy: the guest cannot reach the host's file, and a memory snapshot holds its own
+// agent. It is no memfd, because CRIU cannot restore a process that runs from one.
+static int copy_agent(int source) {
+    const char *path = "/dev/aenv-agent";
+    int copy = check(open(path, O_WRONLY | O_CREAT | O_EXCL, 0500), "make %s", path);
     while (check(sendfile(copy, source, NULL, 1 << 20), "copy the agent")) {}
-    check(fcntl(copy, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE), "seal the agent");
-    close(source);
+    close(copy);
+    copy = check(open(path, O_RDONLY | O_CLOEXEC), "open %s", path);
+    check(unlink(path), "unlink %s", path);
     return copy;
 }
 
-// Takes the ids of the guest's root, and keeps the host's capabilities. The kernel then charges the
-// sandbox's inotify instances and the like to that user, and overlayfs can write to mapped disks.
-static void become_owner(void) {
-    uid_t owner = strtoul(required("owner"), NULL, 10);
+// overlayfs writes as whoever mounted it, and the mapped disks know only the guest's ids.
+static void mount_as_guest(int user_namespace) {
+    uid_t root = strtoul(required("root_id"), NULL, 10);
     check(prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP), "keep capabilities");
-    check(setgroups(0, NULL), "setgroups");
-    check(setresgid(owner, owner, owner), "setresgid");
-    check(setresuid(owner, owner, owner), "setresuid");
+    setfsgid(root);
+    setfsuid(root);
+    mount_disks(user_namespace);
+    setfsuid(0);
+    setfsgid(0);
+    check(prctl(PR_SET_SECUREBITS, 0), "restore the securebits");
 }
 
 static void raise_open_files(void) {
@@ -84,6 +87,8 @@ static void raise_open_files(void) {
     check(setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
 }
 
+// The host's root must own the user namespace: without CAP_SYS_RESOURCE, as in many containers,
+// only the owner may read its processes' limits, and CRIU has to.
 static pid_t clone_into_namespaces(void) {
     struct { uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid, set_tid_size, cgroup; } request = {
         .flags = CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP,
@@ -101,7 +106,9 @@ static _Noreturn void run_guest(int parent, int agent, int filter) {
     int listener = open_listener();
     char go;
     if (read(parent, &go, 1) != 1) _exit(1);
+    check(setgroups(0, NULL) | setresgid(0, 0, 0) | setresuid(0, 0, 0), "become the guest's root");
     enter_root();
+    agent = copy_agent(agent);
     confine(filter);
     // The error pipe stays open until the agent runs, but not in it.
     int errors = fcntl(2, F_DUPFD_CLOEXEC, LISTENER + 1), null = check(open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null");
@@ -110,6 +117,18 @@ static _Noreturn void run_guest(int parent, int agent, int filter) {
     syscall(SYS_execveat, agent, "", (char *[]){"aenv-agent", NULL}, (char *[]){NULL}, AT_EMPTY_PATH);
     dup2(errors, 2);
     check(-1, "run the agent");
+    _exit(1);
+}
+
+// CRIU restores into the root and the cgroups that it is given, and makes the other namespaces.
+static _Noreturn void hand_over(pid_t guest) {
+    kill(guest, SIGKILL);
+    waitpid(guest, NULL, 0);
+    if (option("cgroup2", 0)) write_file(text("%s/cgroup.procs", required("cgroup2")), "0");
+    check(unshare(CLONE_NEWCGROUP), "make a cgroup namespace");
+    char *command[256] = {0};
+    for (int nth = 0; nth < 255; nth++) command[nth] = (char *)option("restorer", nth);
+    check(execv(command[0], command), "run %s", command[0]);
     _exit(1);
 }
 
@@ -122,13 +141,12 @@ int main(int argc, char **argv) {
     for (int nth = 0; option("join", nth); nth++) write_file(option("join", nth), "0");
     raise_open_files();
     int filter = check(open(required("filter"), O_RDONLY | O_CLOEXEC), "open the seccomp filter");
-    become_owner();
-    int agent = load_agent();
+    int agent = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
 
     check(unshare(CLONE_NEWNS), "make a mount namespace");
     check(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), "make mounts private");
     const char *stage = required("stage");
-    check(mount("tmpfs", stage, "tmpfs", 0, "mode=0700"), "mount %s", stage);
+    check(mount("tmpfs", stage, "tmpfs", 0, "mode=0711"), "mount %s", stage);
     check(chdir(stage), "enter %s", stage);
 
     int link[2];
@@ -139,7 +157,8 @@ int main(int argc, char **argv) {
 
     write_file(text("/proc/%d/uid_map", guest), required("id_map"));
     write_file(text("/proc/%d/gid_map", guest), required("id_map"));
-    mount_disks(check(open(text("/proc/%d/ns/user", guest), O_RDONLY | O_CLOEXEC), "open the user namespace"));
+    mount_as_guest(check(open(text("/proc/%d/ns/user", guest), O_RDONLY | O_CLOEXEC), "open the user namespace"));
+    if (option("restorer", 0)) hand_over(guest);
     check(send(link[0], "", 1, MSG_NOSIGNAL), "start the guest");
     // The link closes at exec or at exit. In the second case stderr says why.
     char nothing;

@@ -1,0 +1,343 @@
+"""`aenv tasks` and the demo's program, against a real server."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, SandboxQuery
+
+from tests.support.server import AENV
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLE_NAMES = ["restore-file", "status-server", "sum-orders"]
+FROM = "FROM localhost/aenv-base\n"
+REWARD = "/logs/verifier/reward.txt"
+TEST = "tests/test.sh"
+SOLVE = "solution/solve.sh"
+
+
+def write_task(folder, files=None):
+    """A sound task, but for `files`. None leaves a file out."""
+    sound = {
+        "task.toml": "",
+        "instruction.md": "Make /tmp/done.\n",
+        "environment/Dockerfile": FROM,
+        SOLVE: "#!/bin/bash\ntouch /tmp/done\n",
+        TEST: passing_if("true"),
+    }
+    for name, content in (sound | (files or {})).items():
+        if content is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content.encode())
+    return folder
+
+
+def passing_if(*conditions):
+    checks = " && ".join([*conditions, "[ -e /tmp/done ]"])
+    return f"#!/bin/bash\nset -x\nif {checks}; then echo 1; else echo 0; fi > {REWARD}\n"
+
+
+def run(*arguments, env=None):
+    command = [AENV, "tasks", *arguments]
+    return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
+
+
+def rows(result):
+    assert result.stdout, result.stderr
+    return {row.pop("task"): row for row in json.loads(result.stdout)}
+
+
+def assert_sound(folder, env=None):
+    logs = folder / ".logs"
+    result = run("check", folder, "--output", "json", "--logs", logs, env=env)
+    evidence = [result.stderr, *(log.read_text() for log in logs.rglob("solution/*.log"))]
+    for row in rows(result).values():
+        assert row == {"solution_reward": 1, "empty_reward": 0, "error": None}, "".join(evidence)
+    assert result.returncode == 0
+    return result
+
+
+def sandboxes_of(task):
+    return Sandbox.list(SandboxQuery(metadata={"aenv.task": task})).next_items()
+
+
+@contextmanager
+def stuck_check(tmp_path):
+    """A check whose two episodes are both inside a test that never ends."""
+    name = f"stuck-{uuid.uuid4().hex}"
+    folder = write_task(tmp_path / name, {TEST: "touch /tmp/testing; sleep 600"})
+    command = [AENV, "tasks", "check", folder, "--output", "json"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job would otherwise pass on that it ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            while len(found := sandboxes_of(name)) < 2 or not all(
+                Sandbox.connect(each.sandbox_id).files.exists("/tmp/testing") for each in found
+            ):
+                assert process.poll() is None, process.communicate()
+                time.sleep(0.1)
+            yield name, process
+        finally:
+            process.terminate()
+
+
+def test_the_examples_are_sound_and_leave_no_sandbox(server):
+    result = run("check", EXAMPLES / "tasks")
+    assert [line.split() for line in result.stdout.splitlines()[1:]] == [
+        [name, "1", "0", "ok"] for name in EXAMPLE_NAMES
+    ]
+    assert (result.returncode, result.stderr) == (0, "")
+    assert not any(map(sandboxes_of, EXAMPLE_NAMES))
+
+
+def test_a_template_is_built_once_per_content(server, tmp_path):
+    dockerfile = FROM + "COPY data /data\nRUN cat /proc/sys/kernel/random/uuid > /built\n"
+    files = {"environment/Dockerfile": dockerfile, "environment/data": uuid.uuid4().hex}
+    folder = write_task(tmp_path / "task", files)
+
+    def build(*options):
+        row = rows(run("build", folder, "--output", "json", *options))["task"]
+        assert row["error"] is None
+        with Sandbox.create(row["template"]) as sandbox:
+            return row["reused"], row["template"], sandbox.commands.run("cat /built").stdout
+
+    reused, template, stamp = build()
+    assert not reused
+    assert build() == (True, template, stamp)
+
+    reused, same_template, new_stamp = build("--rebuild")
+    assert (reused, same_template) == (False, template)
+    assert new_stamp != stamp
+
+    (folder / "environment/data").write_text("changed")
+    assert build()[1] != template
+
+
+def test_a_failed_build_is_not_taken_for_a_template(server, tmp_path):
+    folder = write_task(tmp_path / "task", {"environment/Dockerfile": FROM + "RUN echo hi; exit 7"})
+    for _ in range(2):
+        result = run("build", folder, "--output", "json", "--logs", tmp_path / "logs")
+        assert result.returncode == 1
+        assert rows(result)["task"]["template"] is None
+        assert "7" in rows(result)["task"]["error"]
+    assert "hi" in (tmp_path / "logs/task/build/build.log").read_text().split()
+
+
+def test_broken_tasks_are_errors_and_never_reward_0(server, tmp_path):
+    broken = {
+        "bad-toml": ({"task.toml": "[verifier"}, "task.toml"),
+        "gpu": ({"task.toml": "[environment]\ngpus = 1"}, "not supported: environment.gpus"),
+        "no-tests": ({TEST: None}, "tests/test.sh is missing"),
+        "bad-step": ({"environment/Dockerfile": FROM + "RUN false"}, "build: "),
+        "bad-copy": ({"environment/Dockerfile": FROM + "COPY absent /"}, "absent"),
+        "slow-build": (
+            {
+                "task.toml": "[environment]\nbuild_timeout_sec = 1",
+                "environment/Dockerfile": FROM + "RUN sleep 20",
+            },
+            "build: timed out after 1 s",
+        ),
+        "no-reward": ({TEST: "echo no pytest; exit 9"}, "exited with 9 (last output: no pytest)"),
+        "forged": ({SOLVE: f"echo 1 > {REWARD}", TEST: "true"}, "solution: no reward file"),
+        "word": ({TEST: f"echo passed > {REWARD}"}, "cannot be parsed"),
+        "nan": ({TEST: f"echo nan > {REWARD}"}, "not a finite number"),
+        "slow-tests": (
+            {"task.toml": "[verifier]\ntimeout_sec = 1", TEST: f"echo 0 > {REWARD}; sleep 600"},
+            "tests/test.sh timed out after 1 s",
+        ),
+        "no-user": ({"task.toml": '[verifier]\nuser = "nemo"'}, "nemo"),
+        "no-variable": ({"task.toml": '[verifier.env]\nA = "${NOT_SET_HERE}"'}, "NOT_SET_HERE"),
+        "unhealthy": (
+            {"task.toml": '[environment.healthcheck]\ncommand = "exit 4"\ninterval_sec = 0'},
+            "the healthcheck exited with 4",
+        ),
+    }
+    for name, (files, _) in broken.items():
+        write_task(tmp_path / name, files)
+    write_task(tmp_path / "sound")
+
+    result = run("check", tmp_path, "--output", "json")
+
+    found = rows(result)
+    assert found.pop("sound") == {"solution_reward": 1, "empty_reward": 0, "error": None}
+    assert found.keys() == broken.keys()
+    for name, row in found.items():
+        assert (name, row["solution_reward"], row["empty_reward"]) == (name, None, None)
+        assert broken[name][1] in row["error"]
+        assert not sandboxes_of(name)
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "error"),
+    [
+        ({SOLVE: None}, "solution: solution/solve.sh is missing"),
+        (
+            {"task.toml": "[agent]\ntimeout_sec = 1", SOLVE: "sleep 600"},
+            "solution: solution/solve.sh timed out after 1 s",
+        ),
+    ],
+)
+def test_a_broken_solution_leaves_the_other_reward(server, tmp_path, files, error):
+    result = run("check", write_task(tmp_path / "task", files), "--output", "json")
+    assert rows(result)["task"] == {"solution_reward": None, "empty_reward": 0, "error": error}
+    assert result.returncode == 1
+
+
+def test_wrong_rewards_are_shown_and_have_their_own_exit_status(server, tmp_path):
+    write_task(tmp_path / "unsolved", {SOLVE: "echo gave up; exit 2"})
+    in_both = f"echo 0 > {REWARD}; echo '{{\"reward\": 0.5}}' > /logs/verifier/reward.json"
+    write_task(tmp_path / "generous", {TEST: in_both})
+    result = run("check", tmp_path, "--output", "json")
+    assert rows(result) == {
+        "generous": {"solution_reward": 0.5, "empty_reward": 0.5, "error": None},
+        "unsolved": {"solution_reward": 0, "empty_reward": 0, "error": None},
+    }
+    assert "unsolved: solution/solve.sh exited with 2 (last output: gave up)" in result.stderr
+    assert result.returncode == 3
+
+
+def test_task_settings_reach_the_scripts(server, tmp_path):
+    config = """
+        [environment]
+        cpus = 1
+        workdir = "/var/tmp"
+        env = { SHARED = "${FROM_CALLER}", LAYERED = "environment" }
+        healthcheck = { command = "[ -e tried ] || ! touch tried", interval_sec = 0 }
+        [agent]
+        user = "user"
+        [solution]
+        env = { LAYERED = "solution" }
+        [verifier]
+        user = 65534
+        env = { LAYERED = "it's $verifier" }
+    """
+    report = 'echo "$(id -un) $PWD $IMAGE $SHARED $LAYERED"'
+    files = {
+        "task.toml": config,
+        "environment/Dockerfile": FROM + "ENV IMAGE=image LAYERED=image\nWORKDIR /app\n",
+        SOLVE: f"[ -e tried ] && [ ! -e /tests ] && {report} > /tmp/done",
+        TEST: passing_if(
+            '[ "$(cat /tmp/done)" = "user /var/tmp image caller solution" ]',
+            f'[ "$({report})" = "nobody /var/tmp image caller it\'s \\$verifier" ]',
+            '[ "$(nproc)" = 1 ]',
+        ),
+    }
+    assert_sound(write_task(tmp_path / "task", files), env={"FROM_CALLER": "caller"})
+
+
+def test_user_workdir_and_path_are_dockers(server, tmp_path):
+    write_task(tmp_path / "bare", {TEST: passing_if('[ "$(id -u) $PWD" = "0 /" ]')})
+    dockerfile = FROM + "ENV PATH=/opt/bin:$PATH\nUSER user\nWORKDIR /tmp\n"
+    conditions = '[ "$(id -un) $PWD" = "user /tmp" ]', "[[ $PATH = /opt/bin:* ]]"
+    write_task(
+        tmp_path / "set", {"environment/Dockerfile": dockerfile, TEST: passing_if(*conditions)}
+    )
+    assert_sound(tmp_path)
+
+
+def test_docker_image_replaces_the_dockerfile(server, tmp_path):
+    image = '[environment]\ndocker_image = "localhost/aenv-base"\n'
+    unbuilt = {
+        "task.toml": image,
+        "environment/Dockerfile": FROM + "RUN false\nWORKDIR /srv\n",
+        TEST: passing_if('[ "$(id -u) $PWD" = "0 /srv" ]'),
+    }
+    loose_files = {
+        "task.toml": image + 'workdir = "/my app"',
+        "environment/Dockerfile": None,
+        "environment/data/given": "",
+        TEST: passing_if("[ -e '/my app/data/given' ]"),
+    }
+    write_task(tmp_path / "unbuilt", unbuilt)
+    write_task(tmp_path / "loose-files", loose_files)
+    assert_sound(tmp_path)
+
+
+def test_a_task_saved_on_windows_is_sound(server, tmp_path):
+    folder = shutil.copytree(EXAMPLES / "tasks/status-server", tmp_path / "task")
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+        file.chmod(0o644)
+    assert "tests/test.sh has CRLF or a BOM" in assert_sound(folder).stderr
+
+
+def test_a_lost_sandbox_is_an_error(server, tmp_path):
+    with stuck_check(tmp_path) as (name, process):
+        for each in sandboxes_of(name):
+            Sandbox.kill(each.sandbox_id)
+        (row,) = json.loads(process.communicate()[0])
+    assert (row["solution_reward"], row["empty_reward"], process.returncode) == (None, None, 1)
+    assert row["error"].count("lost the sandbox") == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_kills_the_sandboxes(server, tmp_path, number):
+    with stuck_check(tmp_path) as (name, process):
+        process.send_signal(number)
+        process.send_signal(number)
+        assert process.communicate() == ("", "")
+    assert process.returncode == 128 + number
+    assert not sandboxes_of(name)
+
+
+def test_progress_goes_to_the_terminal_and_results_to_the_pipe(server, tmp_path):
+    folder = write_task(tmp_path / "slow", {SOLVE: "sleep 2; touch /tmp/done"})
+    terminal, follower = pty.openpty()
+    command = [AENV, "tasks", "check", folder, "--output", "json"]
+    env = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=follower, env=env) as process:
+        os.close(follower)
+        shown = b""
+        with suppress(OSError), open(terminal, "rb", buffering=0) as screen:
+            while chunk := screen.read(4096):
+                shown += chunk
+        assert json.load(process.stdout)[0]["solution_reward"] == 1
+    assert b"0/1 tasks" in shown
+    assert b"solution/solve.sh" in shown
+
+
+def test_the_local_server_is_the_default_and_a_full_one_is_waited_for(make_server, tmp_path):
+    small = make_server(env={"AENV_SANDBOXES__MAX_COUNT": "1"})
+    result = small.aenv("tasks", "check", str(write_task(tmp_path / "task")))
+    assert result.stdout.splitlines()[1].split() == ["task", "1", "0", "ok"], result.stderr
+
+
+def test_a_wrong_key_is_one_line(server):
+    result = run("build", EXAMPLES / "tasks", env={"E2B_API_KEY": "e2b_00"})
+    (line,) = result.stderr.splitlines()
+    assert f"{server.url} refused the key in E2B_API_KEY" in line
+    assert (result.returncode, result.stdout) == (1, "")
+
+
+def run_demo(*arguments):
+    command = [sys.executable, EXAMPLES / "run_episodes.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_demo_gets_every_reward_right(server):
+    result = run_demo()
+    assert "12 of 12 episodes got the right reward" in result.stdout, result.stderr
+    assert result.returncode == 0
+
+
+def test_the_demo_fails_on_a_wrong_reward(server, tmp_path):
+    task = shutil.copytree(EXAMPLES / "tasks/sum-orders", tmp_path / "unsolved")
+    (task / SOLVE).write_text("true\n")
+    result = run_demo("--tasks", tmp_path, "--group", "2")
+    assert "1 of 2 episodes got the right reward" in result.stdout, result.stderr
+    assert result.returncode == 1

@@ -1,0 +1,42 @@
+"""`sudo .venv/bin/python -m benchmarks [MEASURE ...]`, on a host that is otherwise idle."""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from benchmarks import starts, transfers, workloads
+from benchmarks.bench import prepare
+from benchmarks.peers import output_of
+from benchmarks.report import HEADER
+from tests.support.server import Server
+
+MEASURES = {
+    "create": starts.create,
+    "command": starts.command,
+    "sustained": starts.sustained,
+    "inside": workloads.inside,
+    "transfer": transfers.transfer,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sample counts")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.measures) - set(MEASURES):
+        parser.error(f"unknown measure {unknown.pop()}: choose from {', '.join(MEASURES)}")
+    runc = output_of("runc", "--version").partition("\n")[0]
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, {runc}\n")
+    with Server() as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        bench = prepare(server, Path(folder), arguments.scale)
+        print(HEADER)
+        for name in arguments.measures or MEASURES:
+            for row in MEASURES[name](bench):
+                print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

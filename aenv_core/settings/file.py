@@ -2,7 +2,9 @@
 
 import codecs
 import os
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +33,20 @@ def read_file(path: Path) -> dict[str, Any]:
         ) from error
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path} is not UTF-8 text (at line {line}); save it as UTF-8") from error
+    try:
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(
-            f"{path} is not valid TOML: {error}; correct that line, and put text in quotes"
-        ) from error
+        raise SetupError(f"{path} is not valid TOML: {error}; {_cure(text, error)}") from error
+
+
+def _cure(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names a look-alike character, such as pasting from a web page brings."""
+    if place := re.search(r"at line (\d+), column (\d+)", str(error)):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            return f"retype the {unicodedata.name(character, 'character').lower()} there in ASCII"
+    return "correct that line, and put text in quotes"

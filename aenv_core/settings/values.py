@@ -1,5 +1,6 @@
 """Kinds of value that need more checking than their type gives."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -46,7 +47,10 @@ def _not_blank(path: object) -> object:
 
 def _absolute(path: Path) -> Path:
     try:
+        os.fsencode(path)
         return path.expanduser().absolute()
+    except UnicodeEncodeError:
+        raise ValueError("write the path in ASCII, or run aenv in a UTF-8 locale") from None
     except RuntimeError:
         raise ValueError("write the path in full, since its ~ names no user's home") from None
 

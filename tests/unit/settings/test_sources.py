@@ -111,6 +111,8 @@ def test_folders_become_absolute(load, monkeypatch, tmp_path):
         ('listen = "a:65536"', ["listen", "HOST:PORT"]),
         ("[pool]\nmax_total = ", ["not valid TOML"]),
         ("\nlisten = a:1\n", ["not valid TOML", "line 2"]),
+        ('listen =\u00a0"a:1"', ["no-break space"]),
+        ("\r\nlisten = \u201ca:1\u201d", ["line 2", "left double quotation mark"]),
         (b"\n# caf\xe9", ["UTF-8", "line 2"]),
     ],
 )

@@ -132,6 +132,18 @@ def test_list_and_kill(sandbox):
     assert not sandbox.commands.kill(1)
 
 
+def test_list_and_connect_survive_a_restart(server, sandbox):
+    sandbox.commands.run("cat", background=True, stdin=True, envs={"A": "é"}).disconnect()
+    (before,) = sandbox.commands.list()
+    server.kill()
+    server.start()
+    assert sandbox.commands.list() == [before]
+    cat = sandbox.commands.connect(before.pid)
+    cat.send_stdin("still here")
+    cat.close_stdin()
+    assert cat.wait().stdout == "still here"
+
+
 def test_a_tag_selects_a_process(envd):
     events = stream(envd, START, shell("exec sleep 300", tag="job"))
     pid = next(events)["event"]["start"]["pid"]

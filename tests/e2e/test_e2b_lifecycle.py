@@ -20,6 +20,7 @@ from e2b import (
     SandboxNotFoundException,
     SandboxQuery,
     SandboxState,
+    Template,
 )
 
 from tests.support.envd import wait_until
@@ -57,6 +58,25 @@ def test_info_shows_what_was_asked_for(server):
         assert (info.cpu_count, info.memory_mb, info.allow_internet_access) == (1, 256, False)
         assert abs(info.end_at - info.started_at - timedelta(seconds=900)) < timedelta(seconds=30)
         assert sandbox.get_host(80) == f"80-{sandbox.sandbox_id}.localhost:{server.port}"
+
+
+def test_a_remote_client_gets_a_domain_that_needs_no_dns(server, api, sandbox):
+    sandbox.files.write("page", "served")
+    sandbox.commands.run("python3 -m http.server 8000", background=True)
+    info = api.get(f"/sandboxes/{sandbox.sandbox_id}", headers={"host": "node.test"}).json()
+    domain = info["domain"].replace("node.test", f"127.0.0.1:{server.port}")
+    wait_until(
+        lambda: httpx.get(f"http://8000-{sandbox.sandbox_id}.{domain}/page").text == "served"
+    )
+
+
+def test_envd_is_also_reached_by_host_name(server, sandbox):
+    def health():
+        return httpx.get(f"{server.url}/health", headers={"host": sandbox.get_host(49983)})
+
+    assert health().status_code == 204
+    sandbox.kill()
+    assert (health().status_code, "was not found" in health().text) == (502, True)
 
 
 def test_a_killed_sandbox_is_gone_everywhere(sandbox):
@@ -134,6 +154,14 @@ def test_a_full_node_says_so_and_abandoned_creates_do_not_fill_it(make_server):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
             connection.sendall(request.encode())
     options = {"api_url": server.url, "api_key": server.api_key}
+    Template.build(Template().from_template("base").set_ready_cmd("sleep 3"), "slow", **options)
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(
+            f"{server.url}/v2/sandboxes",
+            json={"templateID": "slow", "timeout": 3600},
+            headers={"x-api-key": server.api_key},
+            timeout=0.5,
+        )
     for _ in range(2):
         Sandbox.create(retries=10, **options)
     with pytest.raises(RateLimitException, match="maximum number of concurrent"):

@@ -56,6 +56,7 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(reversed(scope["headers"]))
         """The first value of each."""
         self.started = False
+        self.client_left = False
         self._receive = receive
         self._send = send
 
@@ -104,10 +105,11 @@ class Exchange:
             raise ClientGoneError
         return message.get("body", b""), message.get("more_body", False)
 
-    async def departure(self) -> None:
+    async def _departure(self) -> None:
         """Wait until the client has left. Discards what remains of the body."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self.client_left = True
 
     @asynccontextmanager
     async def while_connected(self, ping: tuple[float, bytes] | None = None) -> AsyncIterator[None]:
@@ -121,7 +123,7 @@ class Exchange:
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(interval):
-                        await self.departure()
+                        await self._departure()
                         break
                 await self.write(data)
             scope.reschedule(0)

@@ -100,9 +100,10 @@ def test_omitted_stdin_means_a_pipe():
 
 
 def test_every_step_is_translated():
+    from_js = {"resolveSymlinks": True, "gzip": False}
     steps = [
         {"type": "RUN", "args": ["make", "root"]},
-        {"type": "COPY", "args": ["*.c", "/src/", "user", "0755"], "filesHash": "ab"},
+        {"type": "COPY", "args": ["*.c", "/src/", "user", "0755"], "filesHash": "ab"} | from_js,
         {"type": "COPY", "args": ["a", "b", "", ""], "filesHash": "cd", "forceUpload": True},
         {"type": "ENV", "args": ["A", "1", "B", "$A"], "force": True},
         {"type": "WORKDIR", "args": ["/src"], "force": True},

@@ -34,8 +34,10 @@ class Instruction(Message):
     args: list[str] = Field(default_factory=list)
     files_hash: str | None = None
     force: StrictBool = False
+    # The SDKs pass these on, having acted on them already when they made the upload.
     force_upload: StrictBool = False
-    """The SDK has acted on this already."""
+    resolve_symlinks: StrictBool = False
+    gzip: StrictBool = True
 
 
 class Registry(Message):

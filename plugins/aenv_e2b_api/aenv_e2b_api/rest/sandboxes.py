@@ -1,6 +1,5 @@
 """Create, connect, info, timeout and kill."""
 
-import asyncio
 from contextlib import suppress
 from typing import Annotated, ClassVar
 
@@ -96,13 +95,9 @@ class SandboxRoutes:
     async def _create_unless_abandoned(
         self, exchange: Exchange, owner: str, request: SandboxRequest
     ) -> Sandbox:
-        departure = asyncio.create_task(exchange.departure())
-        try:
+        async with exchange.while_connected():
             sandbox = await self._sandboxes.create(owner, request)
-            abandoned = departure.done()
-        finally:
-            departure.cancel()
-        if abandoned:
+        if exchange.client_left:
             # Nobody will learn its id, so it would hold its place until it expires.
             with suppress(SandboxNotFoundError):
                 await self._sandboxes.kill(owner, sandbox.id)

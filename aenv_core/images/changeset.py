@@ -38,7 +38,7 @@ class Changeset:
         for entry in self._stream.entries():
             try:
                 self._apply(entry)
-            except DAMAGE:
+            except DAMAGE:  # One of these is an OSError too.
                 raise
             except (OSError, ValueError, OverflowError, RecursionError) as error:
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -150,8 +150,8 @@ class Changeset:
             raise ValueError(f"its owner {entry.uid}:{entry.gid} is out of range")
         # In this order: a change of owner clears setuid bits and capabilities.
         os.lchown(path, entry.uid, entry.gid)
+        self._set_xattrs(path, entry)
         if not entry.issym():
-            self._set_xattrs(path, entry)
             os.chmod(path, stat.S_IMODE(entry.mode))
         time = min(max(entry.mtime, 0), MAX_TIME)
         os.utime(path, (time, time), follow_symlinks=False)
@@ -159,14 +159,15 @@ class Changeset:
             self._folder_times[path] = time
 
     def _set_xattrs(self, path: str, entry: tarfile.TarInfo) -> None:
-        for name in os.listxattr(path):  # From a lower layer, or from a parent's default ACL.
+        # These come from a lower layer, or from a parent's default ACL.
+        for name in os.listxattr(path, follow_symlinks=False):
             if name.startswith(KEPT_XATTRS):
-                os.removexattr(path, name)
+                os.removexattr(path, name, follow_symlinks=False)
         for record, value in entry.pax_headers.items():
             name = record.removeprefix(XATTR_RECORD)
             if name == record:
                 continue
-            if not name.startswith(KEPT_XATTRS) or entry.type in NODE_TYPES:
+            if not name.startswith(KEPT_XATTRS) or not (entry.isreg() or entry.isdir()):
                 self.dropped_xattrs.add(name)
                 continue
             try:

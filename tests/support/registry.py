@@ -219,6 +219,12 @@ class Registry:
         return config
 
 
+def processes_naming(folder: Path) -> list[str]:
+    """The ids of the processes that have the folder in their arguments, as a pull's do."""
+    found = subprocess.run(["pgrep", "-f", re.escape(str(folder))], capture_output=True, text=True)
+    return found.stdout.split()
+
+
 def _without(headers: Mapping[str, str], *names: str) -> dict[str, str]:
     return {name: text for name, text in headers.items() if name not in names}
 

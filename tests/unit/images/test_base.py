@@ -4,6 +4,9 @@ import asyncio
 import os
 import socket
 import subprocess
+import sys
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -12,7 +15,7 @@ from aenv_core.images import probe_images
 from aenv_core.model.errors import ImageError
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.schema import Settings
-from tests.support.registry import HttpServer, Reply
+from tests.support.registry import HttpServer, Reply, processes_naming
 
 BASE = "localhost/aenv-base"
 
@@ -69,6 +72,36 @@ async def test_failed_builds_say_why_and_leave_nothing(home):
     assert [path.name for path in home.host.cache.rglob("*")] == ["images", "scratch"]
     [finding] = probe_images(ImageSettings(**home.settings), home.host)
     assert (finding.level, "aenv setup" in finding.cure) == ("warning", True)
+
+
+def test_a_killed_build_takes_its_programs_along(home):
+    asked, release = threading.Event(), threading.Event()
+
+    def stall(_):
+        asked.set()
+        release.wait(120)
+        return Reply(404)
+
+    script = """
+import pathlib, sys
+from aenv_core.images import setup_images
+from aenv_core.interfaces.provider import Host
+from aenv_core.settings.images import ImageSettings
+cache = pathlib.Path(sys.argv[1])
+setup_images(ImageSettings(debian_mirror=sys.argv[2]), Host(cache, cache, "", cache), print)
+"""
+    with HttpServer(stall) as mirror:
+        command = [sys.executable, "-c", script, home.host.cache, f"http://{mirror.host}"]
+        with subprocess.Popen(command) as builder:
+            assert asked.wait(120)
+            assert processes_naming(home.host.cache / "images")
+            builder.kill()
+        deadline = time.monotonic() + 30
+        while processes_naming(home.host.cache) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        left = processes_naming(home.host.cache)
+        release.set()
+    assert left == []
 
 
 def test_the_probe_fails_on_a_docker_config_that_cannot_be_read(home, tmp_path):

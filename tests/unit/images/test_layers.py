@@ -89,9 +89,10 @@ async def test_an_images_own_acls_and_lost_and_found_stay(unpack):
 
 
 async def test_attributes_that_steer_the_host_are_dropped_and_logged(unpack, home):
-    root = await unpack(layer(folder("d", xattrs={"trusted.overlay.redirect": b"/etc"})))
+    steering = folder("d", xattrs={"trusted.overlay.redirect": b"/etc"})
+    root = await unpack(layer(steering, symlink("link", "d", xattrs={"user.on-link": b"1"})))
     assert os.listxattr(root / "d") == []
-    assert "without its attributes trusted.overlay.redirect" in home.log[-1]
+    assert "without its attributes trusted.overlay.redirect, user.on-link" in home.log[-1]
 
 
 async def test_whiteouts_hide_only_lower_layers(unpack):

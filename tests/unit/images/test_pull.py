@@ -6,29 +6,17 @@ import os
 import socket
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from aenv_core.model.errors import CorruptDataError, DiskFullError, ImageError
 from tests.support import oci
 from tests.support.oci import file, layer
-from tests.support.registry import Registry, Reply
+from tests.support.registry import Registry, Reply, processes_naming
 
 
 def marked(mark, **options):
     return oci.Image([layer(file("mark", mark))], **options)
-
-
-def workers(home):
-    """The processes that name the home's working folders."""
-    found = []
-    for command in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            found += [command.parent] if bytes(home.scratch) in command.read_bytes() else []
-        except OSError:
-            continue
-    return found
 
 
 @pytest.mark.parametrize("docker_types", [False, True])
@@ -231,12 +219,12 @@ async def test_layers_download_side_by_side_and_a_cancelled_pull_leaves_nothing(
         pull = asyncio.create_task(images.write_disk(found, tmp_path / "disk", home.log.append))
         while stalled or not any("Unpacked" in line for line in home.log):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        assert workers(home)
+        assert processes_naming(home.scratch)
         while pull.cancel():  # noqa: ASYNC110 (also while it cleans up)
             await asyncio.sleep(0.001)
         release.set()
         assert pull.cancelled()
-        assert (workers(home), asyncio.all_tasks()) == ([], tasks)
+        assert (processes_naming(home.scratch), asyncio.all_tasks()) == ([], tasks)
 
 
 @pytest.mark.parametrize("compressible", [False, True], ids=["download", "unpack"])

@@ -189,6 +189,7 @@ def test_frames_sent_with_the_handshake_are_not_lost(server, sandbox):
 
 @pytest.mark.timeout(SILENCE_SECONDS + 900)
 def test_a_silent_websocket_stays_open_also_under_load(server, sandbox):
+    sandbox.set_timeout(int(SILENCE_SECONDS) + 300)
     start_web(sandbox)
     with bare_websocket(server, sandbox) as calm, bare_websocket(server, sandbox) as loaded:
         time.sleep(SILENCE_SECONDS)

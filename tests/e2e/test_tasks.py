@@ -71,10 +71,11 @@ def sandboxes_of(task):
 
 
 @contextmanager
-def stuck_check(tmp_path):
+def stuck_check(tmp_path, config=""):
     """A check whose two episodes are both inside a test that never ends."""
     name = f"stuck-{uuid.uuid4().hex}"
-    folder = write_task(tmp_path / name, {TEST: "touch /tmp/testing; sleep 600"})
+    files = {"task.toml": config, TEST: "touch /tmp/testing; sleep 600"}
+    folder = write_task(tmp_path / name, files)
     command = [AENV, "tasks", "check", folder, "--output", "json"]
     with subprocess.Popen(
         command,
@@ -274,6 +275,13 @@ def test_a_task_saved_on_windows_is_sound(server, tmp_path):
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
         file.chmod(0o644)
     assert "tests/test.sh has CRLF or a BOM" in assert_sound(folder).stderr
+
+
+def test_sandboxes_get_the_tasks_memory_and_network(server, tmp_path):
+    config = '[environment]\nmemory = "300M"\nnetwork_mode = "no-network"'
+    with stuck_check(tmp_path, config) as (name, _):
+        infos = [Sandbox.get_info(each.sandbox_id) for each in sandboxes_of(name)]
+    assert [(info.memory_mb, info.allow_internet_access) for info in infos] == [(300, False)] * 2
 
 
 def test_a_lost_sandbox_is_an_error(server, tmp_path):

@@ -73,7 +73,7 @@ def _reward(outcome: Outcome, kind: str) -> str:
 def _verdict(outcome: Outcome) -> str:
     if outcome.error:
         return f"error: {outcome.error}"
-    return "ok" if outcome.is_sound else "expected 1 and 0"
+    return "ok" if outcome.is_sound else "expected 1 and 0; --logs shows why"
 
 
 def _print_json(rows: list[dict[str, Any]]) -> None:

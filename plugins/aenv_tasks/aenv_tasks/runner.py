@@ -32,7 +32,8 @@ class Outcome:
 
     @property
     def error(self) -> str | None:
-        return "; ".join(self.errors) or None
+        # Sorted, so that it does not matter which episode failed first.
+        return "; ".join(sorted(self.errors, reverse=True)) or None
 
     @property
     def is_sound(self) -> bool:
@@ -63,7 +64,7 @@ class Runner:
             recipe = make_recipe(task, outcome.warnings.append)
             if check:
                 _require(task, TEST_SCRIPT)
-        except (TaskError, OSError) as error:
+        except Exception as error:
             outcome.errors.append(describe(error))
         else:
             async with self._job(outcome, "build") as journal:
@@ -72,7 +73,6 @@ class Runner:
                 async with asyncio.TaskGroup() as group:
                     for kind in ("solution", "empty"):
                         group.create_task(self._score(task, recipe, outcome.built, kind, outcome))
-        outcome.errors.sort(reverse=True)
         self._progress.advance()
 
     @contextlib.asynccontextmanager

@@ -38,7 +38,7 @@ adopt_pip_settings() {
     [[ -z $index || -n ${UV_INDEX_URL:-} ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
     [[ -z $hosts ]] || export UV_INSECURE_HOST=${UV_INSECURE_HOST:-${hosts//$'\n'/ }}
     export SSL_CERT_FILE=${SSL_CERT_FILE:-${certificates:-/etc/ssl/certs/ca-certificates.crt}}
-    export UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180} UV_LINK_MODE=${UV_LINK_MODE:-copy}
+    export UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180}
 }
 
 pip_setting() { "$1" config get "install.$2" 2>/dev/null || "$1" config get "global.$2" 2>/dev/null || true; }

@@ -115,7 +115,10 @@ def main() -> int:
     async def run_all() -> list[Episode]:
         return [each for task in tasks for each in await run_group(client, task, options.group)]
 
-    episodes = asyncio.run(run_all())
+    try:
+        episodes = asyncio.run(run_all())
+    except KeyboardInterrupt:
+        return 130
     right = sum(episode.is_right for episode in episodes)
     print(f"\n{right} of {len(episodes)} episodes got the right reward")
     return 0 if right == len(episodes) else 1

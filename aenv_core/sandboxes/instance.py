@@ -45,7 +45,8 @@ class Instance:
             self.lost = str(error)
         except OSError as error:
             try:
-                self.lost = await asyncio.wait_for(self.machine.wait(), _LAST_WORDS_SECONDS)
+                async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                    self.lost = await self.machine.wait()
             except (TimeoutError, OSError):
                 self.lost = f"its agent cannot be reached: {error}"
         assert self.lost

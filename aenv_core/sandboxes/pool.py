@@ -78,7 +78,8 @@ class Pool:
     async def _keep_stocked(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), self._settings.idle_seconds / 4)
+                async with asyncio.timeout(self._settings.idle_seconds / 4):
+                    await self._changed.wait()
             await asyncio.sleep(_REFILL_DELAY_SECONDS)
             self._changed.clear()
             stale = time.monotonic() - self._settings.idle_seconds

@@ -60,7 +60,8 @@ async def open_log(catalog: Catalog, build_id: str) -> AsyncIterator[BuildLog]:
     async def keep_flushing() -> None:
         while not closed.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(closed.wait(), _FLUSH_SECONDS)
+                async with asyncio.timeout(_FLUSH_SECONDS):
+                    await closed.wait()
             await log.flush()
 
     flusher = asyncio.create_task(keep_flushing())

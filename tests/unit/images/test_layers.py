@@ -193,7 +193,7 @@ async def test_a_huge_sparse_file_from_gnu_tar_stays_sparse(unpack, home, tmp_pa
             os.pwrite(sparse.fileno(), mark, offset)
         sparse.truncate(6 << 30)
     command = ["tar", "-cS", f"--format={tar_format}", "-C", tmp_path, "sparse"]
-    root = await unpack(Layer.of(subprocess.check_output(command)))  # noqa: ASYNC221
+    root = await unpack(Layer.of(subprocess.check_output(command)))
     with (root / "sparse").open("rb") as sparse:
         assert {at: os.pread(sparse.fileno(), len(marks[at]), at) for at in marks} == marks
     assert (root / "sparse").stat().st_size == 6 << 30

@@ -217,10 +217,10 @@ async def test_layers_download_side_by_side_and_a_cancelled_pull_leaves_nothing(
         found = await images.resolve(f"{front.host}/slow", None, home.log.append)
         tasks = asyncio.all_tasks()
         pull = asyncio.create_task(images.write_disk(found, tmp_path / "disk", home.log.append))
-        while stalled or not any("Unpacked" in line for line in home.log):  # noqa: ASYNC110
+        while stalled or not any("Unpacked" in line for line in home.log):
             await asyncio.sleep(0.01)
         assert processes_naming(home.scratch)
-        while pull.cancel():  # noqa: ASYNC110 (also while it cleans up)
+        while pull.cancel():
             await asyncio.sleep(0.001)
         release.set()
         assert pull.cancelled()

@@ -171,6 +171,6 @@ async def test_flushed_rules_come_back(world, serve, start_guest):
         guest = await start_guest(network)
         before = sorted(world.host.run("nft list ruleset").splitlines())
         world.host.run("nft flush ruleset")
-        while sorted(world.host.run("nft list ruleset").splitlines()) != before:  # noqa: ASYNC110
+        while sorted(world.host.run("nft list ruleset").splitlines()) != before:
             await asyncio.sleep(0.1)
         assert not guest.reaches(HOST, 80)

@@ -90,7 +90,7 @@ async def test_a_burst_adds_no_mounts_and_shrinks_again(world, home, serve):
         assert mounts() == before
         for slot in burst:
             await network.release(slot)
-        while world.host.run("ip -br link").count("aenv") > 70:  # noqa: ASYNC110
+        while world.host.run("ip -br link").count("aenv") > 70:
             await asyncio.sleep(0.2)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - set(MEASURES):
         parser.error(f"unknown measure {unknown.pop()}: choose from {', '.join(MEASURES)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the home is torn down
     runc = output_of("runc", "--version").partition("\n")[0]
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, {runc}\n")
     with Server() as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:

@@ -1,15 +1,18 @@
 """What every measure starts from: a server with the benchmark template, and its files."""
 
+import os
 import shutil
+import stat
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from e2b import Template
 
-from benchmarks.clients import TEMPLATE, PlainClient, sdk_options
+from benchmarks.clients import TEMPLATE, PlainClient
 from benchmarks.peers import Runc
 from tests.support.server import Server
 
@@ -22,8 +25,8 @@ apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev make
 mkdir /work && cd /work
 for file in $(seq 24); do
     echo '#include <stdio.h>' > part$file.c
-    for n in $(seq 40); do
-        echo "int f$file$n(int x) { for (int i = 0; i < x; i++) x += printf(\"%d\", i * $n); return x; }"
+    for n in $(seq 10); do
+        echo "int f$n(int x) { for (int i = 0; i < x; i++) x += putchar(i * $n); return x; }"
     done >> part$file.c
 done
 tar -cf files.tar -C /usr include lib/python3.11 share/perl
@@ -67,7 +70,8 @@ def wait_until(condition: Callable[[], bool]) -> None:
 
 def prepare(server: Server, folder: Path, scale: float) -> Bench:
     template = Template().from_template("base").set_user("root").set_workdir("/").run_cmd(_PREPARE)
-    Template.build(template, TEMPLATE, cpu_count=2, memory_mb=4096, **sdk_options(server))
+    options: dict[str, Any] = server.sdk
+    Template.build(template, TEMPLATE, cpu_count=2, memory_mb=4096, **options)
     root = folder / "root"
     root.mkdir()
     client = PlainClient(server)
@@ -77,6 +81,7 @@ def prepare(server: Server, folder: Path, scale: float) -> Bench:
         assert tar.stdin
         shutil.copyfileobj(client.download("/dev/shm/root.tar"), tar.stdin)
     client.kill()
+    os.mknod(root / "dev/null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
     # Publishing the two templates would compete with the measures.
     wait_until(lambda: len(list((server.home / "store").glob("manifests/*"))) == 2)
     subprocess.run(["sync"], check=True)

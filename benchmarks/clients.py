@@ -70,7 +70,7 @@ class SdkClient:
     sandbox: Sandbox
 
     def __init__(self, server: Server) -> None:
-        self._options = sdk_options(server)
+        self._options: dict[str, Any] = server.sdk
 
     def create(self) -> None:
         self.sandbox = Sandbox.create(TEMPLATE, timeout=900, **self._options)
@@ -81,7 +81,3 @@ class SdkClient:
 
     def kill(self) -> None:
         self.sandbox.kill()
-
-
-def sdk_options(server: Server) -> dict[str, Any]:
-    return {"api_url": server.url, "sandbox_url": server.url, "api_key": server.api_key}

@@ -43,7 +43,8 @@ class Runc:
     @contextmanager
     def running(self) -> Iterator[str]:
         name = self._name()
-        command = [*self._runc, "run", "--detach", "--bundle", self.bundle(["sleep", "900"]), name]
+        bundle = str(self.bundle(["sleep", "900"]))
+        command = [*self._runc, "run", "--detach", "--bundle", bundle, name]
         null = subprocess.DEVNULL
         subprocess.run(command, stdin=null, stdout=null, stderr=null, check=True)
         try:

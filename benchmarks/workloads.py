@@ -10,7 +10,7 @@ from benchmarks.report import Row
 
 _WORKLOADS = {
     "Compile 24 C files, 2 at a time": "ls ../*.c | xargs -P2 -n1 gcc -O2 -c",
-    "Fork and run 2,000 programs": "for n in $(seq 2000); do /bin/true; done",
+    "Fork and run 1,000 programs": "for n in $(seq 1000); do /bin/true; done",
     "Unpack a tar": "tar -xf ../files.tar",
 }
 _TIMED = """set -e; export PATH=/usr/bin:/bin; cd "$(mktemp -d -p /work)"

@@ -59,6 +59,11 @@ class Server:
         return {"E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_API_KEY": self.api_key}
 
     @property
+    def sdk(self) -> dict[str, str]:
+        """The same, as keyword arguments of the SDK."""
+        return {"api_url": self.url, "sandbox_url": self.url, "api_key": self.api_key}
+
+    @property
     def pid(self) -> int:
         assert self._process, "the server is not running"
         return self._process.pid

@@ -1,0 +1,64 @@
+"""What a home holds on the host, read from the kernel and not from the server."""
+
+import hashlib
+import os
+import socket
+from pathlib import Path
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.mounts import current_mounts
+
+
+def home_cgroup(home):
+    return Cgroup.of_home(hashlib.sha256(os.fsencode(home)).hexdigest()[:8])
+
+
+def init_pids(home):
+    """The PID 1 of each of its sandboxes, as the host numbers them."""
+    parent = home_cgroup(home)
+    pids = []
+    for name in parent.children() - {"relays"}:
+        child = parent.child(name)
+        for pid in _read(Path(child.v1.get("pids", child.v2), "cgroup.procs")).split():
+            if _read(f"/proc/{pid}/status").partition("NSpid:")[2].split("\n")[0].endswith("\t1"):
+                pids.append(int(pid))
+    return pids
+
+
+def _read(path):
+    try:
+        return Path(path).read_text()
+    except OSError:  # it has just gone
+        return ""
+
+
+def _loop_files(home):
+    served = (_read(path) for path in Path("/sys/block").glob("loop*/loop/backing_file"))
+    return [file.strip() for file in served if file.startswith(str(home))]
+
+
+def per_sandbox(home):
+    """Counts that each live sandbox raises by one."""
+    return {
+        "cgroups": len(home_cgroup(home).children() - {"relays"}),
+        "disks": len(os.listdir(home / "volume/private")),
+        "loop devices": sum("/private/" in file for file in _loop_files(home)),
+        "records": len(os.listdir(home / "container/machines")),
+    }
+
+
+def links(home):
+    prefix = "aenv" + hashlib.sha256(os.fsencode(home)).hexdigest()[:8]
+    return [name for _, name in socket.if_nameindex() if name.startswith(prefix)]
+
+
+def mounts(home):
+    return [mount.point for mount in current_mounts() if mount.point.is_relative_to(home)]
+
+
+def remains(home):
+    """All that a teardown must remove."""
+    cgroup = home_cgroup(home)
+    folders = [*cgroup.v1.values(), cgroup.v2]
+    existing = [folder for folder in folders if folder and os.path.exists(folder)]
+    return [*existing, *_loop_files(home), *links(home), *mounts(home)]

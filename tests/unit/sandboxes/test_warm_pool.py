@@ -1,0 +1,90 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from aenv_core.model.errors import AenvError
+from aenv_core.model.machine import Resources
+from aenv_core.sandboxes.pool import Pool
+from aenv_core.settings.workloads import PoolSettings
+
+SHAPE = Resources(1, 64, 64)
+A, B = SimpleNamespace(id="a"), SimpleNamespace(id="b")
+
+
+class Node:
+    def __init__(self):
+        self.booted, self.ended = [], []
+        self.room, self.broken = True, False
+
+    async def boot(self, snapshot, _resources):
+        await asyncio.sleep(0)
+        self.booted.append(SimpleNamespace(of=snapshot.id, number=len(self.booted), lost=None))
+        if self.broken:
+            raise AenvError("broken")
+        return self.booted[-1]
+
+
+@pytest.fixture
+def node():
+    return Node()
+
+
+@pytest.fixture
+async def make_pool(node):
+    pools = []
+
+    def make(**settings):
+        has_room = lambda *_: node.room  # noqa: E731
+        pools.append(Pool(PoolSettings(**settings), node.boot, node.ended.append, has_room))
+        return pools[-1]
+
+    yield make
+    await pools[0].aclose()
+
+
+async def at_rest(node):
+    seen = None
+    while seen != (seen := (len(node.booted), len(node.ended))):
+        await asyncio.sleep(0.15)
+
+
+async def test_a_miss_is_followed_by_a_hit(node, make_pool):
+    pool = make_pool()
+    await pool.take(A, SHAPE)
+    await at_rest(node)
+    assert len(node.booted) == 2
+    assert await pool.take(A, SHAPE) is node.booted[1]
+    assert await pool.take(A, Resources(2, 64, 64)) is node.booted[2]
+
+
+async def test_a_lost_instance_is_never_handed_out(node, make_pool):
+    pool = make_pool()
+    await pool.take(A, SHAPE)
+    await at_rest(node)
+    node.booted[1].on_lost("killed")
+    assert await pool.take(A, SHAPE) is node.booted[2]
+    assert node.ended == [node.booted[1]]
+
+
+async def test_the_newest_demand_takes_the_last_place(node, make_pool):
+    pool = make_pool(max_total=1)
+    for snapshot in (A, B):
+        await pool.take(snapshot, SHAPE)
+        await at_rest(node)
+    assert [each.of for each in node.booted] == ["a", "a", "b", "b"]
+    assert node.ended == [node.booted[1]]
+
+
+async def test_nothing_is_booted_ahead_on_a_full_node(node, make_pool):
+    node.room = False
+    await make_pool().take(A, SHAPE)
+    await at_rest(node)
+    assert len(node.booted) == 1
+
+
+async def test_a_failing_boot_is_not_repeated(node, make_pool):
+    await make_pool().take(A, SHAPE)
+    node.broken = True
+    await at_rest(node)
+    assert len(node.booted) == 2

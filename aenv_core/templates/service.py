@@ -58,6 +58,8 @@ class TemplateService:
         self._uploads = uploads
         self._on_ready = on_ready
         self._tasks = Tasks()
+        self._resolved: dict[tuple[str, str], Build] = {}
+        """Spares each create three queries. Only a build that becomes ready outdates it."""
 
     async def recover(self) -> None:
         await asyncio.to_thread(self._uploads.open)
@@ -83,7 +85,9 @@ class TemplateService:
                 ) from None
 
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]:
-        build = await self._catalog.run(queries.ready_build, owner, *split_reference(reference))
+        if not (build := self._resolved.get((owner, reference))):
+            build = await self._catalog.run(queries.ready_build, owner, *split_reference(reference))
+            self._resolved[owner, reference] = build
         assert build.snapshot_id
         return build, await self._library.snapshot(build.snapshot_id)
 
@@ -145,6 +149,7 @@ class TemplateService:
                     await self._catalog.run(queries.fail_build, build.id, outcome)
                     return outcome
                 await self._catalog.run(queries.finish_build, build, outcome.id)
+                self._resolved.clear()
                 self._on_ready()
                 return None
             except AenvError as error:

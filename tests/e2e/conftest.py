@@ -54,8 +54,7 @@ def pytest_runtest_makereport(
     report = yield
     servers = item.config.stash.get(_SERVERS, {})
     for server, earlier in servers.items():
-        if report.failed:
-            log = server.log()[earlier:][-_SHOWN_LOG_CHARACTERS:]
+        if report.failed and (log := server.log()[earlier:][-_SHOWN_LOG_CHARACTERS:]):
             report.sections.append((f"Log of aenv serve at {server.url}", log))
         if report.when == "teardown":
             servers[server] = len(server.log())

@@ -12,10 +12,6 @@ from tests.support.plugins import install_plugin
 from tests.support.server import Server
 
 
-def options(server):
-    return {"api_key": server.api_key, "api_url": server.url, "sandbox_url": server.url}
-
-
 def test_health_needs_no_key_and_unknown_routes_are_json(server):
     assert httpx.get(f"{server.url}/health").json() == {"status": "ok"}
     assert httpx.get(f"{server.url}/absent").json()["code"] == 404
@@ -37,7 +33,7 @@ def test_doctor_passes_and_teardown_refuses_while_serving(server, sandbox):
 def test_sigterm_waits_for_no_stream_and_stops_no_sandbox(make_server):
     server = make_server()
     key = server.api_key
-    sandbox = Sandbox.create("base", **options(server))
+    sandbox = Sandbox.create("base", **server.sdk)
     sleeper = sandbox.commands.run("sleep 600", background=True, timeout=0)
     assert server.stop() == 0
     assert "Traceback" not in server.log()
@@ -50,7 +46,7 @@ def test_sigterm_waits_for_no_stream_and_stops_no_sandbox(make_server):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert resource.prlimit(server.pid, resource.RLIMIT_NOFILE)[0] == min(hard, 2**20)
     assert server.api_key == key
-    again = Sandbox.connect(sandbox.sandbox_id, **options(server))
+    again = Sandbox.connect(sandbox.sandbox_id, **server.sdk)
     assert sleeper.pid in [process.pid for process in again.commands.list()]
 
 
@@ -63,7 +59,7 @@ def test_a_given_key_works_and_a_failing_observer_harms_no_sandbox(make_server, 
             "AENV_API_KEY": "e2b_0123",
         }
     )
-    sandbox = Sandbox.create("base", **options(server))
+    sandbox = Sandbox.create("base", **server.sdk)
     assert sandbox.commands.run("echo alive").stdout == "alive\n"
     assert sandbox.kill()
     assert "'failing' failed on a lifecycle event" in server.log()

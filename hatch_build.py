@@ -1,5 +1,6 @@
 """Compiles the package's static C program into the wheel, for both architectures."""
 
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ class CompileHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         sources = sorted((root / self.config["sources"]).glob("*.c"))
-        for machine in ("x86_64", "aarch64"):
+        for machine in [platform.machine()] if version == "editable" else ["x86_64", "aarch64"]:
             program = f"{self.config['program']}-{machine}"
             (root / program).parent.mkdir(exist_ok=True)
             compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl"]

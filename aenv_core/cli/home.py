@@ -33,6 +33,8 @@ def host_of(settings: Settings) -> Host:
 
 
 def make_folders(host: Host) -> None:
+    # A home that the operator made may be open to all, and it will hold tokens and users' files.
+    os.umask(0o077)
     for setting, path, mode in (("home_path", host.home, 0o700), ("cache_path", host.cache, 0o755)):
         try:
             make_folder(path, mode)

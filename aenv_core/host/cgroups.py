@@ -95,6 +95,7 @@ class Cgroup:
         for folder in self._folders:
             with suppress(FileExistsError):
                 os.mkdir(folder)
+                os.chmod(folder, 0o755)  # whatever the umask, a guest may read its own limits
 
     def create_parent(self) -> None:
         """Create a group that holds only other groups, and hand its controllers down."""

@@ -54,7 +54,10 @@ class Provider(Generic[SettingsT, ContextT, BackendT]):
 
 @dataclass(frozen=True)
 class CliCommand:
-    """A subcommand of `aenv`, imported only when it is run."""
+    """A subcommand of `aenv`, imported only when it is run.
+
+    Calling its click context's `obj` gives the URL and the API key of this machine's server.
+    """
 
     name: str
     summary: str

@@ -23,6 +23,15 @@ def test_the_log_names_the_vmm_and_the_keys_file_but_not_the_key(server):
     assert server.api_key not in server.log()
 
 
+def test_the_homes_files_are_roots_alone(server, sandbox):
+    assert [path for path in server.home.iterdir() if _is_open_to_others(path)] == []
+    assert [path for path in server.home.glob("volume/*") if _is_open_to_others(path)] == []
+
+
+def _is_open_to_others(path):
+    return path.stat().st_mode & 0o077 and not path.is_mount()
+
+
 def test_doctor_passes_and_teardown_refuses_while_serving(server, sandbox):
     doctor = server.aenv("doctor")
     assert doctor.returncode == 0, doctor.stdout

@@ -7,7 +7,6 @@ import asyncio
 import logging
 import os
 import socket
-import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 from urllib.parse import unquote
@@ -16,7 +15,6 @@ import h11
 import httptools
 from starlette.responses import JSONResponse
 from starlette.types import Message, Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from aenv_core.host.relay import spawn_relay
@@ -33,24 +31,6 @@ _MAX_EARLY_BYTES = 64 * 1024
 # The slot of a sandbox that ended without a FIN answers the next probe with a reset. Mere silence
 # is borne for minutes, since a frozen VM answers nothing.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 120}
-
-
-class HttpProtocol(HttpToolsProtocol):
-    """uvicorn's own drops the bytes that arrive together with an upgrade request."""
-
-    _reading = b""
-
-    def data_received(self, data: bytes) -> None:
-        self._reading = data
-        super().data_received(data)
-        self._reading = b""
-
-    def handle_websocket_upgrade(self) -> None:
-        upgrade = sys.exception()
-        super().handle_websocket_upgrade()
-        if isinstance(upgrade, httptools.HttpParserUpgrade):
-            successor = cast(asyncio.Protocol, self.transport.get_protocol())
-            successor.data_received(self._reading[upgrade.args[0] :])
 
 
 class WebSocketHandshake(asyncio.Protocol):

@@ -257,3 +257,30 @@ async def test_an_upgrade_for_no_sandbox_gets_a_json_404(rig):
     client = await rig.client(UPGRADE.replace(b"/ws", b"/other"))
     assert (await client.head())[0].startswith("HTTP/1.1 404")
     assert json.loads(await client.reader.read())["code"] == 404
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(
+    ("framing", "body"),
+    [(b"Content-Length: 3", b"new"), (b"Transfer-Encoding: chunked", b"3\r\nnew\r\n0\r\n\r\n")],
+)
+async def test_another_upgrade_is_served_as_plain_http(rig, framing, body, together):
+    head = (
+        b"PUT /f?a HTTP/1.1\r\nHost: x\r\nConnection: Upgrade, HTTP2-Settings\r\n"
+        b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n%s\r\n\r\n" % framing
+    )
+    client = await rig.client(b"")
+    for _ in range(2):
+        client.send(head + body if together else head)
+        upstream = await rig.dialled.get()
+        assert await upstream.head() == [
+            "PUT /f?a HTTP/1.1",
+            "host: x",
+            framing.decode().lower(),
+            "connection: close",
+        ]
+        if not together:
+            client.send(body)
+        await upstream.expect(body)
+        upstream.send(b"HTTP/1.1 204 No Content\r\n\r\n")
+        assert (await client.head())[0].startswith("HTTP/1.1 204")

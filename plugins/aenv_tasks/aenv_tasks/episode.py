@@ -12,6 +12,7 @@ from e2b import AsyncSandbox, CommandExitException, CommandResult, FileNotFoundE
 
 from aenv_tasks.archive import pack
 from aenv_tasks.config import Healthcheck, resolve_env
+from aenv_tasks.diagnosis import Score
 from aenv_tasks.errors import TaskError
 from aenv_tasks.journal import Journal
 from aenv_tasks.rewards import REWARD_FILES, parse_reward
@@ -64,7 +65,7 @@ class Episode:
         if ending.exit_code:
             self.journal.warn(f"{SOLVE_SCRIPT} {ending}")
 
-    async def verify(self) -> float:
+    async def verify(self) -> Score:
         verifier = self.task.config.verifier
         await self._as_root(f"rm -f {shlex.join(REWARD_FILES)}")
         ending = await self._run_script(
@@ -79,7 +80,7 @@ class Episode:
                 content = await self.sandbox.files.read(path, format="bytes", user="root")
             except FileNotFoundException:
                 continue
-            return parse_reward(path, bytes(content))
+            return Score(parse_reward(path, bytes(content)), ending.log)
         raise TaskError(f"no reward file in /logs/verifier: {TEST_SCRIPT} {ending}")
 
     async def _run_script(

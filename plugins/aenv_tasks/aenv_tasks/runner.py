@@ -12,6 +12,7 @@ from e2b import E2B, AsyncSandbox, SandboxNotFoundException, SandboxNotRunningEx
 
 from aenv_tasks.building import Built, ensure_template
 from aenv_tasks.config import resolve_env
+from aenv_tasks.diagnosis import Score, closing_lines, find_broken
 from aenv_tasks.episode import SOLVE_SCRIPT, TEST_SCRIPT, Episode
 from aenv_tasks.errors import TaskError, describe
 from aenv_tasks.journal import Journal
@@ -38,6 +39,19 @@ class Outcome:
     @property
     def is_sound(self) -> bool:
         return self.rewards == {"solution": 1, "empty": 0}
+
+    def settle(self, scores: Mapping[str, Score]) -> None:
+        """Turn the episodes' scores into rewards, or errors where the verifier broke."""
+        broken = find_broken(scores)
+        for kind, score in scores.items():
+            if kind in broken:
+                self.errors.append(
+                    f"{kind}: {TEST_SCRIPT} wrote 0 after a tool failed: {broken[kind]}"
+                )
+                continue
+            self.rewards[kind] = score.reward
+            if kind == "solution" and score.reward == 0:
+                self.warnings.append(f"the solution scores 0: {closing_lines(score.log)}")
 
 
 class Runner:
@@ -70,9 +84,13 @@ class Runner:
             async with self._job(outcome, "build") as journal:
                 outcome.built = await self._build(task, recipe, journal)
             if check and outcome.built:
+                scores: dict[str, Score] = {}
                 async with asyncio.TaskGroup() as group:
                     for kind in ("solution", "empty"):
-                        group.create_task(self._score(task, recipe, outcome.built, kind, outcome))
+                        group.create_task(
+                            self._score(task, recipe, outcome.built, kind, outcome, scores)
+                        )
+                await asyncio.to_thread(outcome.settle, scores)
         self._progress.advance()
 
     @contextlib.asynccontextmanager
@@ -108,7 +126,13 @@ class Runner:
                 await journal.keep("build", "".join(lines))
 
     async def _score(
-        self, task: Task, recipe: Recipe, built: Built, kind: str, outcome: Outcome
+        self,
+        task: Task,
+        recipe: Recipe,
+        built: Built,
+        kind: str,
+        outcome: Outcome,
+        scores: dict[str, Score],
     ) -> None:
         async with self._job(outcome, kind) as journal:
             if kind == "solution":
@@ -121,7 +145,7 @@ class Runner:
                 await episode.prepare()
                 if kind == "solution":
                     await episode.solve()
-                outcome.rewards[kind] = await episode.verify()
+                scores[kind] = await episode.verify()
 
     def _create(self, task: Task, built: Built, kind: str) -> Awaitable[AsyncSandbox]:
         environment = task.config.environment

@@ -1,11 +1,15 @@
 """uvicorn's HTTP/1.1 protocol, mended where it loses bytes or keeps too many."""
 
 import asyncio
+import json
 import sys
 from typing import cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+_MAX_HEAD_BYTES = 64 * 1024
+_TOO_LARGE = 431, "the request's URL and headers are over 64 KiB"
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -13,12 +17,48 @@ class HttpProtocol(HttpToolsProtocol):
 
     _reading = b""
     _replay = b""
+    _held_bytes = 0
+    """Read since the parser last gave a whole head or a piece of a body."""
 
     def data_received(self, data: bytes) -> None:
         while data:
             self._reading = data
+            self._held_bytes += len(data)
             super().data_received(data)
             data, self._reading, self._replay = self._replay, b"", b""
+        if self._held_bytes > _MAX_HEAD_BYTES:
+            self._refuse(*_TOO_LARGE)
+
+    def on_headers_complete(self) -> None:
+        # The reads may hold a body too, so only the head's own size decides.
+        if self._held_bytes > _MAX_HEAD_BYTES:
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > _MAX_HEAD_BYTES:
+                self._refuse(*_TOO_LARGE)
+                raise httptools.HttpParserError("stops the parser")
+        self._held_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._held_bytes = 0
+        super().on_body(body)
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "the request is not valid HTTP")
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        is_replying = (
+            self.cycle and self.cycle.response_started and not self.cycle.response_complete
+        )
+        if not is_replying:
+            body = json.dumps({"code": status, "message": message}).encode()
+            fields = b"content-type: application/json\r\nconnection: close\r\ncontent-length: "
+            self.transport.write(
+                b"%s%s%d\r\n\r\n%s" % (STATUS_LINE[status], fields, len(body), body)
+            )
+        self.transport.close()
 
     def _should_upgrade(self) -> bool:
         """Asked only when the parser stops at a head. Yes keeps the request from the app."""

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 import socket
 
@@ -132,3 +133,32 @@ def test_an_unfinished_response_quietly_drops_the_connection(caplog):
 def test_a_port_in_use_is_refused():
     with listen_on("127.0.0.1:0") as first, pytest.raises(SetupError, match=r"in use.*--listen"):
         listen_on(f"127.0.0.1:{first.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        pytest.param(b"GET /api HTTP/1.1\r\n" + b"x: y\r\n" * 11_000 + b"\r\n", 431, id="many"),
+        pytest.param(b"GET /api HTTP/1.1\r\nx: ".ljust(65_537, b"y"), 431, id="endless header"),
+        pytest.param(b"GET /".ljust(65_537, b"y"), 431, id="endless URL"),
+        pytest.param(b"not HTTP\r\n\r\n", 400, id="malformed"),
+    ],
+)
+def test_a_bad_head_is_refused_in_json_and_ends_the_connection(sent, status):
+    async def scenario(client, server, stop):
+        reader, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port)
+        writer.write(sent)
+        head, _, body = (await asyncio.wait_for(reader.read(), 30)).partition(b"\r\n\r\n")
+        writer.close()
+        assert int(head.split()[1]) == json.loads(body)["code"] == status
+
+    serve(scenario)
+
+
+def test_bodies_and_earlier_requests_do_not_count_towards_a_heads_size():
+    async def scenario(client, server, stop):
+        for _ in range(3):
+            response = await client.put("/api", headers={"x": "y" * 60_000}, content=bytes(1 << 20))
+            assert response.text == "api"
+
+    serve(scenario)

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import io
 import posixpath
+import re
 from dataclasses import dataclass
 
 from e2b import Template, TemplateClass
@@ -17,6 +18,8 @@ from aenv_tasks.errors import TaskError
 from aenv_tasks.task import Task, Warn
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_QUOTING = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""")
+_ESCAPE = re.compile(r"\\.")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def make_recipe(task: Task, warn: Warn) -> Recipe:
             # The SDK prints what it skips.
             with contextlib.redirect_stdout(io.StringIO()) as skipped:
                 template = Template(task.context).from_dockerfile(task.dockerfile or "")
-            for line in skipped.getvalue().splitlines() + _archives_added(instructions):
+            differences = _archives_added(instructions) + _dollars_quoted(instructions)
+            for line in skipped.getvalue().splitlines() + differences:
                 warn(f"Dockerfile: {line}")
     except Exception as error:
         raise TaskError(f"environment/Dockerfile: {error}") from error
@@ -81,3 +85,16 @@ def _archives_added(instructions: list[DockerfileInstruction]) -> list[str]:
         for source in instruction.args[:-1]
         if source.endswith(_ARCHIVES)
     ]
+
+
+def _dollars_quoted(instructions: list[DockerfileInstruction]) -> list[str]:
+    return [
+        f"the SDK drops the quoting of `$`, so it is expanded in {instruction.original}"
+        for instruction in instructions
+        if instruction.name in ("ENV", "ARG")
+        and any(map(_protects_dollar, _QUOTING.findall(instruction.original)))
+    ]
+
+
+def _protects_dollar(quoted: str) -> bool:
+    return "$" in quoted if quoted.startswith("'") else r"\$" in _ESCAPE.findall(quoted)

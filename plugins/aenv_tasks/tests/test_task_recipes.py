@@ -75,3 +75,22 @@ def test_what_the_sdk_skips_is_a_warning_and_not_output(write_task, capsys):
 def test_a_bad_dockerfile_is_named(write_task, dockerfile, named):
     with pytest.raises(TaskError, match=f"environment/Dockerfile: .*{named}"):
         recipe_of(write_task({"environment/Dockerfile": dockerfile}))
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("ENV P='a$b'", True),
+        (r'ENV A=1 Q="c\$d"', True),
+        (r"ENV Q c\$d", True),
+        ("ARG P='$b'", True),
+        ("ENV A='a' PATH=$PATH:/x B='b'", False),
+        ("ENV A=\"it's $HOME's\"", False),
+        (r'ENV A="\\$HOME"', False),
+        ("RUN echo '$b'", False),
+    ],
+)
+def test_a_dollar_that_loses_its_quoting_is_a_warning(write_task, line, warns):
+    warnings = []
+    recipe_of(write_task({"environment/Dockerfile": f"FROM debian\n{line}\n"}), warnings.append)
+    assert [warning.endswith(line) for warning in warnings] == [True] * warns

@@ -2,12 +2,14 @@ import json
 import stat
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.guest import FileInfo
 from aenv_e2b_api.envd.download import parse_range
 from aenv_e2b_api.envd.entries import entry, xattrs_from
+from aenv_e2b_api.envd.multipart import FormReader
 from aenv_e2b_api.exchange import StatusError, encode_json
 
 FILE = FileInfo("/a/b", stat.S_IFREG | 0o640, 3, "user", "staff", 1_000_000_005, None, {})
@@ -65,3 +67,10 @@ def test_odd_names_and_times_still_make_a_valid_reply(nanoseconds):
 def test_bad_metadata_is_refused(header):
     with pytest.raises(InvalidRequestError, match="metadata"):
         xattrs_from([header])
+
+
+@pytest.mark.parametrize("name", ["".join(map(chr, range(1, 128))), "/a%20b%1B%0a", "/a\\b\\"])
+async def test_a_filename_arrives_as_the_sdk_was_given_it(name):
+    request = httpx.Request("POST", "http://unused.test", files={"file": (name, b"")})
+    form = FormReader(request.headers["content-type"], aiter(request.stream))
+    assert await form.next_file() == name

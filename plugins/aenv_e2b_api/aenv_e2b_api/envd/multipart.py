@@ -9,8 +9,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from aenv_core.model.errors import InvalidRequestError
 
-# How HTML forms, and so the SDKs, write what cannot stand in a quoted filename.
-_ESCAPES = {"%22": '"', "%0A": "\n", "%0D": "\r"}
+# The Python SDK's httpx escapes the quote and each control character but ESC. JavaScript's
+# FormData escapes three of those. Neither escapes the percent sign.
+_ESCAPES = {f"%{code:02X}": chr(code) for code in (*range(0x20), ord('"')) if code != 0x1B}
 
 
 class _Mark(Enum):

@@ -8,6 +8,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 
 import httpx
 
+from aenv_core.images.base import BASE_IMAGE
 from aenv_core.images.failures import one_line
 from aenv_core.model.errors import ImageError
 from aenv_core.network import ranges
@@ -41,7 +42,11 @@ class Reach:
     ) -> None:
         self._allowed_private = allowed_private
         self._plain = {host.lower() for host in settings.plain_http}
-        mirrors = {target.partition("/")[0].lower() for target in settings.rewrites.values()}
+        mirrors = {
+            target.partition("/")[0].lower()
+            for target in settings.rewrites.values()
+            if target.partition(":")[0] != BASE_IMAGE  # Built here, so it names no registry.
+        }
         self._named = self._plain | mirrors
 
     def scheme(self, registry: str) -> str:

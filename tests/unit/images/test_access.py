@@ -7,11 +7,12 @@ import subprocess
 import sys
 from ipaddress import IPv4Network, ip_address
 
+import httpx
 import pytest
 
 from aenv_core.images.credentials import find_login
 from aenv_core.images.session import parse_challenges
-from aenv_core.images.transport import is_public
+from aenv_core.images.transport import Reach, is_public
 from aenv_core.model.errors import ImageError
 from aenv_core.model.template import RegistryLogin
 from aenv_core.settings.images import ImageSettings
@@ -221,3 +222,16 @@ def test_challenges_are_parsed():
         "basic": {"realm": 'a, "b"'},
         "bearer": {"realm": "https://r.example/t?a=b", "service": "r.example"},
     }
+
+
+@pytest.mark.parametrize(
+    ("target", "allowed"),
+    [
+        ("localhost/aenv-base", False),
+        ("localhost/aenv-base:latest", False),
+        ("localhost/hub", True),
+    ],
+)
+def test_a_rewrite_to_the_base_image_does_not_open_localhost(target, allowed):
+    reach = Reach(ImageSettings(rewrites={"docker.io/library/debian": target}), [])
+    assert reach.allows(httpx.URL("https://localhost/v2/"), ip_address("127.0.0.1")) is allowed

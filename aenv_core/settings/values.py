@@ -9,7 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-_DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*(?::(?P<port>[0-9]{{1,5}}))?")
+_NAME = rf"{_LABEL}(?:\.{_LABEL})*"
+# After a user and password, a sandbox's label is no part of the host, which may then be an address.
+_CARRIED = rf"[a-z0-9-]+:[a-z0-9-]+@(?:{_NAME}|\[[0-9a-f:.]+\])"
+_DOMAIN = re.compile(rf"(?:{_NAME}|{_CARRIED})(?::(?P<port>[0-9]{{1,5}}))?")
 _MAX_PORT = 65535
 
 
@@ -28,7 +31,10 @@ def _address(address: str) -> str:
 def _domain(domain: str) -> str:
     match = _DOMAIN.fullmatch(domain.lower())
     if not match or not 0 < int(match["port"] or 1) <= _MAX_PORT:
-        raise ValueError("write a domain and at most a port, such as sandboxes.example.com:8000")
+        raise ValueError(
+            "write a domain and at most a port, such as sandboxes.example.com:8000, "
+            "or aenv:port@HOST:8000"
+        )
     return match[0]
 
 

@@ -63,6 +63,10 @@ def test_files_as_windows_saves_them(load, encoding):
         ("a.test", ["a.test"]),
         ("a.test, B.test:8000,", ["a.test", "b.test:8000"]),
         ('["a.test", "b.test"]', ["a.test", "b.test"]),
+        (
+            "aenv:port@10.0.0.1:8000, aenv:port@[::1]",
+            ["aenv:port@10.0.0.1:8000", "aenv:port@[::1]"],
+        ),
         ("", []),
     ],
 )
@@ -107,6 +111,7 @@ def test_folders_become_absolute(load, monkeypatch, tmp_path):
         ("plugins = { x = 3 }", ["plugins.x", "table"]),
         ('[backends]\nfrontends = "e2b"', ["backends.frontends", "list"]),
         ('sandbox_proxy_domains = ["a.test", "https://b.test"]', ["item 2", "domain"]),
+        ('sandbox_proxy_domains = ["aenv:port@"]', ["item 1", "domain"]),
         ('listen = "8000"', ["listen", "HOST:PORT"]),
         ('listen = "a:65536"', ["listen", "HOST:PORT"]),
         ("[pool]\nmax_total = ", ["not valid TOML"]),

@@ -8,6 +8,8 @@ import h11
 
 from aenv_core.model.errors import PortClosedError
 
+# A client is not read while its upload is held back, so only this notices that it has left.
+_STALL_SECONDS = 600
 _READ_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_INTERIM_REPLIES = 16
@@ -15,7 +17,7 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Upstream:
-    """Reading raises PortClosedError, and writing OSError."""
+    """Reading raises PortClosedError, as does a write that stalls. A failed one raises OSError."""
 
     def __init__(self, connection: socket.socket, port: int) -> None:
         connection.setblocking(False)
@@ -32,8 +34,15 @@ class Upstream:
         return self._http.trailing_data[0]
 
     async def write(self, event: h11.Event) -> None:
-        if data := self._http.send(event):
-            await self._loop.sock_sendall(self.socket, data)
+        if not (data := self._http.send(event)):
+            return
+        try:
+            async with asyncio.timeout(_STALL_SECONDS) as deadline:
+                await self._loop.sock_sendall(self.socket, data)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise self._failure(f"it stopped reading the request for {_STALL_SECONDS} s") from None
 
     async def read_head(self) -> h11.Response | h11.InformationalResponse:
         """The final reply, or a 101."""

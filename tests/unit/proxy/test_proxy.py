@@ -284,3 +284,19 @@ async def test_another_upgrade_is_served_as_plain_http(rig, framing, body, toget
         await upstream.expect(body)
         upstream.send(b"HTTP/1.1 204 No Content\r\n\r\n")
         assert (await client.head())[0].startswith("HTTP/1.1 204")
+
+
+@pytest.mark.parametrize("client_leaves", [True, False])
+async def test_an_upload_that_is_never_read_is_given_up(rig, monkeypatch, client_leaves):
+    monkeypatch.setattr("aenv_core.server.proxy.upstream._STALL_SECONDS", 0.2)
+    client, upstream = await rig.connect(
+        b"PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 9999999999\r\n\r\n"
+    )
+    client.send(bytes(16 << 20))
+    if client_leaves:
+        client.writer.close()
+    else:
+        assert "stopped reading" in await client.refusal()
+    while rig.watchers:
+        await asyncio.sleep(0.02)
+    assert len(await upstream.reader.read()) < 16 << 20

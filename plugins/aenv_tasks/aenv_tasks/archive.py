@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import posixpath
 import tarfile
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def pack(folder: Path, warn: Warn, *, mend_scripts: bool) -> bytes:
             entry = tar.gettarinfo(path, str(path.relative_to(folder)))
             entry.uid = entry.gid = 0
             entry.uname = entry.gname = "root"
+            if entry.issym() and _leaves(entry):
+                warn(f"{shown} links to {entry.linkname}, which is not uploaded with it")
             if not entry.isreg():
                 tar.addfile(entry)
                 continue
@@ -37,3 +40,8 @@ def pack(folder: Path, warn: Warn, *, mend_scripts: bool) -> bytes:
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
     return packed.getvalue()
+
+
+def _leaves(link: tarfile.TarInfo) -> bool:
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(link.name), link.linkname))
+    return target.partition("/")[0] in ("", "..")

@@ -71,3 +71,14 @@ def test_packing_mends_scripts_and_leaves_the_rest(write_task):
 
 def test_a_sandboxs_output_cannot_steer_the_terminal():
     assert last_line("first\n\x1b[31m1 failed\x1b[0m\x07\r\n\n") == "1 failed"
+
+
+@pytest.mark.parametrize(
+    ("target", "warns"), [("../../environment/want", True), ("/want", True), ("../want", False)]
+)
+def test_a_symlink_that_leaves_its_folder_is_a_warning(write_task, target, warns):
+    folder = write_task({"tests/data/other": ""}) / "tests"
+    (folder / "data/link").symlink_to(target)
+    warnings = []
+    pack(folder, warnings.append, mend_scripts=True)
+    assert [f"tests/data/link links to {target}," in each for each in warnings] == [True] * warns

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from aenv_core.network import nftables
+from aenv_core.network import nftables, opened_links
 from aenv_core.network.layout import LINK_PREFIX
 from aenv_core.network.routes import Route
 
@@ -59,7 +59,10 @@ def notice(links: Iterable[str]) -> str:
 
 def open_links(links: Collection[str]) -> set[str]:
     """Guard the links, then let them forward. Returns all that any home has opened."""
-    elements = "".join(f'add element ip {TABLE} links {{ "{link}" }}\n' for link in links)
+    opened_links.remember(links)
+    elements = "".join(
+        f'add element ip {TABLE} links {{ "{link}" }}\n' for link in opened_links.recall()
+    )
     nftables.run(_GUARD + elements)
     opened = _opened()
     _switch(opened, on=True)
@@ -68,15 +71,19 @@ def open_links(links: Collection[str]) -> set[str]:
 
 def restore_links() -> None:
     """Undo `open_links`, unless another home still needs it."""
-    if not nftables.has_table(TABLE):
+    opened = opened_links.recall()
+    if nftables.has_table(TABLE):
+        opened |= _opened()
+    elif not opened:
         return
     tables = [table["name"] for table in nftables.listing("tables ip", "table")]
     if any(re.fullmatch("aenv_[0-9a-f]{8}", name) for name in tables):
         return
     # If it is on host-wide by now, someone else wants it.
     if not _forwards("all"):
-        _switch(_opened(), on=False)
+        _switch(opened, on=False)
     nftables.run(nftables.remove_table(TABLE))
+    opened_links.forget(opened)
 
 
 def _opened() -> set[str]:

@@ -13,9 +13,10 @@ import pytest
 
 from aenv_core.host.links import plug_veth
 from aenv_core.host.mounts import current_mounts, unmount
+from aenv_core.host.namespaces import entered_network
 from aenv_core.model.errors import SetupError
 from aenv_core.model.sandbox import Egress
-from aenv_core.network import probe_network, setup_network, teardown_network
+from aenv_core.network import opened_links, probe_network, setup_network, teardown_network
 from aenv_core.network.layout import range_of
 from aenv_core.network.pins import Pins
 from aenv_core.settings.network import NetworkSettings
@@ -231,3 +232,19 @@ def test_the_probe_finds_a_firewall_that_drops_forwarded_packets(world, home, ta
     assert cure in warning.cure
     world.host.run(f"""nft 'insert rule {table} {chain} iifname "aenv*" accept'""")
     assert {finding.level for finding in probe_network(SETTINGS, home)} == {"ok"}
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+async def test_opened_links_are_known_after_a_flush_with_no_server(world, home, serve, restarts):
+    before = world.host.run(HOST_STATE)
+    async with serve():
+        pass
+    world.host.run("nft flush ruleset")
+    with entered_network(world.outside.fd):
+        assert opened_links.recall() == set()
+    if restarts:
+        async with serve():
+            assert '"wan"' in world.host.run("nft list set ip aenv_forwarding links")
+    await asyncio.to_thread(teardown_network, home)
+    assert world.host.run(HOST_STATE) == before
+    assert opened_links.recall() == set()

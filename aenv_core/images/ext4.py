@@ -7,8 +7,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from aenv_core.host.tasks import to_completion
 from aenv_core.images.failures import disk_full
-from aenv_core.images.programs import Outcome, run_program, to_completion
+from aenv_core.images.programs import Outcome, run_program
 
 BLOCK = 4096
 INODE = 256

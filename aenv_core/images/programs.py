@@ -5,15 +5,13 @@ import contextlib
 import os
 import shutil
 import signal
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
+from aenv_core.host.tasks import to_completion
 from aenv_core.images.failures import disk_full, one_line
 from aenv_core.model.errors import ImageError
-
-T = TypeVar("T")
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -38,20 +36,6 @@ class Outcome:
 
 def find_program(name: str) -> str | None:
     return shutil.which(name, path=f"{SYSTEM_PATH}:{os.environ.get('PATH', '')}")
-
-
-async def to_completion(work: Awaitable[T]) -> T:
-    """Holds a cancellation back until `work` has ended."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        while not task.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        if not task.cancelled():
-            task.exception()  # Superseded by the cancellation.
-        raise
 
 
 @contextlib.asynccontextmanager

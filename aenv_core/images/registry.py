@@ -12,13 +12,13 @@ from typing import BinaryIO, TypeVar
 
 import httpx
 
+from aenv_core.host.tasks import to_completion
 from aenv_core.images import manifest
 from aenv_core.images.credentials import find_login
 from aenv_core.images.digests import Verifier, short, verified
 from aenv_core.images.failures import one_line
 from aenv_core.images.image import Log
 from aenv_core.images.manifest import Config, Layer
-from aenv_core.images.programs import to_completion
 from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
 from aenv_core.images.session import BusyError, Session, read_body
 from aenv_core.images.transport import Reach, Transport

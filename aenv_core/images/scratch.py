@@ -13,7 +13,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from aenv_core.images.programs import run_program, to_completion
+from aenv_core.host.tasks import to_completion
+from aenv_core.images.programs import run_program
 
 LOCK_POLL_SECONDS = 0.1
 

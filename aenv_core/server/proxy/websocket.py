@@ -7,7 +7,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -18,6 +18,7 @@ from starlette.types import Message, Scope
 from uvicorn.server import ServerState
 
 from aenv_core.host.relay import spawn_relay
+from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.frontend import PortTarget
 from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.interfaces.provider import Host
@@ -163,7 +164,8 @@ class WebSocketHandshake(asyncio.Protocol):
             try:
                 await loop.sock_sendall(client, self._http.send(reply) + unread)
                 await loop.sock_sendall(upstream, self._early)
-                await _finish(asyncio.to_thread(spawn_relay, self._host, client, upstream))
+                # The thread uses sockets that are closed on the way out.
+                await to_completion(asyncio.to_thread(spawn_relay, self._host, client, upstream))
             except ConnectionError:
                 return
             except AenvError as error:
@@ -190,12 +192,3 @@ class WebSocketHandshake(asyncio.Protocol):
             if not message.get("more_body"):
                 events.append(h11.EndOfMessage())
         self.transport.write(b"".join(self._http.send(event) or b"" for event in events))
-
-
-async def _finish(work: Coroutine[Any, Any, None]) -> None:
-    """Even if cancelled, since a thread is using sockets that the caller is about to close."""
-    task = asyncio.create_task(work)
-    try:
-        await asyncio.shield(task)
-    finally:
-        await task

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from e2b import AsyncSandbox, RateLimitException
 
+from aenv_core.host.tasks import to_completion
 from aenv_tasks.errors import TaskError, describe
 from aenv_tasks.task import Warn
 
@@ -65,8 +66,4 @@ async def _kill(sandbox: AsyncSandbox, warn: Warn) -> None:
         except Exception as error:
             warn(f"sandbox {sandbox.sandbox_id} is left to expire: {describe(error)}")
 
-    killing = asyncio.create_task(attempt())
-    try:
-        await asyncio.shield(killing)
-    finally:
-        await killing
+    await to_completion(attempt())

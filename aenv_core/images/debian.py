@@ -78,6 +78,12 @@ async def bootstrap(root: Path, mirror: str | None, log: Log) -> None:
         *(SUITE, str(root), *sources),
         env={"CUSTOMIZE": CUSTOMIZE, **await _proxies()},
     )
+    if outcome.status and "NO_PUBKEY" in outcome.output + outcome.errors:
+        raise ImageError(
+            f"cannot build the base image: {KEYRING} lacks the key that signs {SUITE} at {mirror}: "
+            "install the newer package from "
+            f"https://packages.debian.org/{SUITE}/debian-archive-keyring"
+        )
     outcome.check("build the base image")
 
 

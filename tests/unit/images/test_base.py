@@ -11,7 +11,8 @@ from dataclasses import replace
 
 import pytest
 
-from aenv_core.images import probe_images
+from aenv_core.images import debian, probe_images
+from aenv_core.images.programs import Outcome
 from aenv_core.model.errors import ImageError
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.schema import Settings
@@ -107,3 +108,12 @@ setup_images(ImageSettings(debian_mirror=sys.argv[2]), Host(cache, cache, "", ca
 def test_the_probe_fails_on_a_docker_config_that_cannot_be_read(home, tmp_path):
     findings = probe_images(ImageSettings(docker_config=tmp_path / "absent"), home.host)
     assert (findings[0].level, "absent" in findings[0].message) == ("failure", True)
+
+
+async def test_an_old_keyring_is_named_with_its_cure(monkeypatch, tmp_path):
+    async def fail(*arguments, **options):
+        return Outcome(25, "", "W: GPG error: NO_PUBKEY 6ED0E7B82643E131\nE: It is not signed.\n")
+
+    monkeypatch.setattr(debian, "run_program", fail)
+    with pytest.raises(ImageError, match=r"install the newer .*debian-archive-keyring"):
+        await debian.bootstrap(tmp_path / "root", "http://mirror.test/debian", print)

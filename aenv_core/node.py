@@ -19,6 +19,7 @@ from aenv_core.model.node import Finding
 from aenv_core.network import open_network, probe_network, setup_network, teardown_network
 from aenv_core.plugins.backends import Backends
 from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.disk_guard import guard_disk
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
@@ -93,6 +94,7 @@ async def open_node(
         background = Tasks()
         stack.push_async_callback(background.aclose)
         background.spawn(publisher.run())
+        background.spawn(guard_disk(volume, settings.sandboxes.reserved_disk_mb, instances.live))
         yield Node(sandboxes, templates, settings.sandbox_proxy_domains, secret, api_key.encode())
 
 

@@ -1,8 +1,11 @@
 """Mounts, made by system call."""
 
+import fcntl
 import os
 import re
+import struct
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +24,7 @@ _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _NO_SUID_OR_DEVICES = 2 | 4
 _AT_FDCWD, _FROM_FD = -100, 4
 _DETACH = 2
+_FITRIM = 0xC0185879
 _MODULES = {"overlay": "overlayfs"}
 
 
@@ -54,6 +58,20 @@ def mount_detached(filesystem: str, device: Path, flags: Sequence[str] = ()) -> 
         os.close(context)
 
 
+@contextmanager
+def opened_filesystem(filesystem: str, device: Path) -> Iterator[int]:
+    """Its root folder. A device that is mounted elsewhere gives that same file system."""
+    detached = mount_detached(filesystem, device)
+    try:
+        root = os.open(".", os.O_RDONLY, dir_fd=detached)
+        try:
+            yield root
+        finally:
+            os.close(root)
+    finally:
+        os.close(detached)
+
+
 def mount(filesystem: str, device: Path, point: Path, flags: Sequence[str] = ()) -> None:
     detached = mount_detached(filesystem, device, flags)
     try:
@@ -70,6 +88,12 @@ def unmount(point: Path) -> None:
 
 def sync_filesystem(fd: int) -> None:
     checked(libc().syncfs(fd), "sync")
+
+
+def trim_filesystem(fd: int) -> None:
+    """Give the blocks of deleted files back to the device, if it takes them."""
+    with suppress(OSError):
+        fcntl.ioctl(fd, _FITRIM, struct.pack("=QQQ", 0, (1 << 64) - 1, 0))
 
 
 def knows_filesystem(name: str) -> bool:

@@ -18,6 +18,9 @@ class Machine(Protocol):
 
     async def usage(self) -> Usage: ...
 
+    async def has_lost_writes(self) -> bool:
+        """Whether the host failed to store what the guest wrote. Asked while its disk is full."""
+
     async def stop(self, *, keep_disk: bool = False) -> None:
         """End the machine and release all that it holds. Safe to repeat.
 

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from aenv_core.guest.client import Guest
@@ -36,23 +36,28 @@ class Instance:
         """Why it ended by itself."""
         self.on_lost: Callable[[str], None] | None = None
         self._held = held
+        self._is_connected = True
         self._supervisor = asyncio.create_task(self._supervise())
 
     async def _supervise(self) -> None:
         try:
             await self.guest.channel.session.run()
         except AenvError as error:
-            self.lost = str(error)
+            self.lose(str(error))
         except OSError as error:
-            try:
+            cause = f"its agent cannot be reached: {error}"
+            with suppress(OSError):  # a timeout is one
                 async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                    self.lost = await self.machine.wait()
-            except (TimeoutError, OSError):
-                self.lost = f"its agent cannot be reached: {error}"
-        assert self.lost
-        if self.on_lost:
-            self.on_lost(self.lost)
-        self.guest.channel.close(AenvError(f"the sandbox ended: {self.lost}"))
+                    cause = await self.machine.wait()
+            self.lose(cause)
+
+    def lose(self, cause: str) -> None:
+        """Tell its holder, who then ends it, that it is of no more use."""
+        if self._is_connected:
+            self.lost = cause
+            if self.on_lost:
+                self.on_lost(cause)
+            self.disconnect(AenvError(f"the sandbox ended: {cause}"))
 
     async def dial(self, port: int) -> socket.socket:
         closed = PortClosedError(f"port {port} is not open in the sandbox")
@@ -78,6 +83,7 @@ class Instance:
 
     def disconnect(self, error: AenvError | None = None) -> None:
         """Fail all calls to the guest, and leave it running."""
+        self._is_connected = False
         self._supervisor.cancel()
         self.guest.channel.close(error or AenvError("the sandbox was stopped"))
 

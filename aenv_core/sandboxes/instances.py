@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -26,6 +27,8 @@ _PARALLEL_ENDINGS = 16
 _MAX_UNFINISHED_ENDINGS = 64
 _CLOSING_SECONDS = 20
 
+logger = logging.getLogger(__name__)
+
 
 class Instances:
     def __init__(
@@ -41,6 +44,10 @@ class Instances:
         self._starting = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._ending = asyncio.Semaphore(_PARALLEL_ENDINGS)
         self._endings: set[asyncio.Task[None]] = set()
+        self._live: set[Instance] = set()
+
+    def live(self) -> list[Instance]:
+        return list(self._live)
 
     async def boot(
         self, snapshot: Snapshot, resources: Resources, *, building: bool = False
@@ -114,6 +121,7 @@ class Instances:
     ) -> Instance:
         disk = self._volume.private / machine_id
         instance = Instance(machine_id, machine, snapshot, slot, disk, held.pop_all())
+        self._live.add(instance)
         env = instance.guest.processes.env
         for name, value in boot_variables(self.network.guest_setup).items():
             env.setdefault(name, value)
@@ -130,19 +138,25 @@ class Instances:
             if not (slot := slots.get(placed.network_slot)):
                 await machine.stop()
                 continue
-            held = AsyncExitStack()
-            snapshot = await self._library.snapshot(placed.snapshot_id)
-            await self._attach(snapshot, held)
-            self._own_disk(placed.machine_id, held)
-            held.push_async_callback(self.network.release, slot)
-            found[placed.machine_id] = self._instance(
-                placed.machine_id, machine, snapshot, slot, held
-            )
+            async with AsyncExitStack() as held:
+                self._own_disk(placed.machine_id, held)
+                held.push_async_callback(self.network.release, slot)
+                snapshot = await self._library.snapshot(placed.snapshot_id)
+                try:
+                    await self._attach(snapshot, held)
+                except AenvError as error:
+                    logger.error("Cannot take over sandbox %s: %s", placed.sandbox.id, error)
+                    await machine.stop()
+                    continue
+                found[placed.machine_id] = self._instance(
+                    placed.machine_id, machine, snapshot, slot, held
+                )
         await asyncio.to_thread(self._volume.sweep, self._volume.private, found)
         return found
 
     def end(self, instance: Instance, error: AenvError | None = None) -> None:
         """Calls to it fail from now on. It is stopped and cleared away in the background."""
+        self._live.discard(instance)
         instance.disconnect(error)
         ending = self._tasks.spawn(self._release(instance))
         self._endings.add(ending)
@@ -151,6 +165,10 @@ class Instances:
     async def _release(self, instance: Instance) -> None:
         async with self._ending:
             await instance.release()
+
+    async def wait_for_endings(self) -> None:
+        if self._endings:
+            await asyncio.wait(self._endings)
 
     async def aclose(self) -> None:
         await self._tasks.aclose(_CLOSING_SECONDS)

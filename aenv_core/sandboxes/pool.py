@@ -17,7 +17,8 @@ from aenv_core.settings.workloads import PoolSettings
 
 # A new sandbox's first command should not compete with the boot of its replacement.
 _REFILL_DELAY_SECONDS = 0.02
-_PARALLEL_REFILLS = 4
+# Most of a slow boot is the wait for its ready command, which costs the host little.
+_PARALLEL_REFILLS = 16
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class _Shelf:
     wanted: int = 0
     """Grows by one with each request that found the shelf empty."""
     last_demand: float = 0
-    refilling: bool = False
+    refilling: int = 0
     ready: deque[Instance] = field(default_factory=deque)
 
 
@@ -65,10 +66,20 @@ class Pool:
         self._changed.set()
         return instance
 
-    def drain(self) -> None:
-        for shelf in self._shelves.values():
-            self._empty(shelf)
-        self._shelves.clear()
+    def shrink(self, size: int) -> bool:
+        """Keep at most this many, of the newest demand. Returns whether any were ended."""
+        excess = sum(len(shelf.ready) for shelf in self._shelves.values()) - max(size, 0)
+        if excess <= 0:
+            return False
+        for shelf in sorted(self._shelves.values(), key=lambda shelf: shelf.last_demand):
+            while shelf.ready and excess:
+                self._give_up_one(shelf)
+                excess -= 1
+        return True
+
+    def _give_up_one(self, shelf: _Shelf) -> None:
+        self._end(shelf.ready.pop())
+        shelf.wanted = len(shelf.ready)
 
     def _empty(self, shelf: _Shelf) -> None:
         shelf.wanted = 0
@@ -92,17 +103,16 @@ class Pool:
         refills = sum(shelf.refilling for shelf in shelves)
         stock = refills + sum(len(shelf.ready) for shelf in shelves)
         for shelf in shelves:
-            if shelf.refilling or len(shelf.ready) >= shelf.wanted or refills >= _PARALLEL_REFILLS:
-                continue
-            if stock >= self._settings.max_total:
-                older = [s for s in shelves if s.ready and s.last_demand < shelf.last_demand]
-                if not older:
+            while len(shelf.ready) + shelf.refilling < shelf.wanted and refills < _PARALLEL_REFILLS:
+                if stock >= self._settings.max_total:
+                    older = [s for s in shelves if s.ready and s.last_demand < shelf.last_demand]
+                    if not older:
+                        return
+                    self._give_up_one(older[-1])
+                    stock -= 1
+                if not self._has_room(shelf.snapshot, shelf.resources, stock):
                     return
-                self._end(older[-1].ready.pop())
-                older[-1].wanted = len(older[-1].ready)
-                stock -= 1
-            if self._has_room(shelf.snapshot, shelf.resources, stock):
-                shelf.refilling = True
+                shelf.refilling += 1
                 refills, stock = refills + 1, stock + 1
                 self._tasks.spawn(self._refill(shelf))
 
@@ -114,7 +124,7 @@ class Pool:
             shelf.wanted = len(shelf.ready)
             return
         finally:
-            shelf.refilling = False
+            shelf.refilling -= 1
             self._changed.set()
         if len(shelf.ready) >= shelf.wanted or instance.lost:
             self._end(instance)
@@ -130,4 +140,4 @@ class Pool:
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
-        self.drain()
+        self.shrink(0)

@@ -27,6 +27,7 @@ from aenv_core.sandboxes.scripts import start_template
 from aenv_core.settings.schema import Settings
 
 _CLOSING_SECONDS = 5
+_MAX_LABELS = 65536
 
 logger = logging.getLogger(__name__)
 
@@ -79,14 +80,18 @@ class SandboxService:
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
         lifetime = self._lifetime(request.timeout_seconds)
         check_variables(request.env)
+        if sum(len(key) + len(value) + 1 for key, value in request.labels.items()) > _MAX_LABELS:
+            raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} characters")
         build, snapshot = await self._resolve(owner, request.template)
         resources = self._admission.shape(build.resources, request.cpus, request.memory_mb)
-        if refusal := self._admission.refusal(snapshot, resources, self._count):
-            self._pool.drain()
-            raise refusal
+        while refusal := self._admission.refusal(snapshot, resources, self._count):
+            if not self._pool.shrink(0):
+                raise refusal
+            await self._instances.wait_for_endings()
         self._starting += 1
         try:
             instance = await self._pool.take(snapshot, resources)
+            self._pool.shrink(self._settings.sandboxes.max_count - self._count)
             now = datetime.now(UTC)
             sandbox = Sandbox(
                 id=new_id(),

@@ -19,7 +19,7 @@ from aenv_container.seccomp import compile_filter
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.links import plug_veth
 from aenv_core.host.loop import attach_loop
-from aenv_core.host.mounts import mount_detached
+from aenv_core.host.mounts import opened_filesystem
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.guest import Command, TerminalSize
 from tests.support.rig import connected, open_rig, read_to_exit, shell
@@ -102,10 +102,7 @@ async def dump(criu, rig, machine, spec, images):
         command += [f"--external=mnt[{point}]:{point}" for point in externals(cgroup)]
         run_criu(command, images / "dump.log")
         with ExitStack() as stack:
-            mount = mount_detached("ext4", machine._private_device)
-            stack.callback(os.close, mount)
-            root = os.open(".", os.O_RDONLY, dir_fd=mount)
-            stack.callback(os.close, root)
+            root = stack.enter_context(opened_filesystem("ext4", machine._private_device))
             fcntl.ioctl(root, FREEZE)
             stack.callback(fcntl.ioctl, root, THAW)
             return await rig.spec(spec.disks.template, origin=spec.disks.private)

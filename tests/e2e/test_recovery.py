@@ -215,9 +215,11 @@ def test_disks_lost_from_the_node_come_back_from_the_store(make_server):
     with create(server, "stored") as sandbox:
         assert sandbox.commands.run("md5sum data /usr/bin/python3").stdout == digest
 
+    orphan = create(server, "stored")
     for chunk in server.home.glob("store/chunks/*/*"):
         chunk.write_bytes(b"damaged")
     lose_the_disks()
+    assert not orphan.is_running()
     with pytest.raises(SandboxException, match="damaged"):
         create(server, "stored")
     expect_live(server, 0)
@@ -254,3 +256,14 @@ def test_a_full_host_disk_is_named_and_loses_nothing(small_disk, make_server):
     server.kill()
     server.start()
     assert listed(server) == {kept.sandbox_id, later.sandbox_id}
+
+    # Filled from inside, the disk takes writes that it cannot keep.
+    flood = "head -c 2G /dev/zero > /flood; sync; sleep 60"
+    with pytest.raises(SandboxException, match="disk has no space left"):
+        later.commands.run(flood, user="root")
+    expect_live(server, 1)
+    wait_until(lambda: shutil.disk_usage(small_disk).free > 100 << 20, seconds=90)
+    with pytest.raises(BuildException, match="no space left"):
+        Template.build(recipe.run_cmd(flood, user="root"), "flood", **server.sdk)
+    expect_live(server, 1)
+    assert kept.files.read("note") == "kept"

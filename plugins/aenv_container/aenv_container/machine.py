@@ -1,7 +1,6 @@
 """A running container."""
 
 import asyncio
-import os
 import select
 import signal
 import socket
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from aenv_container.launch import AGENT_SOCKET
 from aenv_core.host.cgroups import Cgroup
-from aenv_core.host.mounts import mount_detached, sync_filesystem
+from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.errors import DiskFullError
 from aenv_core.model.machine import Usage
@@ -26,7 +25,7 @@ class Container:
         self._private_device = private_device
         self._held = held
         self._ended = asyncio.Event()
-        self._stopping: asyncio.Future[None] | None = None
+        self._stopping: asyncio.Future[OSError | None] | None = None
 
     def watch(self) -> None:
         asyncio.get_running_loop().add_reader(self._pidfd, self._note_end)
@@ -62,28 +61,46 @@ class Container:
     async def usage(self) -> Usage:
         return self._cgroup.usage()
 
+    async def has_lost_writes(self) -> bool:
+        # ext4 counts a write that its device refused as a warning, and bad metadata as an error.
+        folder = Path("/sys/fs/ext4", self._private_device.name)
+        with suppress(FileNotFoundError):  # it has just ended
+            return any(
+                int((folder / f"{kind}_count").read_text()) for kind in ("warning", "errors")
+            )
+        return False
+
     async def stop(self, *, keep_disk: bool = False) -> None:
         if not self._stopping:
             self._note_end()
             self._stopping = asyncio.ensure_future(asyncio.to_thread(self._stop, keep_disk))
-        await asyncio.shield(self._stopping)
+        failure = await asyncio.shield(self._stopping)
+        if failure and keep_disk:
+            raise DiskFullError(f"the host cannot store the disk: {failure}") from failure
 
-    def _stop(self, keep_disk: bool) -> None:
-        with self._held as held:
-            if keep_disk:
-                # A mount of our own outlasts the guest's, and tells of failed writes.
-                mount = mount_detached("ext4", self._private_device)
-                held.callback(os.close, mount)
-                root = os.open(".", os.O_RDONLY, dir_fd=mount)
-                held.callback(os.close, root)
-            # The kernel kills the rest of a pid namespace before its PID 1 counts as ended.
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-            exit_of_init = select.poll()
-            exit_of_init.register(self._pidfd, select.POLLIN)
-            exit_of_init.poll(_EXIT_WAIT_MS)
-            if keep_disk:
-                try:
-                    sync_filesystem(root)
-                except OSError as error:
-                    raise DiskFullError(f"the host cannot store the disk: {error}") from error
+    def _stop(self, keep_disk: bool) -> OSError | None:
+        """Returns what kept the disk from being saved."""
+        with self._held:
+            try:
+                if keep_disk:
+                    self._save_disk()
+            except OSError as error:
+                return error
+            finally:
+                self._kill()
+        return None
+
+    def _save_disk(self) -> None:
+        # A mount of our own outlasts the guest's, and tells of failed writes.
+        with opened_filesystem("ext4", self._private_device) as root:
+            self._kill()
+            sync_filesystem(root)
+            trim_filesystem(root)
+
+    def _kill(self) -> None:
+        """The kernel kills the rest of a pid namespace before its PID 1 counts as ended."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        exit_of_init = select.poll()
+        exit_of_init.register(self._pidfd, select.POLLIN)
+        exit_of_init.poll(_EXIT_WAIT_MS)

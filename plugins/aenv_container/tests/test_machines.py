@@ -34,8 +34,10 @@ def traces(rig, spec):
 async def test_a_kept_disk_is_a_valid_lower_layer(rig):
     template = await rig.template(
         "rm /etc/debian_version; mv /usr/share/doc /doc; chmod 600 /etc/passwd;"
-        "rm -r /etc/apt; mkdir /etc/apt; echo new > /etc/apt/only; chown 7:8 /etc/apt/only"
+        "rm -r /etc/apt; mkdir /etc/apt; echo new > /etc/apt/only; chown 7:8 /etc/apt/only;"
+        "dd if=/dev/urandom of=/gone bs=1M count=100 oflag=direct; rm /gone"
     )
+    assert template.stat().st_blocks * 512 < 80 << 20
     assert subprocess.run(["e2fsck", "-fn", template], capture_output=True).returncode == 0
     machine = await rig.vmm.start(await rig.spec(template))
     async with connected(machine.connect) as guest:

@@ -88,3 +88,14 @@ async def test_a_failing_boot_is_not_repeated(node, make_pool):
     node.broken = True
     await at_rest(node)
     assert len(node.booted) == 2
+
+
+async def test_shrinking_gives_up_the_oldest_demand_first(node, make_pool):
+    pool = make_pool()
+    for snapshot in (A, B):
+        await pool.take(snapshot, SHAPE)
+    await at_rest(node)
+    assert not pool.shrink(2)
+    assert pool.shrink(1)
+    await at_rest(node)
+    assert ([each.of for each in node.ended], len(node.booted)) == (["a"], 4)

@@ -1,7 +1,7 @@
 """All that the host can ask of one agent."""
 
 import struct
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from aenv_core.guest import wire
@@ -26,6 +26,10 @@ def archive_entry(path: str, mode: int, modified: int, size: int = 0, target: st
     """For `Guest.unpack`. A file's bytes follow it. A mode with no type makes a hard link."""
     fields = text(path) + text(target) + struct.pack("<IqQ", mode, modified, size)
     return U32.pack(len(fields)) + fields
+
+
+async def once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
 
 
 class Guest:

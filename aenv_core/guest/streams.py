@@ -19,6 +19,8 @@ from aenv_core.model.errors import AenvError, CapacityError, InvalidRequestError
 from aenv_core.model.guest import Exit, Output
 
 MAX_READER_LAG = 32 << 20
+# Smaller pieces of output are joined, or their overhead would dwarf them.
+_SMALL = 1024
 
 Source = Literal["stdout", "stderr", "terminal"]
 Explain = Callable[[int, int], AenvError]
@@ -152,6 +154,8 @@ class Reader:
         self._lag += len(data)
         if self._lag > MAX_READER_LAG:
             self._unread.clear()
+        elif self._unread and self._unread[-1][0] == source and len(self._unread[-1][1]) < _SMALL:
+            self._unread[-1] = (source, self._unread[-1][1] + data)
         else:
             self._unread.append((source, data))
 

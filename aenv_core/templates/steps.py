@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aenv_core.guest.client import Guest
 from aenv_core.guest.processes import DEFAULT_PATH, check_variables
-from aenv_core.model.errors import AlreadyExistsError, InvalidRequestError
+from aenv_core.model.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
 from aenv_core.model.snapshot import StartSettings
 from aenv_core.model.template import Copy, Run, SetEnv, SetUser, SetWorkdir, Step
 from aenv_core.sandboxes.scripts import Log, run_script
@@ -46,6 +46,14 @@ def describe(step: Step) -> str:
 async def make_workdir(guest: Guest, path: str, user: str) -> None:
     with suppress(AlreadyExistsError):
         await guest.files.make_dir(path, user)
+
+
+async def _folder_of_run(guest: Guest, start: StartSettings) -> str:
+    if start.workdir:
+        return start.workdir
+    with suppress(NotFoundError):
+        return (await guest.files.stat("~")).path
+    return "/"
 
 
 async def _provide(guest: Guest, user: str) -> str:
@@ -91,6 +99,6 @@ def change_of(
                 if not tar.exists():
                     raise InvalidRequestError(f"the files for {step.source!r} were not uploaded")
                 owner = await _provide(guest, step.owner or start.user)
-                await copy_into(guest, tar, expanded, start.workdir or "/", owner)
+                await copy_into(guest, tar, expanded, await _folder_of_run(guest, start), owner)
 
             return Change(start, copy)

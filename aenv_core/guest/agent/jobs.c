@@ -7,7 +7,8 @@
 #include <time.h>
 
 // A child that keeps a pipe open delays the exit only this long: enough for `> >(tee log)`.
-enum { LINGER_MS = 250 };
+// Time spent waiting for the reader does not count, for this many more bytes.
+enum { LINGER_MS = 250, LINGER_BYTES = 1 << 20 };
 enum { REMEMBER_MS = 30000, MAX_REMEMBERED = 1024 };
 // More than the kernel holds between the two sides of a terminal.
 enum { TERMINAL_BACKLOG = 128 << 10 };
@@ -20,9 +21,10 @@ struct job {
     struct child child;
     enum stage stage;
     uint32_t stream, flags, credit, input_done;  // stream 0: nobody listens
-    bool muted, input_ending, reaped, timed_out;
+    bool muted, held_up, input_ending, reaped, timed_out;
     int status;
     size_t backlog[2];  // output that was written before the exit and is still unread
+    ssize_t linger_bytes;
     int64_t due;        // of the time limit, the linger or the memory of the exit; 0 for never
     struct buffer input;
     char *note;
@@ -102,12 +104,14 @@ static void read_output(struct job *job, int which) {
         count = read(fd, discarded, sizeof discarded);
     }
     size_t *backlog = &job->backlog[which];
+    if (count > 0 && !*backlog) job->linger_bytes -= count;
     *backlog = count > 0 && (size_t)count < *backlog ? *backlog - count : 0;
     if (count == 0 || (count < 0 && errno != EAGAIN)) close_fd(&job->child.output[which]);
 }
 
 static void begin_draining(struct job *job) {
     job->stage = DRAINING;
+    job->linger_bytes = LINGER_BYTES;
     job->due = now_ms() + LINGER_MS;
     for (int which = 0; which < 2; which++) {
         int fd = job->child.output[which], unread = TERMINAL_BACKLOG;
@@ -237,6 +241,9 @@ static void advance(struct job *job, int64_t now) {
     if (job->stage != DRAINING) return;
     for (int which = 0; which < 2; which++)
         if (job->backlog[which]) read_output(job, which);
+    bool was_held_up = job->held_up;
+    job->held_up = !may_read(job);
+    if ((was_held_up || job->held_up) && job->linger_bytes > 0) job->due = now + LINGER_MS;
     if (job->backlog[0] || job->backlog[1] || (has_output(job) && now < job->due)) return;
     send_pair(job->stream, EXIT, job->status, job->timed_out);
     end(job);

@@ -3,12 +3,16 @@
 import asyncio
 import hashlib
 import random
+import tarfile
 
 import pytest
 import pytest_asyncio
 
 from aenv_core.model.errors import CapacityError, NotFoundError
 from aenv_core.model.guest import Command, Exit
+from aenv_core.model.snapshot import StartSettings
+from aenv_core.model.template import Copy, Run
+from aenv_core.templates.steps import change_of
 from tests.support.rig import connected, open_rig, read_to_exit, shell
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -91,3 +95,24 @@ async def test_many_commands_that_have_ended_leave_the_agent_small(machine):
             readers = [await guest.processes.start(Command(["true"])) for _ in range(50)]
             assert {(await read_to_exit(reader))[1] for reader in readers} == {Exit(0)}
         assert await shell(guest, "grep FDSize /proc/1/status | cut -f2") in ("64\n", "256\n")
+
+
+async def test_a_stalled_reader_still_gets_the_end_of_a_pipeline(machine):
+    async with connected(machine.connect) as guest:
+        # The window, the agent's pipe and half of tee's are full when the shell exits.
+        size = (2 << 20) + (96 << 10)
+        script = f"exec > >(tee /dev/null); head -c {size} /dev/zero"
+        reader = await guest.processes.start(Command(["bash", "-c", script]))
+        await asyncio.sleep(1.5)
+        output, ending = await read_to_exit(reader)
+        assert (len(output), ending) == (size, Exit(0))
+
+
+async def test_copy_and_run_share_a_folder_when_there_is_no_workdir(machine, tmp_path):
+    with tarfile.open(tmp_path / "upload", "w") as tar:
+        tar.add(__file__, "copied")
+    steps = Copy("", "copied", "."), Run("test -f copied")
+    async with connected(machine.connect) as guest:
+        for step in steps:
+            await change_of(step, StartSettings(), lambda _: tmp_path / "upload", print).work(guest)
+        assert await guest.files.find("/root/copied")

@@ -4,9 +4,8 @@ import itertools
 import re
 import stat
 import time
-from collections.abc import AsyncIterator
 
-from aenv_core.guest.client import Guest, archive_entry
+from aenv_core.guest.client import Guest, archive_entry, once
 from aenv_core.model.errors import InvalidRequestError, NotFoundError
 
 STANDARD_USER = "user"
@@ -16,10 +15,6 @@ STANDARD_USER = "user"
 _FIRST_ID = 61000
 _MAX_TABLE = 16 << 20
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
 
 
 async def _read(guest: Guest, path: str) -> bytes | None:
@@ -34,7 +29,7 @@ async def _append(guest: Guest, path: str, table: bytes, line: str) -> None:
     info = await guest.files.find(path)
     owner = f"{info.owner}:{info.group}" if info else "0:0"
     lines = [*table.splitlines(), line.encode(), b""]
-    await guest.files.write(path, _once(b"\n".join(lines)), owner)
+    await guest.files.write(path, once(b"\n".join(lines)), owner)
 
 
 def _ids(table: bytes) -> dict[str, str]:
@@ -71,5 +66,5 @@ async def ensure_account(guest: Guest, user: str) -> None:
         rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
         for_root += archive_entry(f"/etc/sudoers.d/{name}", stat.S_IFREG | 0o440, now, len(rule))
         for_root += rule
-    await guest.unpack(_once(for_root), "0:0")
-    await guest.unpack(_once(archive_entry(f"/home/{name}", stat.S_IFDIR | 0o755, now)), name)
+    await guest.unpack(once(for_root), "0:0")
+    await guest.unpack(once(archive_entry(f"/home/{name}", stat.S_IFDIR | 0o755, now)), name)

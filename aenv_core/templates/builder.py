@@ -1,11 +1,12 @@
 """One build: its base, its steps, and the finishing touches."""
 
 import functools
+import stat
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Literal
 
-from aenv_core.guest.client import Guest
+from aenv_core.guest.client import Guest, archive_entry, once
 from aenv_core.model.snapshot import Snapshot, StartSettings
 from aenv_core.model.template import Build, FromImage, Recipe
 from aenv_core.sandboxes.scripts import start_template
@@ -67,6 +68,9 @@ class Builder:
 
         async def prepare(guest: Guest) -> None:
             await make_workdir(guest, start.workdir or "/", "0")
+            if not await guest.files.find("/etc/mtab"):  # Docker adds it too
+                link = archive_entry("/etc/mtab", stat.S_IFLNK, 0, target="/proc/mounts")
+                await guest.unpack(once(link), "0")
 
         what = (start, bare.vmm, self._resources.disk_mb)
         return await self._apply(bare, what, Change(start, prepare), force=False)

@@ -182,3 +182,28 @@ def test_processes_and_disk_are_limited(make_server):
         with pytest.raises(CommandExitException, match="No space left"):
             run(sandbox, "head -c 100M /dev/zero > /filler")
         assert 50 < int(run(sandbox, "du -m /filler; rm /filler").split()[0]) <= 64
+
+
+def test_the_root_is_one_file_system_as_under_docker(sandbox):
+    devices = run(sandbox, "touch /new; stat -c %d / /new /usr/bin/env /etc/hostname").split()
+    assert len(set(devices)) == 1
+    assert "overlay" in run(sandbox, "head -1 /etc/mtab")
+
+
+def test_32_bit_calls_cannot_get_around_the_list_of_socket_families(sandbox):
+    # socketcall(SYS_SOCKET, NULL) would fail with EFAULT if the filter let it through.
+    sandbox.files.write(
+        "call.py",
+        "import ctypes, mmap\n"
+        "page = mmap.mmap(-1, 4096, prot=7)\n"
+        "page.write(bytes.fromhex('53 b866000000 bb01000000 31c9 cd80 5b c3'))\n"
+        "address = ctypes.addressof(ctypes.c_char.from_buffer(page))\n"
+        "print(ctypes.CFUNCTYPE(ctypes.c_int)(address)())\n",
+    )
+    outcome = run(sandbox, "python3 /home/user/call.py || echo no such call on this host")
+    assert outcome in ("-38", "no such call on this host")
+
+
+def test_metadata_is_limited(server):
+    with pytest.raises(Exception, match="metadata exceeds"):
+        Sandbox.create("base", metadata={"large": "x" * 70_000})

@@ -6,13 +6,14 @@ No call is allowed that Docker's default profile refuses to a container with def
 import ctypes
 import errno
 import platform
+import struct
 import tempfile
 
 from aenv_core.model.errors import SetupError
 
 _ALLOWED = """
-    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek _llseek
-    sendfile sendfile64 splice tee copy_file_range readahead fadvise64 fadvise64_64 cachestat
+    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek _llseek sendfile
+    sendfile64 splice vmsplice tee copy_file_range readahead fadvise64 fadvise64_64 cachestat
     arm_fadvise64_64 open openat openat2 creat close close_range dup dup2 dup3 fcntl fcntl64 flock
     ioctl pipe pipe2 fsync fdatasync sync syncfs sync_file_range sync_file_range2
     arm_sync_file_range truncate truncate64 ftruncate ftruncate64 fallocate
@@ -87,6 +88,22 @@ _ERRNO = 0x00050000
 _EQUAL, _MASKED_EQUAL = 4, 7
 _OPTIMIZE, _BINARY_TREE = 8, 2
 
+# On i386, socketcall(SYS_SOCKET) keeps the family in memory, where no filter can check it.
+# libseccomp allows it along with socket(), so these instructions go before its own.
+_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_REFUSE_SOCKETCALL_SOCKET = b"".join(
+    struct.pack("=HBBI", *instruction)
+    for instruction in (
+        (_LOAD, 0, 0, 4),
+        (_JUMP_IF_EQUAL, 0, 5, 0x40000003),  # AUDIT_ARCH_I386
+        (_LOAD, 0, 0, 0),
+        (_JUMP_IF_EQUAL, 0, 3, 102),  # socketcall
+        (_LOAD, 0, 0, 16),
+        (_JUMP_IF_EQUAL, 0, 1, 1),  # SYS_SOCKET
+        (_RETURN, 0, 0, _ERRNO | errno.ENOSYS),
+    )
+)
+
 
 class _Comparison(ctypes.Structure):
     _fields_ = (
@@ -132,6 +149,6 @@ def compile_filter() -> bytes:
         with tempfile.TemporaryFile() as file:
             check(library.seccomp_export_bpf(context, file.fileno()), "the filter")
             file.seek(0)
-            return file.read()
+            return _REFUSE_SOCKETCALL_SOCKET + file.read()
     finally:
         library.seccomp_release(context)

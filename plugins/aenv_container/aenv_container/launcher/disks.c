@@ -36,7 +36,8 @@ void mount_disks(int user_namespace) {
     // renames any folder, and has the file handles that CRIU needs to dump inotify watches.
     const char *layers = building ? "lowerdir=image,index=off,redirect_dir=off"
                                   : "lowerdir=template/upper:image,index=on,redirect_dir=on,nfs_export=on";
-    char *options = text("%s,metacopy=off,volatile,upperdir=private/upper,workdir=private/work", layers);
+    // xino gives all files one device, which `du -x` and `find -xdev` rely on.
+    char *options = text("%s,xino=on,metacopy=off,volatile,upperdir=private/upper,workdir=private/work", layers);
     check(mkdir("root", 0700), "mkdir root");
     check(mount("overlay", "root", "overlay", MS_NODEV, options), "mount the overlay");
 }

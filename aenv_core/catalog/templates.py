@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -93,10 +93,12 @@ def add_build(
     return get_build(db, owner, build_id)
 
 
-def _point_tags(db: Connection, build: Build, spared: Sequence[BuildState]) -> None:
+def _point_tags(db: Connection, build: Build, replaces: Callable[[Build], bool]) -> None:
     for name in build.tags:
         this_tag = (tags.c.template_id == build.template.id) & (tags.c.name == name)
-        if db.scalar(select(builds.c.state).join(tags).where(this_tag)) in spared:
+        tagged = select(tags.c.build_id).where(this_tag).scalar_subquery()
+        holder = db.execute(_BUILDS.where(builds.c.id == tagged)).first()
+        if holder and not replaces(_build(holder)):
             continue
         db.execute(delete(tags).where(this_tag))
         db.execute(
@@ -115,14 +117,19 @@ def begin_build(db: Connection, owner: str, build_id: str, digest: str) -> tuple
         return build, False
     values = {"state": BuildState.BUILDING, "recipe_digest": digest}
     db.execute(update(builds).filter_by(id=build_id).values(values))
-    _point_tags(db, build, spared=(BuildState.READY, BuildState.BUILDING))
+    _point_tags(db, build, replaces=lambda _: False)
     return get_build(db, owner, build_id), True
 
 
 def finish_build(db: Connection, build: Build, snapshot_id: str) -> None:
     values = {"state": BuildState.READY, "snapshot_id": snapshot_id}
     db.execute(update(builds).filter_by(id=build.id).values(values))
-    _point_tags(db, build, spared=())
+    # A slow build does not undo one that was asked for later.
+    _point_tags(
+        db,
+        build,
+        lambda held: held.state != BuildState.READY or held.created_at <= build.created_at,
+    )
 
 
 def fail_build(db: Connection, build_id: str, failure: BuildFailure) -> None:

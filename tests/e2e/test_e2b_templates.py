@@ -284,3 +284,16 @@ def test_a_build_takes_one_recipe(api, name):
 @pytest.mark.parametrize("bad", ["", ":v1", "a b", "a:", "a:b:c", "a\n", "x" * 1000], ids=len)
 def test_a_bad_name_is_refused(api, bad):
     assert api.post("/v3/templates", json={"name": bad}).json()["code"] == 400
+
+
+def test_a_template_whose_only_build_failed_does_not_exist(name):
+    with pytest.raises(BuildException):
+        Template.build(Template().from_image(IMAGE).run_cmd("false"), name)
+    assert not Template.exists(name)
+
+
+def test_a_slow_build_leaves_the_tag_to_a_later_one(name):
+    slow = Template.build_in_background(unique(name).run_cmd("sleep 3"), name)
+    later = Template.build(Template().from_template("base"), name)
+    wait_until(lambda: Template.get_build_status(slow).status.value == "ready")
+    assert [tag.build_id for tag in Template.get_tags(name)] == [later.build_id]

@@ -98,10 +98,11 @@ class TemplateRoutes:
     async def alias(self, exchange: Exchange, owner: str, reference: str) -> None:
         name, colon, tag = reference.partition(":")
         template = await self._templates.get(owner, name)
-        if colon:
-            tags = await self._templates.tags(owner, name)
-            if not any(tag in (known.name, known.build_id) for known in tags):
-                raise NotFoundError(f"template {name!r} has no tag {tag!r}")
+        tags = await self._templates.tags(owner, name)
+        if not tags:  # a client that builds only what is missing must try again
+            raise NotFoundError(f"template {name!r} has no build that is ready or under way")
+        if colon and not any(tag in (known.name, known.build_id) for known in tags):
+            raise NotFoundError(f"template {name!r} has no tag {tag!r}")
         await exchange.reply(200, {"templateID": template.id, "public": False})
 
     async def tags(self, exchange: Exchange, owner: str, template: str) -> None:

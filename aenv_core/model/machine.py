@@ -38,7 +38,9 @@ class NetworkSlot:
 class Disks:
     """Three ext4 disks that overlayfs joins, each a file or a block device.
 
-    The image's root is the disk's root. The other two keep their files under `/upper`.
+    The image's root is the disk's root. The other two keep their files under `/upper`, beside
+    `/work`. On an unused disk `/upper` has a time of 0, and is to get the owner and mode of the
+    root below it.
     """
 
     image: Path

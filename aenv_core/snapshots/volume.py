@@ -97,7 +97,12 @@ class Volume:
         path = self._blanks / str(size_mb)
         with self._formatting:
             if not path.exists():
-                _format(path, size_mb << 20, "mke2fs", *_BLANK_EXT4)
+                with tempfile.TemporaryDirectory() as tree:
+                    # Made at boot, these would land in far-apart block groups, each a read away.
+                    for name in ("upper", "work"):
+                        os.mkdir(Path(tree, name))
+                        os.utime(Path(tree, name), (0, 0))
+                    _format(path, size_mb << 20, "mke2fs", *_BLANK_EXT4, "-d", tree)
         return path
 
     def free_mb(self) -> int:

@@ -15,12 +15,14 @@ static void mount_mapped(const char *name, int flags, const char *data, int user
 }
 
 // The overlay's root has the owner and mode of its upper folder.
-static void make_upper(const char *top_layer) {
-    struct stat root;
-    check(stat(top_layer, &root), "stat %s", top_layer);
-    if (mkdir("private/upper", root.st_mode & 07777) == 0) check(chown("private/upper", root.st_uid, root.st_gid), "chown the root");
-    else if (errno != EEXIST) check(-1, "make the upper folder");
-    mkdir("private/work", 0700);
+static void prepare_upper(const char *top_layer) {
+    const char *upper = "private/upper";
+    struct stat own, below;
+    check(stat(upper, &own) | stat(top_layer, &below), "find the disks' upper folders");
+    if (own.st_mtime == 0)
+        check(chown(upper, below.st_uid, below.st_gid) | chmod(upper, below.st_mode & 07777) |
+                  utimensat(AT_FDCWD, upper, NULL, 0),
+              "prepare the upper folder");
     // `volatile` leaves this mark, to warn of a crash. A disk is reused only after a clean stop.
     unlink("private/work/work/incompat/volatile/dirty");
     rmdir("private/work/work/incompat/volatile");
@@ -31,7 +33,7 @@ void mount_disks(int user_namespace) {
     mount_mapped("image", MS_RDONLY, NULL, user_namespace);
     if (!building) mount_mapped("template", MS_RDONLY, NULL, user_namespace);
     mount_mapped("private", MS_NOATIME, required("private_options"), user_namespace);
-    make_upper(building ? "image" : "template/upper");
+    prepare_upper(building ? "image" : "template/upper");
     // A build's upper folder must be a valid lower one. A running sandbox keeps hard links whole,
     // renames any folder, and has the file handles that CRIU needs to dump inotify watches.
     const char *layers = building ? "lowerdir=image,index=off,redirect_dir=off"

@@ -19,6 +19,7 @@ from aenv_core.model.node import Finding
 from aenv_core.network import open_network, probe_network, setup_network, teardown_network
 from aenv_core.plugins.backends import Backends
 from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.disk_guard import guard_disk
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.service import SandboxService
@@ -68,7 +69,7 @@ async def open_node(
         )
         volume = Volume(host.home)
         await asyncio.to_thread(volume.open)
-        library = Library(catalog, volume, backends.store, backends.block_storage)
+        library = Library(catalog, volume, backends.store, backends.block_storage, NODE)
         await library.sweep()
         publisher = Publisher(catalog, library, backends.store, NODE)
         vmm = backends.vmm_name
@@ -77,15 +78,34 @@ async def open_node(
         instances = Instances(backends.vmm, vmm, network, library, settings.sandboxes.max_processes)
         stack.push_async_callback(instances.aclose)
         parallel = settings.templates.max_parallel_builds
-        workshop = Workshop(NODE, catalog, library, images, instances, admission, parallel)
+        capture = Capture(library, admission, instances.capabilities)
+        workshop = Workshop(catalog, library, images, instances, admission, capture, parallel)
         uploads = Uploads(host.home / "uploads", settings.templates.max_upload_mb)
         templates = TemplateService(
-            settings.templates, NODE, catalog, library, workshop, admission, uploads, publisher.wake
+            settings.templates,
+            NODE,
+            catalog,
+            library,
+            workshop,
+            admission,
+            uploads,
+            publisher,
+            settings.snapshots.wait_for == "store",
         )
         stack.push_async_callback(templates.aclose)
         sandboxes = SandboxService(
-            settings, NODE, catalog, instances, admission, templates.resolve, backends.notify
+            settings,
+            NODE,
+            catalog,
+            library,
+            publisher,
+            instances,
+            admission,
+            capture,
+            templates,
+            backends.notify,
         )
+        templates.on_removed = sandboxes.drop_pooled
         stack.push_async_callback(sandboxes.aclose)
 
         await sandboxes.recover()

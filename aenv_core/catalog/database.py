@@ -14,6 +14,7 @@ from alembic.util import CommandError
 from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
+from aenv_core.durable import sync
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 
 P = ParamSpec("P")
@@ -47,7 +48,8 @@ def _connect(path: Path) -> Connection:
 class Catalog:
     """One thread owns the connection, so transactions run in the order of their calls."""
 
-    def __init__(self, connection: Connection, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, connection: Connection, thread: ThreadPoolExecutor, path: Path) -> None:
+        self._log = path.with_name(f"{path.name}-wal")
         self._connection = connection
         self._thread = thread
 
@@ -65,6 +67,13 @@ class Catalog:
                 raise DiskFullError("the host's disk has no space left for the catalog") from error
             raise AenvError(f"the catalog failed: {error.orig}") from error
 
+    async def sync(self) -> None:
+        """Make all commits so far survive a power cut."""
+        try:
+            await asyncio.to_thread(sync, self._log)
+        except OSError as error:
+            raise AenvError(f"the catalog cannot be flushed: {error.strerror}") from error
+
 
 @asynccontextmanager
 async def open_catalog(path: Path) -> AsyncIterator[Catalog]:
@@ -79,6 +88,6 @@ async def open_catalog(path: Path) -> AsyncIterator[Catalog]:
                 f"cannot open {path} ({error.orig}): free some space, or restore it from a backup"
             ) from error
         try:
-            yield Catalog(connection, thread)
+            yield Catalog(connection, thread, path)
         finally:
             await loop.run_in_executor(thread, connection.close)

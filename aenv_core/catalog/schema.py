@@ -39,6 +39,7 @@ snapshots = Table(
     Column("id", Text, primary_key=True),
     Column("owner", Text, nullable=False),
     Column("node", Text, nullable=False),
+    Column("parent_id", Text),
     Column("content", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
 )
@@ -73,6 +74,7 @@ builds = Table(
     Column("recipe_digest", Text),
     Column("snapshot_id", Text, ForeignKey("snapshots.id")),
     Column("failure", JSON(none_as_null=True)),
+    Column("sandbox_id", Text),
     Column("published", Boolean, nullable=False),
     Column("created_at", Double, nullable=False),
 )
@@ -103,9 +105,10 @@ sandboxes = Table(
     Column("owner", Text, nullable=False),
     Column("node", Text, nullable=False, index=True),
     Column("epoch", Integer, nullable=False),
-    Column("machine_id", Text, nullable=False),
-    Column("network_slot", Integer, nullable=False),
+    Column("machine_id", Text),
+    Column("network_slot", Integer),
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False),
     Column("content", JSON, nullable=False),
+    Column("state", Text, nullable=False),
     Column("expires_at", Double, nullable=False),
 )

@@ -6,17 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
 
 from aenv_core.catalog.schema import build_logs, builds, moment, tags, templates
 from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
 from aenv_core.model.machine import Resources
+from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.template import Build, BuildFailure, BuildState, LogLine, Tag, Template
 
 _BUILDS = select(
     builds, templates.c.owner, templates.c.name, templates.c.created_at.label("template_at")
 ).join(templates)
+_IS_SNAPSHOT = builds.c.sandbox_id.is_not(None)
+_IS_TAGGED = builds.c.id.in_(select(tags.c.build_id))
 
 
 def _build(row: Row[Any]) -> Build:
@@ -29,6 +32,7 @@ def _build(row: Row[Any]) -> Build:
         moment(row.created_at),
         row.snapshot_id,
         row.failure and BuildFailure(**row.failure),
+        row.sandbox_id,
     )
 
 
@@ -70,13 +74,13 @@ def ready_build(db: Connection, owner: str, template: str, tag_or_build: str) ->
 def add_build(
     db: Connection, owner: str, node: str, name: str, names: Sequence[str], resources: Resources
 ) -> Build:
+    """Without a name, the template is new and goes by its id."""
     try:
         template_id = get_template(db, owner, name).id
     except NotFoundError:
         template_id = new_id()
-        db.execute(
-            insert(templates).values(id=template_id, owner=owner, name=name, created_at=time.time())
-        )
+        values = {"id": template_id, "owner": owner, "name": name or template_id}
+        db.execute(insert(templates).values(**values, created_at=time.time()))
     build_id = str(uuid.uuid4())
     db.execute(
         insert(builds).values(
@@ -130,6 +134,50 @@ def finish_build(db: Connection, build: Build, snapshot_id: str) -> None:
         build,
         lambda held: held.state != BuildState.READY or held.created_at <= build.created_at,
     )
+
+
+def add_snapshot_build(
+    db: Connection, sandbox: Sandbox, name: str, tag: str, snapshot_id: str
+) -> tuple[Build, list[Build]]:
+    """Also gives the earlier snapshot under that tag, which is removed."""
+    build = add_build(db, sandbox.owner, sandbox.node, name, [tag], sandbox.resources)
+    db.execute(update(builds).filter_by(id=build.id).values(sandbox_id=sandbox.id))
+    finish_build(db, build, snapshot_id)
+    return get_build(db, sandbox.owner, build.id), _remove_untagged_snapshots(db, build.template)
+
+
+def snapshot_builds(db: Connection, owner: str) -> list[Build]:
+    query = _BUILDS.where(templates.c.owner == owner, _IS_SNAPSHOT, _IS_TAGGED)
+    return [_build(row) for row in db.execute(query.order_by(builds.c.created_at.desc()))]
+
+
+def _remove_builds(db: Connection, template: Template, *only: ColumnElement[bool]) -> list[Build]:
+    rows = db.execute(_BUILDS.where(templates.c.id == template.id, *only)).all()
+    for row in rows:
+        if row.state == BuildState.BUILDING:
+            raise ConflictError(f"template {template.name!r} is being built: wait until that ends")
+        for table in (tags, build_logs):
+            db.execute(delete(table).filter_by(build_id=row.id))
+        db.execute(delete(builds).filter_by(id=row.id))
+    return [_build(row) for row in rows]
+
+
+def _remove_untagged_snapshots(db: Connection, template: Template) -> list[Build]:
+    return _remove_builds(db, template, _IS_SNAPSHOT, ~_IS_TAGGED)
+
+
+def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> list[Build]:
+    """Gives the builds that have gone with it."""
+    template = get_template(db, owner, name)
+    own_tags = tags.c.template_id == template.id
+    if tag:
+        if not db.execute(delete(tags).where(own_tags, tags.c.name == tag)).rowcount:
+            raise NotFoundError(f"tag {tag!r} does not exist for template {name!r}")
+        if db.execute(select(tags).where(own_tags)).first():
+            return _remove_untagged_snapshots(db, template)
+    removed = _remove_builds(db, template)
+    db.execute(delete(templates).filter_by(id=template.id))
+    return removed
 
 
 def fail_build(db: Connection, build_id: str, failure: BuildFailure) -> None:

@@ -31,13 +31,18 @@ class Channel:
     def find(self, pid: int) -> Stream | None:
         return next((stream for stream in self._streams.values() if stream.pid == pid), None)
 
-    def close(self, error: AenvError) -> None:
+    @property
+    def is_closed(self) -> bool:
+        return self._closed is not None
+
+    def close(self, error: AenvError, spare: Stream | None = None) -> None:
         """Fail every stream, and every later call, with this error."""
         self._closed = self._closed or error
-        for stream in self._streams.values():
-            stream.ending = error
-            stream.wake()
-        self._streams.clear()
+        for number, stream in list(self._streams.items()):
+            if stream is not spare:
+                del self._streams[number]
+                stream.ending = error
+                stream.wake()
 
     def _deliver(self, number: int, kind: int, payload: bytes) -> None:
         if stream := self._streams.get(number):

@@ -3,14 +3,17 @@
 import struct
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from aenv_core.guest import wire
-from aenv_core.guest.channel import Channel
+from aenv_core.guest.channel import Channel, explain_spawn
 from aenv_core.guest.files import GuestFiles
 from aenv_core.guest.helpers import Helper
 from aenv_core.guest.processes import GuestProcesses
 from aenv_core.guest.session import Connector
-from aenv_core.guest.wire import U32, text
+from aenv_core.guest.streams import Stream
+from aenv_core.guest.wire import U32, Frame, text
+from aenv_core.model.errors import AenvError
 from aenv_core.model.snapshot import StartSettings
 
 
@@ -37,6 +40,26 @@ class Guest:
         self.channel = Channel(connect)
         self.processes = GuestProcesses(self.channel, defaults)
         self.files = GuestFiles(self.channel, defaults.user)
+
+    async def hold_clock(self, ending: AenvError | None = None) -> None:
+        """Stop commands' time limits. Returns once the agent has taken all that was sent.
+
+        With `ending`, nothing more is sent: all other calls fail with it.
+        """
+        stream = self._hold(True)
+        if ending:
+            self.channel.close(ending, spare=stream)
+        await stream.started()
+
+    def release_clock(self) -> None:
+        """A new session does this by itself."""
+        self._hold(False)
+
+    async def ping(self) -> None:
+        await self._hold(False).started()
+
+    def _hold(self, is_held: bool) -> Stream:
+        return self.channel.open(Frame.HOLD, U32.pack(is_held), partial(explain_spawn, "0"))
 
     async def settle(self, files: Sequence[SettledFile]) -> None:
         """Make root's files hold what they should, replacing symlinks."""

@@ -36,6 +36,7 @@ class Frame(IntEnum):
     STDERR = 12
     INPUT_CLOSED = 13
     EXIT = 14
+    HOLD = 15
 
 
 class Failure(IntEnum):

@@ -5,11 +5,14 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Protocol
 
 from aenv_core.interfaces.guest import Files, Processes
-from aenv_core.model.sandbox import Sandbox, SandboxRequest
+from aenv_core.model.errors import AenvError
+from aenv_core.model.sandbox import Sandbox, SandboxRequest, Tier
 from aenv_core.model.template import Build, LogLine, Recipe, Tag, Template
 
 
 class RunningSandbox(Protocol):
+    """One stretch of running. A pause or a rollback ends it as a kill does; a snapshot does not."""
+
     @property
     def record(self) -> Sandbox: ...
 
@@ -23,11 +26,15 @@ class RunningSandbox(Protocol):
         """Connect to a TCP port, even one bound to loopback. Raises PortClosedError."""
 
     def on_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        """Have `callback` called once when the sandbox ends. Returns what cancels that."""
+        """Have `callback` called once when this stretch ends. Returns what cancels that."""
 
 
 class Sandboxes(Protocol):
-    """An unknown or ended sandbox raises SandboxNotFoundError."""
+    """An unknown or ended sandbox raises SandboxNotFoundError.
+
+    A change that has begun goes on to its end if its caller leaves. One that raises leaves the
+    sandbox in the state that it had.
+    """
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
         """Raises CapacityError on a full node, and NotFoundError for the template."""
@@ -37,14 +44,43 @@ class Sandboxes(Protocol):
     async def list(self, owner: str) -> Sequence[Sandbox]:
         """Newest first."""
 
-    async def set_timeout(
-        self, owner: str, sandbox_id: str, seconds: float, *, extend_only: bool = False
-    ) -> Sandbox: ...
+    async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
+        """Raises SandboxPausedError."""
+
+    async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
+        """Returns False if it was paused already. Without `memory`, only its disk is kept."""
+
+    async def wait_for_tier(self, owner: str, sandbox_id: str, tier: Tier) -> Sandbox:
+        """Take a paused sandbox there now. Raises what stops it, or ConflictError if it runs."""
+
+    async def resume(
+        self, owner: str, sandbox_id: str, timeout_seconds: float, *, memory: bool = True
+    ) -> tuple[Sandbox, bool]:
+        """The flag is False if it was running, in which case its timeout is only ever extended.
+
+        Without `memory`, a paused sandbox boots from its disk.
+        """
+
+    async def snapshot(
+        self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True
+    ) -> Build:
+        """Keep it as a template's ready build. `name` may end in `:tag`. Raises CannotSaveError."""
+
+    async def fork(
+        self, owner: str, sandbox_id: str, count: int, timeout_seconds: float
+    ) -> Sequence[Sandbox | AenvError]:
+        """A result for each child. If the caller leaves, no child stays."""
+
+    async def rollback(self, owner: str, sandbox_id: str, snapshot: str) -> Sandbox:
+        """Replace its disk and memory with a snapshot's, or any template's. It then runs."""
 
     async def kill(self, owner: str, sandbox_id: str) -> None: ...
 
-    async def enter(self, sandbox_id: str) -> RunningSandbox:
+    async def find(self, sandbox_id: str) -> Sandbox:
         """For traffic to a sandbox, which carries no API key. The caller checks its token."""
+
+    async def enter(self, sandbox_id: str) -> RunningSandbox:
+        """Likewise. Resumes one that wakes on traffic; another raises SandboxPausedError."""
 
     def local(self) -> Sequence[Sandbox]:
         """Every owner's sandboxes on this node, for requests that name none."""
@@ -57,6 +93,12 @@ class Templates(Protocol):
 
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
         """A tag moves to a build when that is ready. A new one points at it while it builds."""
+
+    async def snapshots(self, owner: str) -> Sequence[Build]:
+        """The builds that are snapshots of sandboxes, newest first. Each has one tag."""
+
+    async def delete(self, owner: str, template: str) -> None:
+        """With `:tag`, only that tag, and the template with its last. Its sandboxes live on."""
 
     async def register_build(
         self,

@@ -1,14 +1,19 @@
 """The VMM role: runs machines."""
 
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Protocol
 
-from aenv_core.model.machine import MachineSpec, Usage
+from aenv_core.model.machine import Capabilities, MachineSpec, Usage
 
 
 class Machine(Protocol):
-    """A running guest. It outlives the server unless it is stopped."""
+    """A guest. It outlives the server unless it is stopped.
+
+    The core overlaps none of `flush`, `freeze`, `thaw`, `save` and `stop`, and cancels them only
+    when the server stops. The first four raise AenvError.
+    """
 
     async def connect(self) -> socket.socket:
         """Open a stream to the agent, which no guest process can use. Raises OSError."""
@@ -21,19 +26,46 @@ class Machine(Protocol):
     async def has_lost_writes(self) -> bool:
         """Whether the host failed to store what the guest wrote. Asked while its disk is full."""
 
+    async def flush(self) -> None:
+        """Write back what the running guest has cached, so that a `save` holds it up less."""
+
+    async def freeze(self) -> None:
+        """Returns once nothing in the guest runs. Safe to repeat. A failure leaves it running."""
+
+    async def thaw(self) -> None:
+        """Safe to repeat."""
+
+    async def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]:
+        """Capture a frozen machine, whose streams to the agent are closed. It stays frozen.
+
+        Makes `disk`, a clone of the private disk with all that the guest wrote. With `memory`, an
+        empty folder, it also puts the rest of the machine's state in a few files there, and returns
+        their formats by name. Guest pages lie on 4 KiB boundaries in them. Nothing is synced.
+
+        Raises CannotSaveError for what the guest holds, and DiskFullError. Neither harms it.
+        """
+
     async def stop(self, *, keep_disk: bool = False) -> None:
         """End the machine and release all that it holds. Safe to repeat.
 
-        With `keep_disk`, the private disk then holds all that the guest wrote, or this raises.
+        A frozen one does not run again. With `keep_disk`, the private disk then holds all that the
+        guest wrote, or this raises.
         """
 
 
 class Vmm(Protocol):
+    @property
+    def capabilities(self) -> Capabilities: ...
+
     async def start(self, spec: MachineSpec) -> Machine:
-        """Boot a machine. A failure leaves nothing behind."""
+        """Boot a machine, or restore one from `spec.memory`. A failure leaves nothing behind.
+
+        Files that cannot be restored raise CorruptDataError. They never lead to a boot.
+        """
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
-        """Find the wanted machines that still run, and remove every trace of all others.
+        """Find the wanted machines that still exist, and remove every trace of all others.
 
-        Called once, before any `start`.
+        Called once, before any `start`. A machine that was being saved is whole again, but may be
+        frozen or not.
         """

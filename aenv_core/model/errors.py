@@ -37,12 +37,23 @@ class SandboxNotFoundError(NotFoundError):
         self.sandbox_id = sandbox_id
 
 
+class SandboxPausedError(SandboxNotFoundError):
+    """The sandbox exists, but takes no traffic until it is resumed."""
+
+    def __init__(self, sandbox_id: str) -> None:
+        super().__init__(sandbox_id, "it is paused")
+
+
 class AlreadyExistsError(AenvError):
     """The thing to be made is there already."""
 
 
 class ConflictError(AenvError):
     """The request does not fit the current state."""
+
+
+class CannotSaveError(ConflictError):
+    """The sandbox holds something that cannot be saved. The message names the process and why."""
 
 
 class PermissionDeniedError(AenvError):

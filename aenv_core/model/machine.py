@@ -1,6 +1,7 @@
 """What a VMM is asked to run, and what it reports."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 
@@ -57,6 +58,15 @@ class MachineSpec:
     max_processes: int
     disks: Disks
     network: NetworkSlot
+    memory: Mapping[str, Path] = field(default_factory=dict)
+    """Read-only files or block devices with what `Machine.save` wrote, by name. With them, the
+    private disk is a clone of the one that was saved, and the resources are the same."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    cannot_save_memory: str | None = None
+    """The cause and its cure, on a host where only disks can be saved."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +74,5 @@ class Usage:
     cpu_seconds: float
     memory_bytes: int
     oom_kills: int
+    unsaved_bytes: int = 0
+    """About how much a save of its memory would write."""

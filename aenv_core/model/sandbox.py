@@ -4,13 +4,45 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from typing import Literal
 
 from aenv_core.model.machine import Resources
+
+MAX_FORKS = 100
 
 
 class SandboxState(StrEnum):
     RUNNING = "running"
+    PAUSED = "paused"
     ENDED = "ended"
+
+
+class Tier(StrEnum):
+    """How far a paused sandbox has come, nearest first."""
+
+    FROZEN = "frozen"
+    LOCAL = "local"
+    """On the node's disk, with its memory released."""
+    STORE = "store"
+
+    def has_reached(self, other: "Tier") -> bool:
+        order = list(Tier)
+        return order.index(self) >= order.index(other)
+
+
+@dataclass(frozen=True)
+class Pause:
+    tier: Tier
+    since: datetime
+    keeps_memory: bool = True
+    problem: str | None = None
+    """Why it has not reached the next tier, or why its last resume failed."""
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    on_timeout: Literal["kill", "pause", "pause without memory"] = "kill"
+    wakes_on_traffic: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +62,10 @@ class SandboxRequest:
     egress: Egress = Egress()
     cpus: int | None = None
     memory_mb: int | None = None
+    lifecycle: Lifecycle = Lifecycle()
+
+
+StartedBy = Literal["pool", "restore", "boot"]
 
 
 @dataclass(frozen=True)
@@ -48,10 +84,18 @@ class Sandbox:
     access_token: str
     started_at: datetime
     expires_at: datetime
+    """A paused sandbox does not expire."""
+    timeout_seconds: float = 0
+    """As asked for at its creation."""
+    lifecycle: Lifecycle = Lifecycle()
+    started_by: StartedBy = "boot"
+    pause: Pause | None = None
 
 
 @dataclass(frozen=True)
 class LifecycleEvent:
+    """A sandbox has started, paused, resumed, rolled back or ended."""
+
     sandbox: Sandbox
     at: datetime
     cause: str | None = None

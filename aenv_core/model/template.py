@@ -108,6 +108,8 @@ class Build:
     created_at: datetime
     snapshot_id: str | None = None
     failure: BuildFailure | None = None
+    sandbox_id: str | None = None
+    """Set if it is a snapshot of that sandbox."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Whether this node has room."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from aenv_core.interfaces.scheduler import Scheduler
 from aenv_core.model.errors import CapacityError, DiskFullError, InvalidRequestError
@@ -11,14 +14,46 @@ from aenv_core.settings.workloads import MIN_MEMORY_MB, SandboxSettings
 from aenv_core.snapshots.volume import Volume
 
 _MAX_CPUS = 1024
+# With more available, stalls come from sandboxes at their own limits, and not from the host's.
+_PRESSURE_COUNTS_BELOW = 0.25
+# Above the reserve, so that room is made before anything is refused.
+_HEADROOM = 0.05
 
 
-def _memory_mb() -> tuple[int, int]:
-    """The host's total, and what is available."""
+@dataclass(frozen=True)
+class Load:
+    machines: int = 0
+    promised_mb: int = 0
+    """The sum of their limits."""
+    incoming_mb: int = 0
+    """Memory that is about to be restored, and so not yet in use."""
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(
+            self.machines + other.machines,
+            self.promised_mb + other.promised_mb,
+            self.incoming_mb + other.incoming_mb,
+        )
+
+    def __sub__(self, other: "Load") -> "Load":
+        return self + Load(-other.machines, -other.promised_mb, -other.incoming_mb)
+
+
+def host_memory_mb() -> tuple[int, int]:
+    """The total, and what is available."""
     with open("/proc/meminfo", "rb", buffering=0) as file:
         words = file.read(256).split()
     total, available = (words[words.index(name) + 1] for name in (b"MemTotal:", b"MemAvailable:"))
     return int(total) >> 10, int(available) >> 10
+
+
+def host_memory_pressure() -> float:
+    """The percentage of the last 10 seconds in which some task waited for memory."""
+    try:
+        with open("/proc/pressure/memory", "rb", buffering=0) as file:
+            return float(file.read(64).split()[1].removeprefix(b"avg10="))
+    except OSError:  # the kernel has no PSI, or has it switched off
+        return 0
 
 
 class Admission:
@@ -30,8 +65,9 @@ class Admission:
         self._volume = volume
         self._node = node
         self._vmm = vmm
-        self._total_mb = _memory_mb()[0]
+        self._total_mb = host_memory_mb()[0]
         self._cpus = len(os.sched_getaffinity(0))
+        self._writing_mb = 0
 
     def shape(self, base: Resources | None, cpus: int | None, memory_mb: int | None) -> Resources:
         """What a request comes to, on top of its template's resources or the defaults."""
@@ -48,26 +84,55 @@ class Admission:
         return Resources(cpus, memory_mb, default.disk_mb)
 
     def _free_disk_mb(self) -> int:
-        return self._volume.free_mb() - self._settings.reserved_disk_mb
+        return self._volume.free_mb() - self._settings.reserved_disk_mb - self._writing_mb
 
-    def require_disk(self) -> None:
-        if self._free_disk_mb() <= 0:
+    def require_disk(self, size_mb: int = 0) -> None:
+        if self._free_disk_mb() <= size_mb:
             raise DiskFullError(self._disk_shortage())
+
+    @contextmanager
+    def writing(self, size_mb: int) -> Iterator[None]:
+        """Count this much as taken while it is written. Raises DiskFullError."""
+        self.require_disk(size_mb)
+        self._writing_mb += size_mb
+        try:
+            yield
+        finally:
+            self._writing_mb -= size_mb
 
     def _disk_shortage(self) -> str:
         reserve = self._settings.reserved_disk_mb
         return f"the host's disk has no space left above its reserve of {reserve} MB"
 
-    def refusal(self, snapshot: Snapshot, resources: Resources, count: int) -> CapacityError | None:
-        """Why one more sandbox does not fit beside `count` others."""
+    def _is_stalling(self, available_mb: int) -> bool:
+        return (
+            available_mb < self._total_mb * _PRESSURE_COUNTS_BELOW
+            and host_memory_pressure() > self._settings.max_memory_pressure
+        )
+
+    def is_short_of_memory(self) -> bool:
+        available_mb = host_memory_mb()[1]
+        wanted_mb = self._settings.reserved_memory_mb + self._total_mb * _HEADROOM
+        return available_mb < wanted_mb or self._is_stalling(available_mb)
+
+    def refusal(self, snapshot: Snapshot, resources: Resources, load: Load) -> CapacityError | None:
+        """Why one more sandbox does not fit. `load` includes it."""
+        available_mb = host_memory_mb()[1]
+        if load.promised_mb > self._total_mb * self._settings.memory_overcommit:
+            return CapacityError(
+                f"the sandboxes' memory limits would exceed {self._settings.memory_overcommit:g} "
+                "times the host's memory"
+            )
+        if self._is_stalling(available_mb):
+            return CapacityError("the host is under memory pressure")
         report = NodeReport(
             id=self._node,
             vmm=self._vmm,
-            sandboxes=count,
+            sandboxes=load.machines - 1,
             max_sandboxes=self._settings.max_count,
             cpus=self._cpus,
             memory_mb=self._total_mb,
-            free_memory_mb=_memory_mb()[1] - self._settings.reserved_memory_mb,
+            free_memory_mb=available_mb - self._settings.reserved_memory_mb - load.incoming_mb,
             free_disk_mb=self._free_disk_mb(),
         )
         if self._scheduler.rank(Placement(resources, self._vmm, snapshot.id), [report]):
@@ -76,4 +141,7 @@ class Admission:
             return CapacityError(self._disk_shortage())
         if report.free_memory_mb <= 0:
             return CapacityError("the host has no memory left above its reserve")
-        return CapacityError(f"this node runs {count} sandboxes, and takes no more")
+        return CapacityError(f"this node runs {report.sandboxes} sandboxes, and takes no more")
+
+    def has_disk(self) -> bool:
+        return self._free_disk_mb() > 0

@@ -1,27 +1,34 @@
-"""A booted machine with all that it holds. Sandboxes, the pool and builds are made of these."""
+"""A machine with all that it holds. Sandboxes, the pool and builds are made of these."""
 
 import asyncio
 import socket
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from aenv_core.guest.client import Guest
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
 from aenv_core.model.machine import NetworkSlot
-from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.sandbox import StartedBy
+from aenv_core.model.snapshot import Snapshot, StartSettings
 
 _DIAL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
+# A guest that starves its agent must not keep itself from being frozen.
+_HOLD_SECONDS = 2
 
 
 class Instance:
+    guest: Guest
+    """A new one follows each `freeze` that ends its calls."""
+
     def __init__(
         self,
         machine_id: str,
         machine: Machine,
         snapshot: Snapshot,
+        defaults: StartSettings,
         slot: NetworkSlot,
         disk: Path,
         held: AsyncExitStack,
@@ -31,35 +38,98 @@ class Instance:
         self.snapshot = snapshot
         self.slot = slot
         self.disk = disk
-        self.guest = Guest(machine.connect, snapshot.start)
+        self.started_by: StartedBy = "restore" if snapshot.memory else "boot"
         self.lost: str | None = None
         """Why it ended by itself."""
         self.on_lost: Callable[[str], None] | None = None
+        self.is_frozen = False
+        self.guest = Guest(machine.connect, defaults)
+        self._defaults = defaults
         self._held = held
-        self._is_connected = True
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._is_wanted = True
+        self._session: asyncio.Task[None] | None = None
+        self._reachable = asyncio.Event()
+        self._reachable.set()
+        self._watcher = asyncio.create_task(self._watch())
 
-    async def _supervise(self) -> None:
+    async def _watch(self) -> None:
+        self.lose(await self.machine.wait())
+
+    def connect(self) -> None:
+        """Open the session, or go on with it."""
+        if self._is_wanted and not self._session:
+            self._session = asyncio.create_task(self._converse())
+
+    async def _converse(self) -> None:
         try:
             await self.guest.channel.session.run()
         except AenvError as error:
             self.lose(str(error))
         except OSError as error:
-            cause = f"its agent cannot be reached: {error}"
-            with suppress(OSError):  # a timeout is one
-                async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                    cause = await self.machine.wait()
-            self.lose(cause)
+            await asyncio.sleep(_LAST_WORDS_SECONDS)  # if the machine has ended, it says why
+            self.lose(f"its agent cannot be reached: {error}")
+
+    async def _hang_up(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.cancel()
+            await asyncio.wait([session])
 
     def lose(self, cause: str) -> None:
         """Tell its holder, who then ends it, that it is of no more use."""
-        if self._is_connected:
+        if self._is_wanted:
             self.lost = cause
             if self.on_lost:
                 self.on_lost(cause)
-            self.disconnect(AenvError(f"the sandbox ended: {cause}"))
+            self.abandon(AenvError(f"the sandbox ended: {cause}"))
+
+    async def freeze(self, ending: AenvError | None = None) -> None:
+        """With `ending`, calls to the guest fail with it. Otherwise they wait for `thaw`."""
+        self._reachable.clear()
+        if self._session:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HOLD_SECONDS):
+                    await self.guest.hold_clock(ending)
+        await self.machine.freeze()
+        self.is_frozen = True
+        await self._hang_up()
+
+    async def thaw(self) -> None:
+        """Also undoes a `freeze` that failed."""
+        if not self._is_wanted:
+            return
+        await self.machine.thaw()
+        self.is_frozen = False
+        if self.guest.channel.is_closed:
+            await self._hang_up()
+            self.guest = Guest(self.machine.connect, self._defaults)
+        else:
+            self.guest.release_clock()
+        self.connect()
+        self._reachable.set()
+
+    async def thaw_or_lose(self) -> None:
+        """For where the record says that it runs."""
+        try:
+            await self.thaw()
+        except AenvError as error:
+            self.lose(f"it cannot be thawed: {error}")
+
+    @asynccontextmanager
+    async def held_still(self) -> AsyncIterator[None]:
+        """Frozen within the block, and afterwards as it was. Its streams go on."""
+        if self.is_frozen:
+            yield
+            return
+        await self.machine.flush()
+        try:
+            await self.freeze()
+            yield
+        finally:
+            await self.thaw_or_lose()
 
     async def dial(self, port: int) -> socket.socket:
+        await self._reachable.wait()
         closed = PortClosedError(f"port {port} is not open in the sandbox")
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
@@ -81,15 +151,18 @@ class Instance:
             raise
         return connection
 
-    def disconnect(self, error: AenvError | None = None) -> None:
-        """Fail all calls to the guest, and leave it running."""
-        self._is_connected = False
-        self._supervisor.cancel()
+    def abandon(self, error: AenvError | None = None) -> None:
+        """Fail all calls to the guest for good, and leave the machine as it is."""
+        self._is_wanted = False
+        self._watcher.cancel()
+        if self._session:
+            self._session.cancel()
         self.guest.channel.close(error or AenvError("the sandbox was stopped"))
+        self._reachable.set()
 
     async def release(self) -> None:
         """Stop the machine, and give back its disk, files and address."""
-        self.disconnect()
+        self.abandon()
         # If this fails the machine may live on, so it keeps what it has until the next recovery.
         await self.machine.stop()
         await self._held.aclose()

@@ -1,4 +1,4 @@
-"""Boots instances, takes them over after a restart, and ends them."""
+"""Starts instances, takes them over after a restart, and ends them."""
 
 import asyncio
 import errno
@@ -6,20 +6,22 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from aenv_core.catalog.sandboxes import PlacedSandbox
+from aenv_core.host.files import clone
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import Machine, Vmm
-from aenv_core.model.errors import AenvError, DiskFullError, UnsupportedError
+from aenv_core.model.errors import AenvError, CorruptDataError, DiskFullError, UnsupportedError
 from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
-from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.sandbox import Egress
+from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot
 from aenv_core.network import Network
 from aenv_core.sandboxes.guest_files import boot_files, boot_variables
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.snapshots.library import Library
-from aenv_core.snapshots.volume import clone
 
 _GREETING_SECONDS = 120
 # Ending a machine is mostly waiting for the kernel, so many overlap well.
@@ -36,6 +38,7 @@ class Instances:
     ) -> None:
         self._vmm = vmm
         self.vmm_name = vmm_name
+        self.capabilities = vmm.capabilities
         self.network = network
         self._library = library
         self._volume = library.volume
@@ -49,27 +52,47 @@ class Instances:
     def live(self) -> list[Instance]:
         return list(self._live)
 
-    async def boot(
-        self, snapshot: Snapshot, resources: Resources, *, building: bool = False
+    async def start(
+        self,
+        snapshot: Snapshot,
+        resources: Resources,
+        *,
+        egress: Egress | None = None,
+        building: bool = False,
     ) -> Instance:
-        """A build writes on a clone of the template disk. A sandbox gets a blank one above it."""
+        """Restore its memory, or boot it if it has none. A build continues on its top disk."""
         if snapshot.vmm != self.vmm_name:
             raise UnsupportedError(
                 f"the template was built for the {snapshot.vmm} backend, and this node runs "
                 f"{self.vmm_name}: build it again"
             )
+        with self._library.hold(snapshot):
+            try:
+                return await self._start_and_greet(snapshot, resources, egress, building)
+            except CorruptDataError:
+                if not await self._library.repair(snapshot):
+                    raise
+            return await self._start_and_greet(snapshot, resources, egress, building)
+
+    async def _start_and_greet(
+        self, snapshot: Snapshot, resources: Resources, egress: Egress | None, building: bool
+    ) -> Instance:
         while len(self._endings) >= _MAX_UNFINISHED_ENDINGS:
             await asyncio.wait(self._endings, return_when=asyncio.FIRST_COMPLETED)
         # A start is never cut short. If its caller leaves, what it made is ended.
-        starting = self._tasks.keep(self._start(snapshot, resources, building))
+        starting = self._tasks.keep(self._start(snapshot, resources, egress, building))
         try:
             instance = await asyncio.shield(starting)
         except asyncio.CancelledError:
             starting.add_done_callback(self._end_unwanted)
             raise
         try:
+            instance.connect()
             async with asyncio.timeout(_GREETING_SECONDS):
-                await instance.guest.settle(boot_files(self.network.guest_setup))
+                if snapshot.memory and not snapshot.is_warm_template:
+                    await instance.guest.ping()  # its files are its user's by now
+                else:
+                    await instance.guest.settle(boot_files(self.network.guest_setup))
         except BaseException as error:
             self.end(instance)
             if isinstance(error, TimeoutError):
@@ -81,22 +104,30 @@ class Instances:
         if not starting.cancelled() and not starting.exception():
             self.end(starting.result())
 
-    async def _start(self, snapshot: Snapshot, resources: Resources, building: bool) -> Instance:
+    async def _start(
+        self, snapshot: Snapshot, resources: Resources, egress: Egress | None, building: bool
+    ) -> Instance:
         machine_id = new_id()
         async with AsyncExitStack() as held:
             paths = await self._attach(snapshot, held)
             private = self._own_disk(machine_id, held)
-            origin = paths.pop("template", None) if building else None
+            origin = paths.get(STARTED) or paths.get(PRIVATE)
+            if building and not origin:
+                origin = paths.pop(TEMPLATE, None)
             async with self._starting:
                 await asyncio.to_thread(self._make_disk, private, origin, resources.disk_mb)
                 slot = await self.network.acquire()
                 held.push_async_callback(self.network.release, slot)
-                disks = Disks(paths["image"], paths.get("template"), private)
-                spec = MachineSpec(machine_id, resources, self._max_processes, disks, slot)
+                if egress:  # before restored processes can send anything
+                    await self.network.set_egress(slot, egress)
+                disks = Disks(paths[IMAGE], paths.get(TEMPLATE), private)
+                memory = {name: paths[MEMORY + name] for name in snapshot.memory}
+                spec = MachineSpec(machine_id, resources, self._max_processes, disks, slot, memory)
                 machine = await self._vmm.start(spec)
             return self._instance(machine_id, machine, snapshot, slot, held)
 
     async def _attach(self, snapshot: Snapshot, held: AsyncExitStack) -> dict[str, Path]:
+        held.enter_context(self._library.hold(snapshot))
         return {role: await self._library.attach(f, held) for role, f in snapshot.files.items()}
 
     def _own_disk(self, machine_id: str, held: AsyncExitStack) -> Path:
@@ -120,47 +151,57 @@ class Instances:
         held: AsyncExitStack,
     ) -> Instance:
         disk = self._volume.private / machine_id
-        instance = Instance(machine_id, machine, snapshot, slot, disk, held.pop_all())
+        env = {**boot_variables(self.network.guest_setup), **snapshot.start.env}
+        defaults = replace(snapshot.start, env=env)
+        instance = Instance(machine_id, machine, snapshot, defaults, slot, disk, held.pop_all())
         self._live.add(instance)
-        env = instance.guest.processes.env
-        for name, value in boot_variables(self.network.guest_setup).items():
-            env.setdefault(name, value)
         return instance
 
-    async def recover(self, wanted: Sequence[PlacedSandbox]) -> dict[str, Instance]:
-        """Take over those that still run, by machine id, and remove all else that is left."""
-        machines = await self._vmm.recover([placed.machine_id for placed in wanted])
-        alive = [placed for placed in wanted if placed.machine_id in machines]
-        slots = await self.network.recover([placed.network_slot for placed in alive])
+    async def recover(self, recorded: Sequence[PlacedSandbox]) -> dict[str, Instance]:
+        """Take over the machines that still exist, by id, and remove all else that is left."""
+        wanted = {placed.machine_id: placed for placed in recorded if placed.machine_id}
+        machines = await self._vmm.recover(wanted)
+        indexes = {name: index for name in machines if (index := wanted[name].network_slot)}
+        slots = await self.network.recover(indexes.values())
         found = {}
-        for placed in alive:
-            machine = machines[placed.machine_id]
-            if not (slot := slots.get(placed.network_slot)):
+        for name, machine in machines.items():
+            if not (slot := slots.get(indexes[name])):
                 await machine.stop()
-                continue
-            async with AsyncExitStack() as held:
-                self._own_disk(placed.machine_id, held)
-                held.push_async_callback(self.network.release, slot)
-                snapshot = await self._library.snapshot(placed.snapshot_id)
-                try:
-                    await self._attach(snapshot, held)
-                except AenvError as error:
-                    logger.error("Cannot take over sandbox %s: %s", placed.sandbox.id, error)
-                    await machine.stop()
-                    continue
-                found[placed.machine_id] = self._instance(
-                    placed.machine_id, machine, snapshot, slot, held
-                )
+            elif instance := await self._take_over(name, machine, slot, wanted[name]):
+                found[name] = instance
         await asyncio.to_thread(self._volume.sweep, self._volume.private, found)
         return found
 
-    def end(self, instance: Instance, error: AenvError | None = None) -> None:
+    async def _take_over(
+        self, machine_id: str, machine: Machine, slot: NetworkSlot, placed: PlacedSandbox
+    ) -> Instance | None:
+        is_frozen = placed.sandbox.pause is not None
+        async with AsyncExitStack() as held:
+            self._own_disk(machine_id, held)
+            held.push_async_callback(self.network.release, slot)
+            try:
+                snapshot = await self._library.snapshot(placed.snapshot_id)
+                await self._attach(snapshot, held)
+                # The last server may have died between the change and its record.
+                await (machine.freeze() if is_frozen else machine.thaw())
+            except AenvError as error:
+                logger.error("Cannot take over sandbox %s: %s", placed.sandbox.id, error)
+                await machine.stop()
+                return None
+            instance = self._instance(machine_id, machine, snapshot, slot, held)
+        instance.is_frozen = is_frozen
+        if not is_frozen:
+            instance.connect()
+        return instance
+
+    def end(self, instance: Instance, error: AenvError | None = None) -> asyncio.Task[None]:
         """Calls to it fail from now on. It is stopped and cleared away in the background."""
         self._live.discard(instance)
-        instance.disconnect(error)
+        instance.abandon(error)
         ending = self._tasks.spawn(self._release(instance))
         self._endings.add(ending)
         ending.add_done_callback(self._endings.discard)
+        return ending
 
     async def _release(self, instance: Instance) -> None:
         async with self._ending:

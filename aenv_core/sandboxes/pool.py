@@ -1,4 +1,4 @@
-"""Instances that are booted before anyone asks, for the templates in recent demand."""
+"""Instances that are started before anyone asks, for the templates in recent demand."""
 
 import asyncio
 import logging
@@ -39,7 +39,7 @@ class Pool:
         self,
         settings: PoolSettings,
         boot: Callable[[Snapshot, Resources], Awaitable[Instance]],
-        end: Callable[[Instance], None],
+        end: Callable[[Instance], object],
         has_room: Callable[[Snapshot, Resources, int], bool],
     ) -> None:
         """`has_room` says whether the node can take one more, beside that many from the pool."""
@@ -59,7 +59,9 @@ class Pool:
         shelf = self._shelves.setdefault((snapshot.id, resources), _Shelf(snapshot, resources))
         shelf.last_demand = time.monotonic()
         instance = shelf.ready.popleft() if shelf.ready else None
-        if not instance:
+        if instance:
+            instance.started_by = "pool"
+        else:
             instance = await self._boot(snapshot, resources)
             shelf.wanted = min(shelf.wanted + 1, self._settings.max_per_template)
         instance.on_lost = None
@@ -76,6 +78,10 @@ class Pool:
                 self._give_up_one(shelf)
                 excess -= 1
         return True
+
+    def drop(self, snapshot_id: str) -> None:
+        for key in [key for key in self._shelves if key[0] == snapshot_id]:
+            self._empty(self._shelves.pop(key))
 
     def _give_up_one(self, shelf: _Shelf) -> None:
         self._end(shelf.ready.pop())

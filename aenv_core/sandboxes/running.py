@@ -1,12 +1,13 @@
-"""A sandbox that a caller owns."""
+"""One stretch of a sandbox's running, as frontends see it."""
 
 import asyncio
 import logging
 import socket
 from collections.abc import Callable
 
-from aenv_core.model.errors import SandboxNotFoundError
-from aenv_core.model.sandbox import Sandbox, SandboxState
+from aenv_core.guest.streams import fresh
+from aenv_core.model.errors import AenvError
+from aenv_core.model.sandbox import Sandbox
 from aenv_core.sandboxes.instance import Instance
 
 logger = logging.getLogger(__name__)
@@ -15,28 +16,24 @@ logger = logging.getLogger(__name__)
 class Running:
     def __init__(self, record: Sandbox, instance: Instance) -> None:
         self.record = record
-        self.instance = instance
         self.processes = instance.guest.processes
         self.files = instance.guest.files
         self.processes.env.update(record.env)
-        self.expiry: asyncio.TimerHandle | None = None
-        self.changing = asyncio.Lock()
-        """Held through each operation that changes the record."""
+        self._instance = instance
+        self._ending: AenvError | None = None
         self._callbacks: dict[object, Callable[[], None]] = {}
 
-    @property
-    def has_ended(self) -> bool:
-        return self.record.state == SandboxState.ENDED
-
     async def dial(self, port: int) -> socket.socket:
-        connection = await self.instance.dial(port)
-        if self.has_ended:  # its address may be another sandbox's by now
-            connection.close()
-            raise SandboxNotFoundError(self.record.id)
+        connection = None if self._ending else await self._instance.dial(port)
+        if self._ending:  # its address may be another sandbox's by now
+            if connection:
+                connection.close()
+            raise fresh(self._ending)
+        assert connection
         return connection
 
     def on_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        if self.has_ended:
+        if self._ending:
             return asyncio.get_running_loop().call_soon(callback).cancel
         key = object()
         self._callbacks[key] = callback
@@ -46,7 +43,8 @@ class Running:
 
         return cancel
 
-    def announce_end(self) -> None:
+    def end(self, error: AenvError) -> None:
+        self._ending = error
         while self._callbacks:
             try:
                 self._callbacks.popitem()[1]()

@@ -7,7 +7,13 @@ from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.section import Section
 from aenv_core.settings.values import ApiKey, Domain, Folder, ListenAddress
-from aenv_core.settings.workloads import PoolSettings, SandboxSettings, TemplateSettings
+from aenv_core.settings.workloads import (
+    PauseSettings,
+    PoolSettings,
+    SandboxSettings,
+    SnapshotSettings,
+    TemplateSettings,
+)
 
 
 class BackendSettings(Section):
@@ -29,6 +35,8 @@ class Settings(Section):
     backends: BackendSettings = BackendSettings()
     sandboxes: SandboxSettings = SandboxSettings()
     pool: PoolSettings = PoolSettings()
+    pause: PauseSettings = PauseSettings()
+    snapshots: SnapshotSettings = SnapshotSettings()
     templates: TemplateSettings = TemplateSettings()
     network: NetworkSettings = NetworkSettings()
     images: ImageSettings = ImageSettings()

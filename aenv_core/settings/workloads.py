@@ -1,6 +1,8 @@
-"""Settings for sandboxes, their warm pool and template builds."""
+"""Settings for sandboxes, their warm pool, pauses, snapshots and template builds."""
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from aenv_core.settings.section import Section
 
@@ -15,6 +17,8 @@ class SandboxSettings(Section):
     max_count: int = Field(1024, ge=1, le=8192)
     max_timeout_seconds: PositiveInt = 7 * 24 * 3600
     reserved_memory_mb: NonNegativeInt = 512
+    memory_overcommit: PositiveFloat = 64
+    max_memory_pressure: float = Field(20, gt=0, le=100)
     reserved_disk_mb: NonNegativeInt = 1024
 
 
@@ -22,6 +26,16 @@ class PoolSettings(Section):
     max_per_template: NonNegativeInt = 8
     max_total: NonNegativeInt = 64
     idle_seconds: PositiveFloat = 300
+
+
+class PauseSettings(Section):
+    frozen_seconds: NonNegativeFloat = 30
+    wait_for: Literal["frozen", "local", "store"] = "frozen"
+
+
+class SnapshotSettings(Section):
+    wait_for: Literal["local", "store"] = "local"
+    collect_seconds: PositiveFloat = 60
 
 
 class TemplateSettings(Section):

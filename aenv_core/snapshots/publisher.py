@@ -10,6 +10,7 @@ from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import AenvError
+from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
 from aenv_core.snapshots.library import Library
@@ -46,6 +47,11 @@ class Publisher:
                 await self._work.wait()
             else:
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def publish(self, snapshot: Snapshot, subject: Build | Sandbox) -> None:
+        """Returns once it is whole in the store. Raises only AenvError, and is safe to cancel."""
+        for file in snapshot.files.values():
+            await self._library.source.publish(file)
 
     async def _try_publish(self, build: Build) -> bool:
         assert build.snapshot_id

@@ -12,13 +12,13 @@ from contextlib import closing
 from pathlib import Path
 
 from aenv_core.durable import sync
+from aenv_core.host.files import FICLONE
 from aenv_core.host.loop import attach_loop
 from aenv_core.host.mounts import knows_filesystem, mount, unmount
 from aenv_core.images.programs import find_program
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 from aenv_core.model.node import Finding
 
-_FICLONE = 0x40049409
 _SMALLEST_XFS = 1 << 30
 # No journal and unwritten inode tables: a few blocks to clone, and nothing to replay.
 _BLANK_EXT4 = (
@@ -27,15 +27,10 @@ _BLANK_EXT4 = (
 )
 
 
-def clone(source: Path, destination: Path) -> None:
-    with open(source, "rb", buffering=0) as old, open(destination, "xb", buffering=0) as new:
-        fcntl.ioctl(new, _FICLONE, old.fileno())
-
-
 def _can_clone(folder: Path) -> bool:
     with tempfile.TemporaryFile(dir=folder) as old, tempfile.TemporaryFile(dir=folder) as new:
         try:
-            fcntl.ioctl(new, _FICLONE, old.fileno())
+            fcntl.ioctl(new, FICLONE, old.fileno())
         except OSError:
             return False
     return True
@@ -65,7 +60,7 @@ class Volume:
         self._home = home
         self._root = home / "volume"
         self.files = self._root / "files"
-        """Immutable: images and template disks."""
+        """Immutable: the disks and memory of snapshots."""
         self.private = self._root / "private"
         """Writable: the disks of running machines, and files being made."""
         self._blanks = self._root / "blank"
@@ -111,7 +106,11 @@ class Volume:
     @staticmethod
     def sweep(folder: Path, keep: Collection[str]) -> None:
         for path in folder.iterdir():
-            if path.name not in keep:
+            if path.name in keep:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
                 path.unlink()
 
 

@@ -3,24 +3,33 @@
 import functools
 import stat
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Literal
 
 from aenv_core.guest.client import Guest, archive_entry, once
-from aenv_core.model.snapshot import Snapshot, StartSettings
+from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
 from aenv_core.model.template import Build, FromImage, Recipe
 from aenv_core.sandboxes.scripts import start_template
 from aenv_core.templates.accounts import STANDARD_USER, ensure_account
 from aenv_core.templates.logs import BuildLog
 from aenv_core.templates.steps import Change, change_of, describe, make_workdir
 from aenv_core.templates.uploads import Uploads
-from aenv_core.templates.workshop import Workshop, digest
+from aenv_core.templates.workshop import Make, Workshop, digest
 
 
 class Builder:
     def __init__(
-        self, build: Build, recipe: Recipe, workshop: Workshop, uploads: Uploads, log: BuildLog
+        self,
+        build: Build,
+        recipe: Recipe,
+        workshop: Workshop,
+        uploads: Uploads,
+        log: BuildLog,
+        held: ExitStack,
     ) -> None:
+        """No snapshot that it makes or uses is collected until `held` closes."""
+        self._held = held
         self._owner = build.template.owner
         self._resources = build.resources
         self._recipe = recipe
@@ -56,15 +65,19 @@ class Builder:
 
     async def _apply(self, parent: Snapshot, what: object, change: Change, force: bool) -> Snapshot:
         # The key names the parent's own id, so a step that runs again outdates all after it.
-        make = functools.partial(self._workshop.apply, parent, change, self._resources)
-        key = digest(parent.id, what)
-        return await self._workshop.cached(self._owner, key, make, self._log.say, force)
+        make = functools.partial(
+            self._workshop.apply, self._owner, parent, change, self._resources, self._held
+        )
+        return await self._cached(digest(parent.id, what), make, force)
+
+    async def _cached(self, key: str, make: Make, force: bool) -> Snapshot:
+        return await self._workshop.cached(self._owner, key, make, self._log.say, self._held, force)
 
     async def _from_image(self, base: FromImage) -> Snapshot:
         image = await self._workshop.images.resolve(base.reference, base.login, self._log.say)
         disk = await self._workshop.image_disk(image, self._log.say)
         start = StartSettings(image.user or "root", image.workdir, dict(sorted(image.env.items())))
-        bare = Snapshot(disk.id, {"image": disk}, start, self._workshop.vmm)
+        bare = Snapshot(disk.id, {IMAGE: disk}, start, self._workshop.vmm)
 
         async def prepare(guest: Guest) -> None:
             await make_workdir(guest, start.workdir or "/", "0")
@@ -76,19 +89,28 @@ class Builder:
         return await self._apply(bare, what, Change(start, prepare), force=False)
 
     async def _with_start(self, parent: Snapshot, ready_seconds: float) -> Snapshot:
-        """The commands run at each boot. A trial makes broken ones fail the build instead."""
         start, recipe = parent.start, self._recipe
         if recipe.start_command:
             start = replace(start, start_command=recipe.start_command, ready_command=None)
         start = replace(start, ready_command=recipe.ready_command or start.ready_command)
-        snapshot = replace(parent, start=start)
+        cold = replace(parent, start=start)
 
-        async def trial() -> Snapshot:
-            self._log.say("Trying the start and ready commands")
-            async with self._workshop.guest(snapshot, self._resources, building=False) as instance:
-                await start_template(instance.guest, start, ready_seconds, self._log.output)
-            return snapshot
+        async def run_commands(guest: Guest) -> None:
+            self._log.say("Running the start and ready commands")
+            await start_template(guest, start, ready_seconds, self._log.output)
 
-        key = digest(parent.id, start.start_command, start.ready_command, self._resources)
-        force = self._is_forced(len(recipe.steps))
-        return await self._workshop.cached(self._owner, key, trial, self._log.say, force)
+        def warn(message: str) -> None:
+            self._log.say(message, "warn")
+
+        make = functools.partial(
+            self._workshop.warm_up,
+            self._owner,
+            cold,
+            self._resources,
+            run_commands,
+            warn,
+            self._held,
+        )
+        commands = start.start_command, start.ready_command
+        key = digest(parent.id, commands, self._resources, self._workshop.saves_memory)
+        return await self._cached(key, make, self._is_forced(len(recipe.steps)))

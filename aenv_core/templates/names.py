@@ -29,3 +29,11 @@ def split_reference(reference: str) -> tuple[str, str]:
     """The template, and its tag or build id."""
     template, _, tag = reference.partition(":")
     return template, tag or DEFAULT_TAG
+
+
+def split_snapshot_name(name: str | None) -> tuple[str, str]:
+    """Its template, which is empty for one that goes by its id, and its tag."""
+    if not name:
+        return "", DEFAULT_TAG
+    template, tag = split_reference(name)
+    return check_name(template), check_tag(tag)

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterable, Callable, Sequence
+from contextlib import ExitStack
 
 from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
+from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import (
     DEFAULT_TAG,
@@ -22,6 +24,7 @@ from aenv_core.model.template import (
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.settings.workloads import TemplateSettings
 from aenv_core.snapshots.library import Library
+from aenv_core.snapshots.publisher import Publisher
 from aenv_core.templates.builder import Builder
 from aenv_core.templates.logs import open_log
 from aenv_core.templates.names import check_name, check_tag, split_reference
@@ -47,7 +50,8 @@ class TemplateService:
         workshop: Workshop,
         admission: Admission,
         uploads: Uploads,
-        on_ready: Callable[[], None],
+        publisher: Publisher,
+        stores_snapshots_first: bool,
     ) -> None:
         self._settings = settings
         self._node = node
@@ -56,10 +60,13 @@ class TemplateService:
         self._workshop = workshop
         self._admission = admission
         self._uploads = uploads
-        self._on_ready = on_ready
+        self._publisher = publisher
+        self._stores_snapshots_first = stores_snapshots_first
+        self.on_removed: Callable[[str], None] = lambda _: None
+        """Is told the snapshot of each build that is deleted."""
         self._tasks = Tasks()
         self._resolved: dict[tuple[str, str], Build] = {}
-        """Spares each create three queries. Only a build that becomes ready outdates it."""
+        """Spares each create three queries. Cleared whenever a tag may have moved."""
 
     async def recover(self) -> None:
         await asyncio.to_thread(self._uploads.open)
@@ -96,6 +103,38 @@ class TemplateService:
 
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
         return await self._catalog.run(queries.get_tags, owner, template)
+
+    async def snapshots(self, owner: str) -> Sequence[Build]:
+        return await self._catalog.run(queries.snapshot_builds, owner)
+
+    async def keep_snapshot(
+        self, name: str, tag: str, sandbox: Sandbox, snapshot: Snapshot
+    ) -> Build:
+        if self._stores_snapshots_first:  # so that a failure leaves the tag on the last good one
+            await self._publisher.publish(snapshot, sandbox)
+        build, replaced = await self._catalog.run(
+            queries.add_snapshot_build, sandbox, name, tag, snapshot.id
+        )
+        self._forget(replaced)
+        self._publisher.wake()
+        await self._catalog.sync()
+        if self._stores_snapshots_first:
+            await self._publisher.publish(snapshot, build)
+        return build
+
+    async def delete(self, owner: str, template: str) -> None:
+        name, _, tag = template.partition(":")
+
+        async def remove() -> None:
+            self._forget(await self._catalog.run(queries.remove_template, owner, name, tag))
+
+        await self._tasks.finish(remove())
+
+    def _forget(self, removed: Sequence[Build]) -> None:
+        self._resolved.clear()
+        for build in removed:
+            if build.snapshot_id:
+                self.on_removed(build.snapshot_id)
 
     async def get_build(self, owner: str, build_id: str) -> Build:
         return await self._catalog.run(queries.get_build, owner, build_id)
@@ -142,7 +181,10 @@ class TemplateService:
         return await self._tasks.finish(begin())
 
     async def _build(self, build: Build, recipe: Recipe) -> BuildFailure | None:
-        outcome = await self._attempt(build, recipe)
+        with ExitStack() as held:
+            return await self._record(build, await self._attempt(build, recipe, held))
+
+    async def _record(self, build: Build, outcome: Snapshot | BuildFailure) -> BuildFailure | None:
         while True:  # its caller polls until it is recorded, so a full disk must not lose it
             try:
                 if isinstance(outcome, BuildFailure):
@@ -150,18 +192,22 @@ class TemplateService:
                     return outcome
                 await self._catalog.run(queries.finish_build, build, outcome.id)
                 self._resolved.clear()
-                self._on_ready()
+                self._publisher.wake()
                 return None
             except AenvError as error:
                 logger.warning("Cannot record the end of build %s: %s", build.id, error)
                 await asyncio.sleep(_RECORD_RETRY_SECONDS)
 
-    async def _attempt(self, build: Build, recipe: Recipe) -> Snapshot | BuildFailure:
+    async def _attempt(
+        self, build: Build, recipe: Recipe, held: ExitStack
+    ) -> Snapshot | BuildFailure:
         async def resolve(reference: str) -> Snapshot:
-            return (await self.resolve(build.template.owner, reference))[1]
+            _, snapshot = await self.resolve(build.template.owner, reference)
+            held.enter_context(self._library.hold(snapshot))
+            return snapshot.without_memory()
 
         async with open_log(self._catalog, build.id) as log:
-            builder = Builder(build, recipe, self._workshop, self._uploads, log)
+            builder = Builder(build, recipe, self._workshop, self._uploads, log, held)
             limit = asyncio.timeout(self._settings.build_timeout_seconds)
             try:
                 async with limit:

@@ -3,22 +3,27 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.guest.client import Guest
 from aenv_core.ids import new_id
 from aenv_core.images import Image, Images
+from aenv_core.model.errors import CannotSaveError, UnsupportedError
 from aenv_core.model.machine import Resources
-from aenv_core.model.snapshot import Snapshot, StoredFile
+from aenv_core.model.snapshot import PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
 from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.scripts import Log
-from aenv_core.snapshots.library import Library
+from aenv_core.snapshots.library import Draft, Library
 from aenv_core.templates.flights import Flights
 from aenv_core.templates.steps import Change
+
+Make = Callable[[], Awaitable[Snapshot]]
 
 
 def digest(*parts: object) -> str:
@@ -28,20 +33,21 @@ def digest(*parts: object) -> str:
 class Workshop:
     def __init__(
         self,
-        node: str,
         catalog: Catalog,
         library: Library,
         images: Images,
         instances: Instances,
         admission: Admission,
+        capture: Capture,
         parallel: int,
     ) -> None:
-        self._node = node
         self._catalog = catalog
         self._library = library
         self.images = images
         self._instances = instances
         self._admission = admission
+        self._capture = capture
+        self.saves_memory = not capture.cannot_save_memory
         self._benches = asyncio.Semaphore(parallel)
         self._pulls: Flights[StoredFile] = Flights()
         self._steps: Flights[Snapshot] = Flights()
@@ -65,13 +71,13 @@ class Workshop:
         return await self._pulls.join(image.key, find_or_pull)
 
     async def cached(
-        self, owner: str, key: str, make: Callable[[], Awaitable[Snapshot]], log: Log, force: bool
+        self, owner: str, key: str, make: Make, log: Log, held: ExitStack, force: bool
     ) -> Snapshot:
         """The snapshot that this owner has under the key, or else a new one."""
 
         async def make_and_keep() -> Snapshot:
-            snapshot = replace(await make(), id=new_id())
-            await self._catalog.run(queries.add_step, owner, self._node, key, snapshot)
+            snapshot = await make()
+            await self._catalog.run(queries.set_step, owner, key, snapshot.id)
             return snapshot
 
         async def find_or_make() -> Snapshot:
@@ -85,7 +91,10 @@ class Workshop:
 
         if (owner, key, force) in self._steps:
             log("Waiting for the same step in another build")
-        return await self._steps.join((owner, key, force), make_and_keep if force else find_or_make)
+        work = make_and_keep if force else find_or_make
+        snapshot = await self._steps.join((owner, key, force), work)
+        held.enter_context(self._library.hold(snapshot))
+        return snapshot
 
     @asynccontextmanager
     async def guest(
@@ -93,19 +102,46 @@ class Workshop:
     ) -> AsyncIterator[Instance]:
         async with self._benches:
             self._admission.require_disk()
-            instance = await self._instances.boot(snapshot, resources, building=building)
+            instance = await self._instances.start(snapshot, resources, building=building)
             try:
                 yield instance
             finally:
                 self._instances.end(instance)
 
-    async def apply(self, parent: Snapshot, change: Change, resources: Resources) -> Snapshot:
+    async def apply(
+        self, owner: str, parent: Snapshot, change: Change, resources: Resources, held: ExitStack
+    ) -> Snapshot:
         """Each step has a guest of its own, so what it leaves running ends with it."""
+        result = replace(parent, start=change.start)
         if not change.work:
-            return replace(parent, start=change.start)
+            return await self._library.add(owner, result, {}, held, parents=[parent.id])
         async with self.guest(parent, resources, building=True) as instance:
             await change.work(instance.guest)
-            instance.disconnect()
+            instance.abandon()
             await instance.machine.stop(keep_disk=True)
-            disk = await self._library.seal(instance.disk)
-        return replace(parent, start=change.start, files={**parent.files, "template": disk})
+            # A build from a sandbox's snapshot goes on where that wrote.
+            drafts = {
+                PRIVATE if PRIVATE in parent.files else TEMPLATE: Draft(instance.disk, "ext4")
+            }
+            return await self._library.add(owner, result, drafts, held, parents=[parent.id])
+
+    async def warm_up(
+        self,
+        owner: str,
+        cold: Snapshot,
+        resources: Resources,
+        start: Callable[[Guest], Awaitable[None]],
+        warn: Log,
+        held: ExitStack,
+    ) -> Snapshot:
+        """With the memory that `start` leaves, where that can be saved."""
+        async with self.guest(cold, resources, building=False) as instance:
+            await start(instance.guest)
+            try:
+                if cold.start.start_command:
+                    return await self._capture.take(
+                        instance, owner, cold, held, memory_of=resources, disk_role=STARTED
+                    )
+            except (CannotSaveError, UnsupportedError) as error:
+                warn(f"The start command will run at every boot, because {error}")
+        return await self._library.add(owner, cold, {}, held, parents=[cold.id])

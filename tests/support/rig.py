@@ -12,6 +12,7 @@ from aenv_container.settings import ContainerSettings
 from aenv_container.vmm import ContainerVmm, open_vmm
 from aenv_core.guest.binary import agent_path
 from aenv_core.guest.client import Guest
+from aenv_core.host.files import clone
 from aenv_core.images import open_images
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.guest import Command, Exit
@@ -20,7 +21,7 @@ from aenv_core.model.snapshot import StartSettings
 from aenv_core.network import Network, open_network
 from aenv_core.node import teardown_node
 from aenv_core.settings.schema import Settings
-from aenv_core.snapshots.volume import Volume, clone
+from aenv_core.snapshots.volume import Volume
 
 RESOURCES = Resources(cpus=1, memory_mb=512, disk_mb=1024)
 

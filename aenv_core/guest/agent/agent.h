@@ -21,6 +21,7 @@ enum frame_type {
     ACK, CREDIT,
     SPAWN, ATTACH, INPUT, INPUT_END, SIGNAL, RESIZE, MUTE,  // from the host
     STARTED, FAILED, STDOUT, STDERR, INPUT_CLOSED, EXIT,    // from the agent
+    HOLD,                                                   // from the host
 };
 enum spawn_flag { WITH_STDIN = 1, WITH_TERMINAL = 2, IS_HELPER = 4, BULK = 8 };
 enum failure { FAILED_SPAWN, FAILED_USER, FAILED_CWD, FAILED_EXEC, FAILED_NO_PROCESS };

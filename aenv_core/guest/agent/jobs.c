@@ -32,11 +32,19 @@ struct job {
 };
 
 static struct job *jobs;
+// A container's clock runs on while it is frozen. That time counts against no command.
+static int64_t held_at, held_for;
 
 static int64_t now_ms(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    return held_at ? held_at : now.tv_sec * 1000 + now.tv_nsec / 1000000 - held_for;
+}
+
+static void hold_clock(bool held) {
+    int64_t before = now_ms();
+    held_at = held ? before : 0;
+    held_for += now_ms() - before;
 }
 
 static void close_fd(int *fd) {
@@ -182,6 +190,10 @@ static void attach(uint32_t stream, pid_t pid) {
 void jobs_handle(const struct header *header, struct cursor payload) {
     if (header->type == SPAWN) return start(header->stream, payload);
     if (header->type == ATTACH) return attach(header->stream, take_u32(&payload));
+    if (header->type == HOLD) {
+        hold_clock(take_u32(&payload));
+        return send_pair(header->stream, EXIT, 0, 0);
+    }
     struct job *job = jobs;
     while (job && job->stream != header->stream) job = job->next;
     if (!job || !header->stream) return;  // it ended while this frame was on its way
@@ -209,6 +221,7 @@ void jobs_handle(const struct header *header, struct cursor payload) {
 }
 
 void jobs_drop_streams(void) {
+    hold_clock(false);
     for (struct job *job = jobs; job; job = job->next) {
         job->stream = 0;
         if (job->flags & IS_HELPER && !job->reaped) kill(job->child.pid, SIGKILL);

@@ -24,7 +24,7 @@ from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError
-from aenv_core.model.machine import MachineSpec
+from aenv_core.model.machine import Capabilities, MachineSpec
 
 _CGROUP_PREFIX = "container-"
 _UPKEEP_SECONDS = 0.5
@@ -44,6 +44,7 @@ class _Record(BaseModel):
 
 class ContainerVmm:
     def __init__(self, host: Host, tasks: Tasks) -> None:
+        self.capabilities = Capabilities("CRIU is not set up")
         self._tasks = tasks
         self._records = _folder(host) / "machines"
         self._records.mkdir(parents=True, exist_ok=True)

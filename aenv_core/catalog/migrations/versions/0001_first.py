@@ -32,6 +32,7 @@ def upgrade() -> None:
         _key("id"),
         _text("owner"),
         _text("node"),
+        _text("parent_id", nullable=True),
         sa.Column("content", sa.JSON, nullable=False),
         _time("created_at"),
     )
@@ -55,6 +56,7 @@ def upgrade() -> None:
         _text("recipe_digest", nullable=True),
         _text("snapshot_id", "snapshots.id", nullable=True),
         sa.Column("failure", sa.JSON),
+        _text("sandbox_id", nullable=True),
         sa.Column("published", sa.Boolean, nullable=False),
         _time("created_at"),
     )
@@ -80,10 +82,11 @@ def upgrade() -> None:
         _text("owner"),
         _text("node"),
         sa.Column("epoch", sa.Integer, nullable=False),
-        _text("machine_id"),
-        sa.Column("network_slot", sa.Integer, nullable=False),
+        _text("machine_id", nullable=True),
+        sa.Column("network_slot", sa.Integer),
         _text("snapshot_id", "snapshots.id"),
         sa.Column("content", sa.JSON, nullable=False),
+        _text("state"),
         _time("expires_at"),
     )
     op.create_index("ix_sandboxes_node", "sandboxes", ["node"])

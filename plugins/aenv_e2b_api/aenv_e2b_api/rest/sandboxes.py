@@ -106,7 +106,7 @@ class SandboxRoutes:
 
     async def connect(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
         timeout = Connection.parse(await exchange.body(self._max_body)).timeout
-        sandbox = await self._sandboxes.set_timeout(owner, sandbox_id, timeout, extend_only=True)
+        sandbox, _ = await self._sandboxes.resume(owner, sandbox_id, timeout)
         await exchange.reply(200, views.connection(sandbox, self._domain(exchange)))
 
     async def info(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:

@@ -1,0 +1,117 @@
+"""Snapshots and forks of a sandbox, which itself stays as it is."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from aenv_core.ids import new_id
+from aenv_core.model.errors import AenvError
+from aenv_core.model.sandbox import Sandbox, SandboxState
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.template import Build
+from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.resident import Resident
+from aenv_core.sandboxes.roster import Roster
+from aenv_core.sandboxes.supply import Supply
+from aenv_core.snapshots.library import Library
+
+
+class Branching:
+    def __init__(self, roster: Roster, library: Library, capture: Capture, supply: Supply) -> None:
+        self._roster = roster
+        self._library = library
+        self._capture = capture
+        self._supply = supply
+        # Each child is admitted on what the earlier ones really use, and creates get their turn.
+        self._children_at_once = 2 * len(os.sched_getaffinity(0))
+
+    async def _state_of(
+        self, resident: Resident, held: ExitStack, *, memory: bool, durable: bool
+    ) -> tuple[Sandbox, Snapshot]:
+        async def take() -> tuple[Sandbox, Snapshot]:
+            record, snapshot = resident.record, resident.snapshot
+            if resident.instance:
+                wanted = memory and (not record.pause or record.pause.keeps_memory)
+                saved = await resident.save(self._capture, held, memory=wanted, durable=durable)
+                return record, saved
+            if memory or not snapshot.memory:
+                held.enter_context(self._library.hold(snapshot))
+                return record, snapshot
+            disks = snapshot.without_memory()
+            return record, await self._library.add(
+                record.owner, disks, {}, held, parents=[disks.id]
+            )
+
+        return await self._roster.operate(resident, take)
+
+    async def snapshot(
+        self,
+        resident: Resident,
+        keep: Callable[[Sandbox, Snapshot], Awaitable[Build]],
+        *,
+        memory: bool,
+    ) -> Build:
+        async def take_and_keep() -> Build:
+            with ExitStack() as held:
+                return await keep(
+                    *await self._state_of(resident, held, memory=memory, durable=True)
+                )
+
+        return await self._roster.operations.finish(take_and_keep())
+
+    async def fork(
+        self, resident: Resident, count: int, lifetime: timedelta
+    ) -> list[Sandbox | AenvError]:
+        children: list[Resident] = []
+        is_abandoned = False
+        turns = asyncio.Semaphore(self._children_at_once)
+
+        async def start_child(parent: Sandbox, snapshot: Snapshot) -> Sandbox | AenvError:
+            async with turns:
+                try:
+                    if is_abandoned:
+                        raise AenvError("the fork was abandoned")
+                    children.append(await self._child(parent, snapshot, lifetime))
+                except AenvError as error:
+                    return error
+                return children[-1].record
+
+        async def fork() -> list[Sandbox | AenvError]:
+            with ExitStack() as held:
+                # Children have their own memory and disk, so nothing rests on these files.
+                state = await self._state_of(resident, held, memory=True, durable=False)
+                async with asyncio.TaskGroup() as group:
+                    results = [group.create_task(start_child(*state)) for _ in range(count)]
+            return [result.result() for result in results]
+
+        def end_children(_: object) -> None:
+            for child in children:
+                self._roster.end_unasked(child, "the fork that made it was abandoned")
+
+        forking = self._roster.operations.keep(fork())
+        try:
+            return await asyncio.shield(forking)
+        except BaseException:
+            is_abandoned = True
+            forking.add_done_callback(end_children)
+            raise
+
+    async def _child(self, parent: Sandbox, snapshot: Snapshot, lifetime: timedelta) -> Resident:
+        async with self._supply.instance(snapshot, parent.resources, parent.egress) as instance:
+            now = datetime.now(UTC)
+            child = replace(
+                parent,
+                id=new_id(),
+                access_token=secrets.token_hex(32),
+                state=SandboxState.RUNNING,
+                pause=None,
+                started_at=now,
+                expires_at=now + lifetime,
+                timeout_seconds=lifetime.total_seconds(),
+                started_by=instance.started_by,
+            )
+            return await self._roster.add(child, instance)

@@ -1,0 +1,69 @@
+"""Turns an instance into a snapshot."""
+
+import asyncio
+import errno
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from aenv_core.ids import new_id
+from aenv_core.model.errors import AenvError, DiskFullError, UnsupportedError
+from aenv_core.model.machine import Capabilities, Resources
+from aenv_core.model.snapshot import MEMORY, PRIVATE, Snapshot
+from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.instance import Instance
+from aenv_core.snapshots.library import Draft, Library
+
+
+class Capture:
+    def __init__(self, library: Library, admission: Admission, capabilities: Capabilities) -> None:
+        self._library = library
+        self._admission = admission
+        self.cannot_save_memory = capabilities.cannot_save_memory
+
+    async def take(
+        self,
+        instance: Instance,
+        owner: str,
+        base: Snapshot,
+        held: ExitStack,
+        *,
+        memory_of: Resources | None,
+        disk_role: str = PRIVATE,
+        parents: Sequence[str] = (),
+        durable: bool = True,
+    ) -> Snapshot:
+        """`base` with the instance's disk, and with its memory if its resources are given.
+
+        The instance is afterwards as it was. The snapshot is not collected until `held` closes.
+        """
+        if memory_of and self.cannot_save_memory:
+            raise UnsupportedError(f"this node cannot save memory: {self.cannot_save_memory}")
+        # A dump that filled the host's disk would cost other sandboxes their writes.
+        needed = (await instance.machine.usage()).unsaved_bytes if memory_of else 0
+        folder = self._library.volume.private / new_id()
+        try:
+            with self._admission.writing(needed >> 20):
+                drafts = await _save(instance, folder, disk_role, with_memory=bool(memory_of))
+            snapshot = replace(base, resources=memory_of)
+            return await self._library.add(
+                owner, snapshot, drafts, held, parents=[*parents, base.id], durable=durable
+            )
+        except OSError as error:
+            kind = DiskFullError if error.errno == errno.ENOSPC else AenvError
+            raise kind(f"cannot save the sandbox on this node: {error}") from error
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+
+async def _save(
+    instance: Instance, folder: Path, disk_role: str, *, with_memory: bool
+) -> dict[str, Draft]:
+    disk, memory = folder / "disk", folder / "memory"
+    await asyncio.to_thread(memory.mkdir, parents=True)
+    async with instance.held_still():
+        formats = await instance.machine.save(disk, memory if with_memory else None)
+    drafts = {MEMORY + name: Draft(memory / name, kind) for name, kind in formats.items()}
+    return {disk_role: Draft(disk, "ext4"), **drafts}

@@ -1,0 +1,77 @@
+"""A sandbox that this node owns, running or paused."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError
+from aenv_core.model.sandbox import Sandbox, SandboxState
+from aenv_core.model.snapshot import IMAGE, TEMPLATE, Snapshot
+from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.instance import Instance
+from aenv_core.sandboxes.running import Running
+
+
+class Resident:
+    def __init__(self, record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> None:
+        self.record = record
+        self.snapshot = snapshot
+        """What its instance started from. With none, its whole state."""
+        self.instance = instance
+        self.running: Running | None = None
+        self.changing = asyncio.Lock()
+        """Held through each operation."""
+        self.wakers = 0
+        """How many resumes are waiting or under way."""
+        self.expiry: asyncio.TimerHandle | None = None
+        self._errand: asyncio.Task[None] | None = None
+        self._last_saved: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.record.state == SandboxState.ENDED
+
+    def begin_running(self) -> None:
+        if self.instance and self.record.state == SandboxState.RUNNING:
+            self.running = Running(self.record, self.instance)
+
+    def stop_running(self, error: AenvError) -> None:
+        running, self.running = self.running, None
+        if running:
+            running.end(error)
+
+    def set_errand(self, tasks: Tasks, work: Coroutine[Any, Any, None] | None) -> None:
+        """Replace what is being done for it in the background."""
+        if self._errand:
+            self._errand.cancel()
+        self._errand = tasks.spawn(work) if work else None
+
+    def started_from(self, snapshot: Snapshot) -> None:
+        if snapshot.id != self.snapshot.id:
+            self._last_saved = None
+        self.snapshot = snapshot
+
+    async def save(
+        self, capture: Capture, held: ExitStack, *, memory: bool, durable: bool = True
+    ) -> Snapshot:
+        assert self.instance
+        origin = self.snapshot
+        # The start command has had its turn, and might not survive a second on what it left.
+        env = {**origin.start.env, **self.record.env}
+        start = replace(origin.start, env=env, start_command=None, ready_command=None)
+        shared = {role: file for role, file in origin.files.items() if role in (IMAGE, TEMPLATE)}
+        snapshot = await capture.take(
+            self.instance,
+            self.record.owner,
+            replace(origin, files=shared, start=start),
+            held,
+            memory_of=self.record.resources if memory else None,
+            parents=[self._last_saved] if self._last_saved else [],
+            durable=durable,
+        )
+        if durable:
+            self._last_saved = snapshot.id
+        return snapshot

@@ -1,0 +1,191 @@
+"""This node's sandboxes. A record changes in the catalog first, and one operation at a time."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from aenv_core.catalog import sandboxes as queries
+from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.sandboxes import PlacedSandbox
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError, SandboxNotFoundError
+from aenv_core.model.sandbox import LifecycleEvent, Sandbox, SandboxState
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes.admission import Load
+from aenv_core.sandboxes.instance import Instance
+from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.resident import Resident
+
+T = TypeVar("T")
+
+_CLOSING_SECONDS = 10
+
+logger = logging.getLogger(__name__)
+
+
+def _placed(record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> PlacedSandbox:
+    if not instance:
+        return PlacedSandbox(record, snapshot.id, None, None)
+    return PlacedSandbox(record, snapshot.id, instance.id, instance.slot.index)
+
+
+def load_of(resident: Resident) -> Load:
+    return Load(1, resident.record.resources.memory_mb) if resident.instance else Load()
+
+
+class Roster:
+    def __init__(
+        self,
+        catalog: Catalog,
+        instances: Instances,
+        notify: Callable[[LifecycleEvent], None],
+        expire: Callable[[Resident], None],
+    ) -> None:
+        self._catalog = catalog
+        self._instances = instances
+        self._notify = notify
+        self._expire = expire
+        self._residents: dict[str, Resident] = {}
+        self.load = Load()
+        self.operations = Tasks()
+        """Work that gets time to finish when the server stops."""
+        self.errands = Tasks()
+
+    def all(self) -> Collection[Resident]:
+        return self._residents.values()
+
+    def find(self, sandbox_id: str, owner: str | None = None) -> Resident:
+        resident = self._residents.get(sandbox_id)
+        if not resident or owner not in (None, resident.record.owner):
+            raise SandboxNotFoundError(sandbox_id)
+        return resident
+
+    async def add(self, record: Sandbox, instance: Instance) -> Resident:
+        """A failure ends the instance."""
+        try:
+            await self._catalog.run(queries.add, _placed(record, instance.snapshot, instance))
+        except BaseException:
+            self._instances.end(instance)
+            self.operations.spawn(self.forget(record.id))
+            raise
+        self.announce(record)
+        return self.admit(record, instance.snapshot, instance)
+
+    def admit(self, record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> Resident:
+        resident = self._residents[record.id] = Resident(record, snapshot, instance)
+        self.load += load_of(resident)
+        resident.begin_running()
+        self._schedule_expiry(resident)
+        self._watch(resident)
+        return resident
+
+    async def operate(self, resident: Resident, work: Callable[[], Awaitable[T]]) -> T:
+        """Do it in its turn, and to its end even if the caller leaves."""
+
+        async def in_turn() -> T:
+            async with resident.changing:
+                self.require_alive(resident)
+                try:
+                    return await work()
+                except AenvError:
+                    self.require_alive(resident)  # its end is the true cause
+                    raise
+
+        return await self.operations.finish(in_turn())
+
+    @staticmethod
+    def require_alive(resident: Resident) -> None:
+        if resident.has_ended:
+            lost = resident.instance.lost if resident.instance else None
+            raise SandboxNotFoundError(resident.record.id, lost)
+
+    async def change(self, resident: Resident, record: Sandbox) -> None:
+        await self.move(resident, record, resident.snapshot, resident.instance)
+
+    async def move(
+        self, resident: Resident, record: Sandbox, snapshot: Snapshot, instance: Instance | None
+    ) -> None:
+        """Within an operation. The caller ends the instance that is left over either way."""
+        await self._catalog.run(queries.change, _placed(record, snapshot, instance))
+        self.require_alive(resident)
+        earlier = resident.instance
+        self.load -= load_of(resident)
+        resident.record, resident.instance = record, instance
+        resident.started_from(snapshot)
+        self.load += load_of(resident)
+        if resident.running:
+            resident.running.record = record
+        self._schedule_expiry(resident)
+        if instance is not earlier:
+            if earlier:
+                earlier.on_lost = None
+            self._watch(resident)
+
+    def _watch(self, resident: Resident) -> None:
+        def lose(cause: str) -> None:
+            logger.warning("Sandbox %s ended: %s", resident.record.id, cause)
+            self.end_unasked(resident, cause)
+
+        if instance := resident.instance:
+            instance.on_lost = lose
+            if instance.lost:
+                lose(instance.lost)
+
+    def _schedule_expiry(self, resident: Resident) -> None:
+        if resident.expiry:
+            resident.expiry.cancel()
+        if resident.record.state == SandboxState.RUNNING:
+            left = (resident.record.expires_at - datetime.now(UTC)).total_seconds()
+            resident.expiry = asyncio.get_running_loop().call_later(left, self._expire, resident)
+
+    def end(self, resident: Resident, cause: str) -> None:
+        """At once, whatever operation is under way. The caller has its row forgotten."""
+        del self._residents[resident.record.id]
+        self.load -= load_of(resident)
+        resident.record = replace(resident.record, state=SandboxState.ENDED, pause=None)
+        self._schedule_expiry(resident)
+        resident.set_errand(self.errands, None)
+        error = SandboxNotFoundError(resident.record.id, cause)
+        resident.stop_running(error)
+        if instance := resident.instance:
+            instance.abandon(error)
+            if resident.changing.locked():
+                self.operations.spawn(self._end_in_turn(resident, instance))
+            else:
+                self._instances.end(instance)
+        self.announce(resident.record, cause)
+
+    async def _end_in_turn(self, resident: Resident, instance: Instance) -> None:
+        async with resident.changing:
+            self._instances.end(instance)
+
+    def end_unasked(self, resident: Resident, cause: str) -> None:
+        if not resident.has_ended:
+            self.end(resident, cause)
+            self.operations.spawn(self.forget(resident.record.id))
+
+    async def forget(self, sandbox_id: str) -> None:
+        """A kill must work on a full disk. The next start removes a row whose machine has gone."""
+        try:
+            await self._catalog.run(queries.remove, sandbox_id)
+        except AenvError as error:
+            logger.warning("Cannot record the end of sandbox %s: %s", sandbox_id, error)
+
+    def announce(self, sandbox: Sandbox, cause: str | None = None) -> None:
+        self._notify(LifecycleEvent(sandbox, datetime.now(UTC), cause))
+
+    async def aclose(self) -> None:
+        """Sandboxes stay as they are, for the next server to find."""
+        self._expire = lambda _: None
+        for resident in self.all():
+            if resident.expiry:
+                resident.expiry.cancel()
+        await self.errands.aclose()
+        await self.operations.aclose(_CLOSING_SECONDS)
+        await self.errands.aclose()
+        for resident in self.all():
+            if resident.instance:
+                resident.instance.abandon(AenvError("the server is stopping"))

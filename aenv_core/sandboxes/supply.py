@@ -1,0 +1,130 @@
+"""Gets instances for sandboxes, and makes room for them: first the pool goes, then the frozen."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.machine import Resources
+from aenv_core.model.sandbox import Egress
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes.admission import Admission, Load
+from aenv_core.sandboxes.instance import Instance
+from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.pool import Pool
+from aenv_core.sandboxes.roster import Roster
+from aenv_core.sandboxes.scripts import start_template
+from aenv_core.settings.schema import Settings
+
+_WATCH_SECONDS = 0.5
+_NOTHING = Load()
+
+
+def _load_of_start(snapshot: Snapshot, resources: Resources) -> Load:
+    saved_mb = sum(file.size for file in snapshot.memory.values()) >> 20
+    return Load(1, resources.memory_mb, min(saved_mb, resources.memory_mb))
+
+
+class Supply:
+    def __init__(
+        self,
+        settings: Settings,
+        instances: Instances,
+        admission: Admission,
+        roster: Roster,
+        evict_frozen: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self._settings = settings
+        self._instances = instances
+        self._admission = admission
+        self._roster = roster
+        self._evict_frozen = evict_frozen
+        self._starting = Load()
+        self.pool = Pool(settings.pool, self._start, instances.end, self._has_room)
+
+    @asynccontextmanager
+    async def instance(
+        self,
+        snapshot: Snapshot,
+        resources: Resources,
+        egress: Egress,
+        *,
+        pooled: bool = False,
+        replacing: Load = _NOTHING,
+    ) -> AsyncIterator[Instance]:
+        """The block gives it to the roster, or ends it. Raises CapacityError."""
+        snapshot = self._fitted(snapshot, resources)
+        own = _load_of_start(snapshot, resources)
+        await self._make_room(snapshot, resources, own - replacing)
+        self._starting += own
+        try:
+            # In the pool, a sandbox's processes would run on from the state that was saved.
+            if pooled and (snapshot.is_warm_template or not snapshot.memory):
+                instance = await self._from_pool(snapshot, resources, egress)
+            else:
+                instance = await self._start(snapshot, resources, egress)
+            self.pool.shrink(self._settings.sandboxes.max_count - self._load.machines)
+            yield instance
+        finally:
+            self._starting -= own
+
+    def _fitted(self, snapshot: Snapshot, resources: Resources) -> Snapshot:
+        saved = snapshot.resources
+        if snapshot.is_warm_template:
+            can_restore = saved == resources and not self._instances.capabilities.cannot_save_memory
+            return snapshot if can_restore else snapshot.without_memory()
+        if saved and saved != resources:
+            raise InvalidRequestError(
+                f"the snapshot holds the memory of a sandbox with {saved.cpus} CPUs and "
+                f"{saved.memory_mb} MB, and starts only at that size"
+            )
+        return snapshot
+
+    @property
+    def _load(self) -> Load:
+        return self._roster.load + self._starting
+
+    async def _make_room(self, snapshot: Snapshot, resources: Resources, added: Load) -> None:
+        while refusal := self._admission.refusal(snapshot, resources, self._load + added):
+            if self.pool.shrink(0):
+                await self._instances.wait_for_endings()
+            elif not (self._admission.has_disk() and await self._evict_frozen()):
+                raise refusal
+
+    def _has_room(self, snapshot: Snapshot, resources: Resources, pooled: int) -> bool:
+        load = self._load + _load_of_start(snapshot, resources) + Load(pooled)
+        refusal = self._admission.refusal(snapshot, resources, load)
+        return not refusal and not self._admission.is_short_of_memory()
+
+    async def _from_pool(
+        self, snapshot: Snapshot, resources: Resources, egress: Egress
+    ) -> Instance:
+        instance = await self.pool.take(snapshot, resources)
+        try:
+            await self._instances.network.set_egress(instance.slot, egress)
+        except BaseException:
+            self._instances.end(instance)
+            raise
+        return instance
+
+    async def _start(
+        self, snapshot: Snapshot, resources: Resources, egress: Egress | None = None
+    ) -> Instance:
+        instance = await self._instances.start(snapshot, resources, egress=egress)
+        try:
+            if not snapshot.memory:
+                seconds = self._settings.templates.ready_timeout_seconds
+                await start_template(instance.guest, snapshot.start, seconds)
+        except BaseException:
+            self._instances.end(instance)
+            raise
+        return instance
+
+    async def relieve_pressure(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            while self._admission.is_short_of_memory():
+                if self.pool.shrink(0):
+                    await self._instances.wait_for_endings()
+                elif not await self._evict_frozen():
+                    break

@@ -1,0 +1,173 @@
+"""Takes a paused sandbox from frozen to the local disk, and on to the store."""
+
+import asyncio
+import logging
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+from aenv_core.catalog.database import Catalog
+from aenv_core.model.errors import (
+    AenvError,
+    CannotSaveError,
+    ConflictError,
+    UnsupportedError,
+)
+from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.resident import Resident
+from aenv_core.sandboxes.roster import Roster
+from aenv_core.settings.workloads import PauseSettings
+from aenv_core.snapshots.publisher import Publisher
+
+# A sandbox that is resumed at once costs the store nothing.
+_PUBLISH_AFTER_SECONDS = 2
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 120
+
+logger = logging.getLogger(__name__)
+
+
+class NotPausedError(ConflictError):
+    def __init__(self, sandbox_id: str) -> None:
+        super().__init__(f"sandbox {sandbox_id} is not paused")
+
+
+def _pause_of(resident: Resident) -> Pause:
+    if not resident.record.pause:
+        Roster.require_alive(resident)
+        raise NotPausedError(resident.record.id)
+    return resident.record.pause
+
+
+class Tiers:
+    def __init__(
+        self,
+        settings: PauseSettings,
+        catalog: Catalog,
+        roster: Roster,
+        instances: Instances,
+        capture: Capture,
+        publisher: Publisher,
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._roster = roster
+        self._instances = instances
+        self._capture = capture
+        self._publisher = publisher
+        self._saving = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+
+    def schedule(self, resident: Resident) -> None:
+        """Have it go to its next tier in time, if it has one."""
+        pause = resident.record.pause
+        errand = None
+        if pause and pause.tier == Tier.FROZEN:
+            waited = (datetime.now(UTC) - pause.since).total_seconds()
+            delay = self._settings.frozen_seconds - waited if pause.keeps_memory else 0
+            errand = self._advance(resident, Tier.LOCAL, delay)
+        elif pause and pause.tier == Tier.LOCAL:
+            errand = self._advance(resident, Tier.STORE, _PUBLISH_AFTER_SECONDS)
+        resident.set_errand(self._roster.errands, errand)
+
+    async def _advance(self, resident: Resident, tier: Tier, delay: float) -> None:
+        retry_seconds = _FIRST_RETRY_SECONDS
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                return await self.reach(resident, tier)
+            except AenvError as error:
+                if not isinstance(error, NotPausedError) and not resident.has_ended:
+                    logger.warning("Sandbox %s is not yet %s: %s", resident.record.id, tier, error)
+                if isinstance(error, CannotSaveError | UnsupportedError):
+                    return None  # nothing changes in a frozen sandbox
+            delay, retry_seconds = retry_seconds, min(2 * retry_seconds, _LAST_RETRY_SECONDS)
+
+    async def reach(self, resident: Resident, tier: Tier) -> None:
+        """Raises NotPausedError if it runs, or is resumed first."""
+        is_frozen = _pause_of(resident).tier == Tier.FROZEN
+        if tier == Tier.FROZEN:
+            return
+        if is_frozen:
+            # Outside its turn, so that a resume does not wait for other sandboxes.
+            async with self._saving:
+                await self._roster.operate(resident, lambda: self._to_disk_unless_wanted(resident))
+        else:
+            # The tier shows a moment before the memory is free.
+            await self._roster.operate(resident, lambda: asyncio.sleep(0))
+        if tier == Tier.STORE and _pause_of(resident).tier == Tier.LOCAL:
+            await self._to_store(resident)
+
+    async def evict_one(self) -> bool:
+        """Take the longest frozen sandbox to disk. Returns False if none can go."""
+        frozen = {
+            resident: pause.since
+            for resident in self._roster.all()
+            if (pause := resident.record.pause) and pause.tier == Tier.FROZEN and not pause.problem
+        }
+        for resident in sorted(frozen, key=frozen.__getitem__):
+            # One that is waking may itself be waiting for room.
+            if not resident.wakers:
+                with suppress(AenvError):
+                    await self._roster.operate(resident, partial(self.to_disk, resident))
+                    return True
+        return False
+
+    async def _to_disk_unless_wanted(self, resident: Resident) -> None:
+        if resident.wakers and _pause_of(resident).tier == Tier.FROZEN:
+            raise NotPausedError(resident.record.id)
+        await self.to_disk(resident)
+
+    async def to_disk(self, resident: Resident, *, memory: bool = True) -> None:
+        """Within an operation. Returns once its memory is released."""
+        pause, instance = _pause_of(resident), resident.instance
+        if not instance:
+            return
+        memory = memory and pause.keeps_memory
+        with ExitStack() as held:
+            try:
+                snapshot = await resident.save(self._capture, held, memory=memory)
+                saved = Pause(Tier.LOCAL, pause.since, memory)
+                record = replace(resident.record, pause=saved)
+                await self._roster.move(resident, record, snapshot, None)
+            except AenvError as error:
+                await self.note_problem(resident, error)
+                raise
+        self.schedule(resident)
+        try:
+            await self._catalog.sync()
+        finally:
+            await asyncio.wait([self._instances.end(instance)])
+
+    async def _to_store(self, resident: Resident) -> None:
+        snapshot = resident.snapshot
+        failure = None
+        try:
+            await self._publisher.publish(snapshot, resident.record)
+        except AenvError as error:
+            failure = error
+
+        async def record_outcome() -> None:
+            pause = _pause_of(resident)
+            if resident.instance or resident.snapshot.id != snapshot.id:
+                raise NotPausedError(resident.record.id)
+            if pause.tier == Tier.STORE:
+                return
+            if failure:
+                await self.note_problem(resident, failure)
+                raise failure
+            stored = replace(pause, tier=Tier.STORE, problem=None)
+            await self._roster.change(resident, replace(resident.record, pause=stored))
+            self.schedule(resident)
+
+        await self._roster.operate(resident, record_outcome)
+
+    async def note_problem(self, resident: Resident, error: AenvError) -> None:
+        """Within an operation."""
+        if pause := resident.record.pause:
+            # Shown even where the same full disk keeps it out of the catalog.
+            resident.record = replace(resident.record, pause=replace(pause, problem=str(error)))
+            with suppress(AenvError):
+                await self._roster.change(resident, resident.record)

@@ -22,6 +22,10 @@ class RunningSandbox(Protocol):
     @property
     def files(self) -> Files: ...
 
+    @property
+    def ending(self) -> AenvError | None:
+        """What its calls raise, once it has ended."""
+
     async def dial(self, port: int) -> socket.socket:
         """Connect to a TCP port, even one bound to loopback. Raises PortClosedError."""
 
@@ -79,8 +83,8 @@ class Sandboxes(Protocol):
     async def find(self, sandbox_id: str) -> Sandbox:
         """For traffic to a sandbox, which carries no API key. The caller checks its token."""
 
-    async def enter(self, sandbox_id: str) -> RunningSandbox:
-        """Likewise. Resumes one that wakes on traffic; another raises SandboxPausedError."""
+    async def enter(self, sandbox_id: str, *, wake: bool = True) -> RunningSandbox:
+        """Likewise. Raises SandboxPausedError, unless it wakes on traffic and kept its memory."""
 
     def local(self) -> Sequence[Sandbox]:
         """Every owner's sandboxes on this node, for requests that name none."""

@@ -44,6 +44,13 @@ class SandboxPausedError(SandboxNotFoundError):
         super().__init__(sandbox_id, "it is paused")
 
 
+class SandboxRolledBackError(SandboxNotFoundError):
+    """The sandbox runs on, but the call was made to the state that it has left."""
+
+    def __init__(self, sandbox_id: str) -> None:
+        super().__init__(sandbox_id, "it was rolled back")
+
+
 class AlreadyExistsError(AenvError):
     """The thing to be made is there already."""
 

@@ -181,6 +181,8 @@ class Instances:
             held.push_async_callback(self.network.release, slot)
             try:
                 snapshot = await self._library.snapshot(placed.snapshot_id)
+                if placed.sandbox.started_by == "boot":
+                    snapshot = snapshot.without_memory()
                 await self._attach(snapshot, held)
                 # The last server may have died between the change and its record.
                 await (machine.freeze() if is_frozen else machine.thaw())

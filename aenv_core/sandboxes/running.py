@@ -23,6 +23,10 @@ class Running:
         self._ending: AenvError | None = None
         self._callbacks: dict[object, Callable[[], None]] = {}
 
+    @property
+    def ending(self) -> AenvError | None:
+        return self._ending and fresh(self._ending)
+
     async def dial(self, port: int) -> socket.socket:
         connection = None if self._ending else await self._instance.dial(port)
         if self._ending:  # its address may be another sandbox's by now

@@ -79,7 +79,7 @@ class SandboxService:
         self._roster = roster = Roster(catalog, instances, notify, self._time_is_up)
         self._tiers = Tiers(settings.pause, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
-        self._switching = Switching(roster, instances, self._supply, self._tiers)
+        self._switching = Switching(roster, instances, capture, self._supply, self._tiers)
         self._branching = Branching(roster, library, capture, self._supply)
         self.drop_pooled = self._supply.pool.drop
 
@@ -158,12 +158,12 @@ class SandboxService:
     def local(self) -> Sequence[Sandbox]:
         return [resident.record for resident in self._roster.all()]
 
-    async def enter(self, sandbox_id: str) -> Running:
+    async def enter(self, sandbox_id: str, *, wake: bool = True) -> Running:
         resident = self._roster.find(sandbox_id)
         while not resident.running:
             record = resident.record
-            if record.lifecycle.wakes_on_traffic:
-                await self._switching.resume(resident, self._waking_lifetime(record), extend=False)
+            if wake and record.lifecycle.wakes_on_traffic:
+                await self._switching.wake_for_traffic(resident, self._waking_lifetime(record))
             elif record.pause and not resident.wakers:
                 raise SandboxPausedError(sandbox_id)
             else:

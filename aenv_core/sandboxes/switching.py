@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxPausedError
+from aenv_core.model.errors import AenvError, SandboxPausedError, SandboxRolledBackError
 from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster, load_of
@@ -26,7 +27,10 @@ def _running(record: Sandbox, lifetime: timedelta) -> Sandbox:
 
 
 class Switching:
-    def __init__(self, roster: Roster, instances: Instances, supply: Supply, tiers: Tiers) -> None:
+    def __init__(
+        self, roster: Roster, instances: Instances, capture: Capture, supply: Supply, tiers: Tiers
+    ) -> None:
+        self._capture = capture
         self._roster = roster
         self._instances = instances
         self._supply = supply
@@ -73,7 +77,7 @@ class Switching:
     async def _undo_pause(self, resident: Resident) -> None:
         if pause := resident.record.pause:
             record = _running(resident.record, resident.record.expires_at - pause.since)
-            await self._continue(resident, record, resident.snapshot)
+            await self._continue(resident, record, memory=True)
 
     async def _wake(self, resident: Resident, work: Callable[[], Awaitable[T]]) -> T:
         async def counted() -> T:
@@ -86,32 +90,44 @@ class Switching:
         return await self._roster.operations.finish(counted())
 
     async def resume(
-        self, resident: Resident, lifetime: timedelta, *, memory: bool = True, extend: bool = True
+        self, resident: Resident, lifetime: timedelta, *, memory: bool
     ) -> tuple[Sandbox, bool]:
-        """With `extend`, a sandbox that runs gets at least that lifetime."""
+        """A sandbox that runs gets at least that lifetime."""
 
         async def resume() -> tuple[Sandbox, bool]:
             pause = resident.record.pause
             if not pause:
                 record = _running(resident.record, lifetime)
-                if extend and record.expires_at > resident.record.expires_at:
+                if record.expires_at > resident.record.expires_at:
                     await self._roster.change(resident, record)
                 return resident.record, False
-            if not (memory and pause.keeps_memory):
-                await self._tiers.to_disk(resident, memory=False)
-            snapshot = resident.snapshot if memory else resident.snapshot.without_memory()
-            await self._continue(resident, _running(resident.record, lifetime), snapshot)
+            record = _running(resident.record, lifetime)
+            await self._continue(resident, record, memory=memory and pause.keeps_memory)
             return resident.record, True
 
         return await self._wake(resident, resume)
 
-    async def _continue(self, resident: Resident, record: Sandbox, snapshot: Snapshot) -> None:
+    async def wake_for_traffic(self, resident: Resident, lifetime: timedelta) -> None:
+        async def resume() -> None:
+            if pause := resident.record.pause:
+                if not pause.keeps_memory:  # a stray request must not boot it
+                    raise SandboxPausedError(resident.record.id)
+                await self._continue(resident, _running(resident.record, lifetime), memory=True)
+
+        await self._wake(resident, resume)
+
+    async def _continue(self, resident: Resident, record: Sandbox, *, memory: bool) -> None:
         try:
-            if resident.instance:
+            if not resident.instance:
+                saved = resident.snapshot if memory else resident.snapshot.without_memory()
+                await self._replace_instance(resident, record, saved)
+            elif memory:
                 await self._roster.change(resident, record)
                 await resident.instance.thaw_or_lose()
             else:
-                await self._replace_instance(resident, record, snapshot)
+                with ExitStack() as held:
+                    saved = await resident.save(self._capture, held, memory=False, durable=False)
+                    await self._replace_instance(resident, record, saved)
         except AenvError as error:
             await self._tiers.note_problem(resident, error)
             raise
@@ -149,7 +165,7 @@ class Switching:
                 self._instances.end(instance)
                 raise
         if earlier:
-            gone = SandboxNotFoundError(record.id, "it was rolled back")
+            gone = SandboxRolledBackError(record.id)
             resident.stop_running(gone)
             self._instances.end(earlier, gone)
 

@@ -111,25 +111,24 @@ class Tiers:
             # One that is waking may itself be waiting for room.
             if not resident.wakers:
                 with suppress(AenvError):
-                    await self._roster.operate(resident, partial(self.to_disk, resident))
+                    await self._roster.operate(resident, partial(self._to_disk, resident))
                     return True
         return False
 
     async def _to_disk_unless_wanted(self, resident: Resident) -> None:
         if resident.wakers and _pause_of(resident).tier == Tier.FROZEN:
             raise NotPausedError(resident.record.id)
-        await self.to_disk(resident)
+        await self._to_disk(resident)
 
-    async def to_disk(self, resident: Resident, *, memory: bool = True) -> None:
+    async def _to_disk(self, resident: Resident) -> None:
         """Within an operation. Returns once its memory is released."""
         pause, instance = _pause_of(resident), resident.instance
         if not instance:
             return
-        memory = memory and pause.keeps_memory
         with ExitStack() as held:
             try:
-                snapshot = await resident.save(self._capture, held, memory=memory)
-                saved = Pause(Tier.LOCAL, pause.since, memory)
+                snapshot = await resident.save(self._capture, held, memory=pause.keeps_memory)
+                saved = replace(pause, tier=Tier.LOCAL, problem=None)
                 record = replace(resident.record, pause=saved)
                 await self._roster.move(resident, record, snapshot, None)
             except AenvError as error:

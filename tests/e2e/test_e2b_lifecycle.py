@@ -203,11 +203,9 @@ def test_an_unknown_template_is_404(server, template):
 
 def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
     calls = {
-        "pause": sandbox.pause,
-        "snapshots": sandbox.create_snapshot,
+        "retention": lambda: sandbox.set_paused_retention(3600),
         "metrics": sandbox.get_metrics,
         "network": lambda: sandbox.update_network({"allow_internet_access": False}),
-        "autoPause": lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}),
         "allowOut": lambda: Sandbox.create(network={"allow_out": ["example.test"]}),
     }
     for name, call in calls.items():
@@ -228,6 +226,18 @@ def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
         ("POST /v2/sandboxes", b'{"templateID":"base","memoryMB":1}', 400, "memory"),
         ("POST /v2/sandboxes", b" " * (17 << 20), 413, "larger than"),
         ("POST /sandboxes/nope/timeout", b'{"timeout":"soon"}', 400, "timeout"),
+        ("POST /sandboxes", b'{"templateID":"base","autoPauseMemory":false}', 400, "autoPause"),
+        ("POST /sandboxes/nope/pause", b"", 404, "was not found"),
+        ("POST /sandboxes/nope/pause", b'{"memory":"no"}', 400, "memory"),
+        ("POST /sandboxes/nope/resume", b"", 404, "was not found"),
+        ("POST /sandboxes/nope/fork", b'{"count":0}', 400, "count"),
+        ("POST /sandboxes/nope/fork", b'{"count":101}', 400, "from 1 to 100"),
+        ("POST /sandboxes/nope/snapshots", b'{"name":"a b"}', 400, "cannot name"),
+        ("POST /aenv/v1/sandboxes/nope/wait", b'{"tier":"moon"}', 400, "tier"),
+        ("POST /aenv/v1/sandboxes/nope/rollback", b"", 400, "snapshotID"),
+        ("GET /snapshots?nextToken=x", b"", 400, "nextToken"),
+        ("DELETE /templates/nope", b"", 404, "nope"),
+        ("DELETE /templates/tags", b"", 501, "/templates/tags"),
         ("GET /sandboxes/nope", b"", 404, "was not found"),
         ("GET /v2/sandboxes?limit=0", b"", 400, "limit"),
         ("GET /v2/sandboxes?nextToken=x", b"", 400, "nextToken"),

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from aenv_core.interfaces.frontend import PortTarget
 from aenv_core.interfaces.platform import Sandboxes
-from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxNotFoundError
+from aenv_core.model.errors import AenvError, InvalidRequestError
 from aenv_core.server.proxy import headers
 from aenv_core.server.proxy.upstream import Upstream
 
@@ -60,7 +60,8 @@ class Exchange:
 
         async def fail_at_end() -> None:
             await ended.wait()
-            raise SandboxNotFoundError(self._target.sandbox_id, "it ended during the request")
+            assert sandbox.ending
+            raise sandbox.ending
 
         async def connect_and_converse() -> None:
             with await sandbox.dial(self._target.port) as connection:

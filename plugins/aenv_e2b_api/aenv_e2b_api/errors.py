@@ -35,6 +35,8 @@ _KINDS: dict[type, tuple[int, str]] = {
     errors.NotFoundError: (404, "not_found"),
     errors.AlreadyExistsError: (409, "already_exists"),
     errors.ConflictError: (409, "failed_precondition"),
+    # Not 409, which from a pause tells the SDK that the sandbox is paused already.
+    errors.CannotSaveError: (422, "failed_precondition"),
     errors.CapacityError: (429, "resource_exhausted"),
     # Not resource_exhausted, which the SDK reports as a rate limit and Harbor retries.
     errors.DiskFullError: (507, "failed_precondition"),
@@ -55,6 +57,8 @@ def api_failure(error: Exception) -> Failure:
 def sandbox_failure(error: Exception) -> Failure:
     """For traffic to a sandbox, where 404 would mean a missing file or process."""
     match error:
+        case errors.SandboxPausedError() | errors.SandboxRolledBackError():
+            return Failure(502, "unavailable", str(error))
         case errors.SandboxNotFoundError():
             ending = "the sandbox was killed or reached its end of life"
             return Failure(502, "unavailable", f"{error} ({ending})")

@@ -20,7 +20,7 @@ class ClientGoneError(Exception):
 
 
 class StatusError(InvalidRequestError):
-    """A bad request for which HTTP has a more telling status than 400."""
+    """A refusal for which HTTP has a more telling status than 400."""
 
     def __init__(self, status: int, message: str, headers: Headers = ()) -> None:
         super().__init__(message)

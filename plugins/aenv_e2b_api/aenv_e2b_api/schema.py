@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
+Seconds = Annotated[float, Field(strict=True, ge=0, lt=2**31)]
 NoOps = Mapping[str, Sequence[object]]
 
 _MAX_PROBLEMS = 5

@@ -45,8 +45,7 @@ def test_defaults_that_ask_for_nothing_are_accepted():
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"autoPause": True}, "autoPause"),
-        ({"autoResume": {"enabled": True}}, "autoResume"),
+        ({"pausedRetentionSeconds": 3600}, "pausedRetentionSeconds"),
         ({"mcp": {"github": {}}}, "mcp"),
         ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
         ({"network": {"denyOut": ["0.0.0.0/0"]}}, "network.denyOut"),

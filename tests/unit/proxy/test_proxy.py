@@ -10,7 +10,7 @@ import pytest
 from starlette.responses import JSONResponse
 
 from aenv_core.interfaces.frontend import PortTarget
-from aenv_core.model.errors import PortClosedError
+from aenv_core.model.errors import PortClosedError, SandboxNotFoundError
 from aenv_core.server.http import HttpServer
 from aenv_core.server.proxy import PortProxy
 
@@ -72,6 +72,7 @@ class Rig:
         return lambda: self.watchers.discard(callback)
 
     def end(self):
+        self.ending = SandboxNotFoundError("box", "it was killed")
         for callback in list(self.watchers):
             callback()
 

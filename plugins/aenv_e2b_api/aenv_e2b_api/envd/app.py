@@ -1,11 +1,12 @@
-"""Finds the sandbox, checks the caller and routes an envd request."""
+"""Finds the sandbox, checks the caller and routes an envd request. Only then may it wake."""
 
 import hmac
 
 from starlette.types import Receive, Scope, Send
 
-from aenv_core.interfaces.platform import RunningSandbox, Sandboxes
+from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.errors import UnauthenticatedError
+from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.envd import filesystem, process, rpc
 from aenv_e2b_api.envd.download import download
 from aenv_e2b_api.envd.signatures import find_signer
@@ -34,40 +35,43 @@ class Envd:
             if sandbox_id is None or exchange.path == "/files":
                 await self._transfer(exchange, sandbox_id)
             else:
-                await self._route(exchange, await self._sandboxes.enter(sandbox_id))
+                await self._route(exchange, await self._sandboxes.find(sandbox_id))
         except Exception as error:
             await report(exchange, error, sandbox_failure)
 
-    async def _route(self, exchange: Exchange, sandbox: RunningSandbox) -> None:
+    async def _route(self, exchange: Exchange, sandbox: Sandbox) -> None:
         if exchange.path == "/health":
+            # The SDK asks this when a pause has cut its request, so it must not wake the sandbox.
+            await self._sandboxes.enter(sandbox.id, wake=False)
             return await exchange.reply_empty()
         _check_token(exchange, sandbox)
         method = self._methods.get(exchange.path)
         if method is None:
             raise StatusError(501, f"{exchange.method} {exchange.path!r} is not supported")
         _check_method(exchange, "POST")
-        return await rpc.serve(method, exchange, sandbox, self._max_message)
+        running = await self._sandboxes.enter(sandbox.id)
+        return await rpc.serve(method, exchange, running, self._max_message)
 
     async def _transfer(self, exchange: Exchange, sandbox_id: str | None) -> None:
         _check_method(exchange, "GET", "POST")
         query = exchange.query("path", "username", "signature", "signature_expiration")
         operation = "read" if exchange.method == "GET" else "write"
         if sandbox_id is None:
-            signer = find_signer(query, operation, self._sandboxes.local())
-            sandbox = await self._sandboxes.enter(signer.id)
+            sandbox = find_signer(query, operation, self._sandboxes.local())
         else:
-            sandbox = await self._sandboxes.enter(sandbox_id)
+            sandbox = await self._sandboxes.find(sandbox_id)
             if "signature" in query:
-                find_signer(query, operation, [sandbox.record])
+                find_signer(query, operation, [sandbox])
             else:
                 _check_token(exchange, sandbox)
+        files = (await self._sandboxes.enter(sandbox.id)).files
         transfer = download if operation == "read" else upload
-        await transfer(exchange, sandbox.files, query.get("path"), query.get("username") or None)
+        await transfer(exchange, files, query.get("path"), query.get("username") or None)
 
 
-def _check_token(exchange: Exchange, sandbox: RunningSandbox) -> None:
+def _check_token(exchange: Exchange, sandbox: Sandbox) -> None:
     token = exchange.headers.get(b"x-access-token")
-    if not token or not hmac.compare_digest(token, sandbox.record.access_token.encode()):
+    if not token or not hmac.compare_digest(token, sandbox.access_token.encode()):
         raise UnauthenticatedError("the X-Access-Token header is missing or wrong")
 
 

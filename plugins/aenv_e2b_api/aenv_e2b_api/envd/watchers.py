@@ -48,7 +48,8 @@ class Watchers:
         try:
             return self._by_sandbox[sandbox.record.id][watcher_id]
         except KeyError:
-            raise NotFoundError(f"the sandbox has no watcher {watcher_id!r}") from None
+            hint = "a pause, a rollback or a restart of the server ends watchers"
+            raise NotFoundError(f"the sandbox has no watcher {watcher_id!r}: {hint}") from None
 
     def remove(self, sandbox: RunningSandbox, watcher_id: str) -> None:
         self.get(sandbox, watcher_id)

@@ -13,7 +13,9 @@ from aenv_e2b_api.addressing import Addressing
 from aenv_e2b_api.errors import api_failure, report
 from aenv_e2b_api.exchange import Exchange, StatusError
 from aenv_e2b_api.rest.listing import list_sandboxes
+from aenv_e2b_api.rest.pauses import PauseRoutes
 from aenv_e2b_api.rest.sandboxes import SandboxRoutes
+from aenv_e2b_api.rest.snapshots import SnapshotRoutes
 from aenv_e2b_api.rest.templates import TemplateRoutes
 from aenv_e2b_api.rest.uploads import UploadRoutes
 from aenv_e2b_api.settings import E2BSettings
@@ -22,7 +24,7 @@ Handler = Callable[..., Awaitable[None]]
 """Takes the exchange, the owner and the path's parameters."""
 
 _E2B_PATH = re.compile(
-    r"(/v[0-9]+|/unstable)?"
+    r"/aenv/v1/sandboxes/|(/v[0-9]+|/unstable)?"
     r"/(sandboxes|templates|default-templates|snapshots|volumes|volumecontent|secrets|teams)(/|\Z)"
 )
 
@@ -39,21 +41,34 @@ class RestApi:
         self._platform = platform
         self._uploads = UploadRoutes(platform)
         sandboxes = SandboxRoutes(platform.sandboxes, addressing, settings.max_message_bytes)
+        pauses = PauseRoutes(platform.sandboxes, addressing, settings.max_message_bytes)
+        snapshots = SnapshotRoutes(platform, settings.max_message_bytes)
+        listing = partial(list_sandboxes, platform)
         templates = TemplateRoutes(platform.templates, settings.max_message_bytes)
         routes: dict[str, Handler] = {
             "POST /v2/sandboxes": sandboxes.create,
             "DELETE /sandboxes/*": sandboxes.kill,
             "POST /sandboxes": partial(sandboxes.create, default_timeout=15),
-            "POST (?:/v2)?/sandboxes/*/connect": sandboxes.connect,
+            "POST (?:/v2)?/sandboxes/*/connect": pauses.connect,
+            "POST /sandboxes/*/pause": pauses.pause,
+            "POST /sandboxes/*/resume": pauses.resume,
+            "POST /aenv/v1/sandboxes/*/rollback": pauses.rollback,
+            "POST /aenv/v1/sandboxes/*/wait": pauses.wait,
+            "POST /sandboxes/*/fork": sandboxes.fork,
+            "POST /sandboxes/*/snapshots": snapshots.create,
+            "GET /snapshots": snapshots.list,
             "POST /sandboxes/*/timeout": sandboxes.set_timeout,
             "GET /sandboxes/(?!metrics$)*": sandboxes.info,
-            "GET /v2/sandboxes": partial(list_sandboxes, platform, default_limit=100),
-            "GET /sandboxes": partial(list_sandboxes, platform, default_limit=None),
+            "GET /v2/sandboxes": partial(
+                listing, default_limit=100, default_states="running,paused"
+            ),
+            "GET /sandboxes": partial(listing, default_limit=None, default_states="running"),
             "POST /v3/templates": templates.register_build,
             "POST /v2/templates/*/builds/*": templates.start_build,
             "GET /templates/*/builds/*/status": templates.build_status,
             "GET /templates/aliases/*": templates.alias,
             "GET /templates/*/tags": templates.tags,
+            "DELETE /templates/(?!tags$)*": templates.delete,
             "GET /templates/*/files/*": self._uploads.look_up,
         }
         self._routes = [(_pattern(route), handler) for route, handler in routes.items()]

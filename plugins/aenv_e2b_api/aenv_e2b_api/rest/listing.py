@@ -1,61 +1,39 @@
 """Lists sandboxes, filtered and in pages."""
 
-import re
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from urllib.parse import unquote
 
 from aenv_core.interfaces.platform import Platform, Templates
 from aenv_core.model.errors import InvalidRequestError, NotFoundError
 from aenv_core.model.sandbox import Sandbox
-from aenv_e2b_api.exchange import Exchange, parse_query, whole_number
+from aenv_e2b_api.exchange import Exchange, parse_query
 from aenv_e2b_api.rest import views
+from aenv_e2b_api.rest.paging import page_of
 
 Filter = Callable[[Sandbox], bool]
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_TOKEN = re.compile(r"([0-9]{1,19})-([a-z0-9]+)")
-
 
 async def list_sandboxes(
-    platform: Platform, exchange: Exchange, owner: str, default_limit: int | None
+    platform: Platform,
+    exchange: Exchange,
+    owner: str,
+    default_limit: int | None,
+    default_states: str,
 ) -> None:
     query = exchange.query(
         "metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"
     )
-    limit = whole_number("limit", query["limit"], 1) if "limit" in query else default_limit
-    order = query.get("order", "desc")
-    if order not in ("asc", "desc"):
-        raise InvalidRequestError(f"order must be asc or desc, not {order!r}")
-
-    filters = [_has_labels(query.get("metadata", "")), _in_states(query.get("state", "running"))]
+    states = query.get("state") or default_states
+    filters = [_has_labels(query.get("metadata", "")), _in_states(states)]
     if "startedAfter" in query:
         filters.append(_started_after(query["startedAfter"]))
     if "template" in query:
         filters.append(await _of_template(platform.templates, owner, query["template"]))
-    if query.get("nextToken"):
-        filters.append(_beyond(query["nextToken"], ascending=order == "asc"))
 
     found = [s for s in await platform.sandboxes.list(owner) if all(keep(s) for keep in filters)]
-    found.sort(key=_position, reverse=order == "desc")
-    page = found[:limit]
-    headers = []
-    if len(page) < len(found):
-        headers.append((b"x-next-token", "{}-{}".format(*_position(page[-1])).encode()))
+    page, headers = page_of(found, lambda s: (s.started_at, s.id), query, default_limit)
     await exchange.reply(200, [views.summary(sandbox) for sandbox in page], headers)
-
-
-def _position(sandbox: Sandbox) -> tuple[int, str]:
-    """A page token is a position, so it stays good while sandboxes come and go."""
-    return (sandbox.started_at - _EPOCH) // timedelta(microseconds=1), sandbox.id
-
-
-def _beyond(token: str, *, ascending: bool) -> Filter:
-    parts = _TOKEN.fullmatch(token)
-    if not parts:
-        raise InvalidRequestError("nextToken is not one that this server gave")
-    last = int(parts[1]), parts[2]
-    return lambda sandbox: _position(sandbox) > last if ascending else _position(sandbox) < last
 
 
 def _has_labels(metadata: str) -> Filter:
@@ -68,7 +46,7 @@ def _in_states(text: str) -> Filter:
     states = set(text.split(","))
     if unknown := states - {"running", "paused"}:
         raise InvalidRequestError(f"state must be running or paused, not {min(unknown)!r}")
-    return lambda sandbox: "running" in states
+    return lambda sandbox: sandbox.state in states
 
 
 def _started_after(text: str) -> Filter:

@@ -1,4 +1,4 @@
-"""Registers, starts and follows template builds, and looks templates up."""
+"""Registers, starts and follows template builds, and looks up and deletes templates."""
 
 from typing import ClassVar
 
@@ -111,6 +111,10 @@ class TemplateRoutes:
             for tag in await self._templates.tags(owner, template)
         ]
         await exchange.reply(200, tags)
+
+    async def delete(self, exchange: Exchange, owner: str, template: str) -> None:
+        await self._templates.delete(owner, template)
+        await exchange.reply_empty()
 
     async def _build(self, owner: str, template: str, build_id: str) -> Build:
         build = await self._templates.get_build(owner, build_id)

@@ -1,12 +1,15 @@
-"""Sandboxes as the REST API shows them."""
+"""Sandboxes and snapshots as the REST API shows them."""
 
 from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.template import Build
+
+View = dict[str, object]
 
 ENVD_VERSION = "0.6.13"
 """The SDKs decide by this which features they may use."""
 
 
-def _identity(sandbox: Sandbox) -> dict[str, object]:
+def _identity(sandbox: Sandbox) -> View:
     return {
         "sandboxID": sandbox.id,
         "templateID": sandbox.template_id,
@@ -15,31 +18,44 @@ def _identity(sandbox: Sandbox) -> dict[str, object]:
         "envdVersion": ENVD_VERSION,
         "cpuCount": sandbox.resources.cpus,
         "memoryMB": sandbox.resources.memory_mb,
+        "startedBy": sandbox.started_by,
     }
 
 
-def connection(sandbox: Sandbox, domain: str) -> dict[str, object]:
+def connection(sandbox: Sandbox, domain: str) -> View:
     return _identity(sandbox) | {"envdAccessToken": sandbox.access_token, "domain": domain}
 
 
-def summary(sandbox: Sandbox) -> dict[str, object]:
+def summary(sandbox: Sandbox) -> View:
+    pause = sandbox.pause
     return _identity(sandbox) | {
-        "state": "running",
+        "state": "paused" if pause else "running",
+        "pauseTier": pause.tier if pause else None,
+        "pauseProblem": pause.problem if pause else None,
         "startedAt": sandbox.started_at.isoformat(),
-        "endAt": sandbox.expires_at.isoformat(),
+        "endAt": (pause.since if pause else sandbox.expires_at).isoformat(),
         "diskSizeMB": sandbox.resources.disk_mb,
         "metadata": dict(sandbox.labels),
         "volumeMounts": [],
-        # Both concern paused sandboxes, but the Python SDK requires the keys.
+        # A paused sandbox is kept until it is killed. The Python SDK requires the keys.
         "pausedRetentionSeconds": None,
         "expiresAt": None,
     }
 
 
-def detail(sandbox: Sandbox, domain: str) -> dict[str, object]:
+def detail(sandbox: Sandbox, domain: str) -> View:
     return {
         **summary(sandbox),
         **connection(sandbox, domain),
         "allowInternetAccess": sandbox.egress.internet,
-        "lifecycle": {"onTimeout": "kill", "autoResume": False},
+        "lifecycle": {
+            "onTimeout": "kill" if sandbox.lifecycle.on_timeout == "kill" else "pause",
+            "autoResume": sandbox.lifecycle.wakes_on_traffic,
+        },
     }
+
+
+def snapshot(build: Build) -> View:
+    reference = f"{build.template.name}:{build.tags[0]}"
+    is_named = build.template.name != build.template.id
+    return {"snapshotID": reference, "names": [reference] if is_named else []}

@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import signal
+import sys
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ _CONTROLLERS = ("cpu", "cpuset", "memory", "pids")
 _V1_HIERARCHIES = (*_CONTROLLERS, "cpuacct", "freezer", "name=systemd")
 _CPU_PERIOD_US = 100_000
 _REMOVE_SECONDS = 30
+_FREEZE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def hierarchies() -> Hierarchies:
             for name in set(mount.options).intersection(_V1_HIERARCHIES):
                 v1.setdefault(name, str(mount.point))
     if "memory" in v1:
-        missing = {*_CONTROLLERS, "cpuacct"} - v1.keys()
+        missing = {*_CONTROLLERS, "cpuacct", *([] if v2 else ["freezer"])} - v1.keys()
     else:
         v1 = {}
         missing = set(_CONTROLLERS) - set(_read(f"{v2}/cgroup.controllers").split() if v2 else ())
@@ -69,6 +71,11 @@ def _field(path: str, name: str) -> int:
     return int(words[words.index(name) + 1])
 
 
+def _pids(path: str) -> list[int]:
+    """Those outside our pid namespace are listed as 0."""
+    return [int(pid) for pid in _read(path).split() if pid != "0"]
+
+
 class Cgroup:
     """The group of one name in every hierarchy."""
 
@@ -79,6 +86,8 @@ class Cgroup:
         self.v2 = found.v2 and f"{found.v2}/{name}"
         self._v1_folders = sorted(set(self.v1.values()))
         self._folders = [*self._v1_folders, *filter(None, [self.v2])]
+        self.freezer = self.v2 or self.v1["freezer"]
+        """The folder that freezes it. v2 freezes more surely, and lets the frozen be killed."""
 
     @classmethod
     def of_home(cls, instance: str) -> "Cgroup":
@@ -123,18 +132,36 @@ class Cgroup:
     def _file(self, name: str) -> str:
         return f"{self.v1.get(name.partition('.')[0], self.v2)}/{name}"
 
-    def limit(self, *, cpus: int, memory_bytes: int, processes: int) -> None:
+    def limit(self, *, cpus: int, processes: int) -> None:
         _write(self._file("pids.max"), processes)
         if self.v1:
             _write(self._file("cpu.cfs_quota_us"), cpus * _CPU_PERIOD_US)
-            _write(self._file("memory.limit_in_bytes"), memory_bytes)
-            swap = ("memory.memsw.limit_in_bytes", memory_bytes)
         else:
             _write(self._file("cpu.max"), f"{cpus * _CPU_PERIOD_US} {_CPU_PERIOD_US}")
-            _write(self._file("memory.max"), memory_bytes)
-            swap = ("memory.swap.max", 0)
-        with suppress(FileNotFoundError):  # the kernel does not account for swap
-            _write(self._file(swap[0]), swap[1])
+
+    def memory_limit(self) -> int:
+        limit = _read(self._file("memory.limit_in_bytes" if self.v1 else "memory.max"))
+        return sys.maxsize if limit.startswith("max") else int(limit)
+
+    def limit_memory(self, size: int) -> None:
+        """With no swap. Below what the group cannot give up, v1 raises EBUSY and v2 kills."""
+        if self.v1:
+            limits = [("memory.limit_in_bytes", size), ("memory.memsw.limit_in_bytes", size)]
+            if size > self.memory_limit():  # the first may never exceed the second
+                limits.reverse()
+        else:
+            limits = [("memory.max", size), ("memory.swap.max", 0)]
+        for name, value in limits:
+            with suppress(FileNotFoundError):  # the kernel does not account for swap
+                _write(self._file(name), value)
+
+    def anonymous_bytes(self) -> int:
+        """What its processes have written to private memory."""
+        return _field(self._file("memory.stat"), "rss" if self.v1 else "anon")
+
+    def shared_bytes(self) -> int:
+        """In tmpfs files and shared memory."""
+        return _field(self._file("memory.stat"), "shmem")
 
     def available_cores(self) -> list[int]:
         listed = _read(self._file("cpuset.effective_cpus" if self.v1 else "cpuset.cpus.effective"))
@@ -153,6 +180,52 @@ class Cgroup:
         memory = self._file("memory.usage_in_bytes" if self.v1 else "memory.current")
         events = self._file("memory.oom_control" if self.v1 else "memory.events")
         return Usage(self.cpu_seconds(), int(_read(memory)), _field(events, "oom_kill"))
+
+    def processes(self) -> list[int]:
+        return _pids(f"{self.freezer}/cgroup.procs")
+
+    def threads(self) -> list[int]:
+        return _pids(f"{self.freezer}/{'cgroup.threads' if self.v2 else 'tasks'}")
+
+    def is_thawed(self) -> bool:
+        """False from the moment that it is told to freeze."""
+        name = "cgroup.freeze" if self.v2 else "freezer.self_freezing"
+        return not int(_read(f"{self.freezer}/{name}"))
+
+    def freeze(self) -> None:
+        """Returns once nothing in it runs. Raises TimeoutError, and then leaves it running."""
+        deadline, pause = time.monotonic() + _FREEZE_SECONDS, 0.00005
+        # v1 can miss a process, and tries again each time that it is asked.
+        while not self._try_freeze():
+            if time.monotonic() > deadline:
+                self.thaw()
+                raise TimeoutError("a process is stuck in the kernel")
+            time.sleep(pause)  # the kernel's notices come at most every 10 ms
+            pause = min(pause * 1.5, 0.02)
+
+    def _try_freeze(self) -> bool:
+        if self.v2:
+            _write(f"{self.v2}/cgroup.freeze", 1)
+            return bool(_field(f"{self.v2}/cgroup.events", "frozen"))
+        _write(f"{self.freezer}/freezer.state", "FROZEN")
+        return _read(f"{self.freezer}/freezer.state").strip() == "FROZEN"
+
+    def thaw(self) -> None:
+        if self.v2:
+            _write(f"{self.v2}/cgroup.freeze", 0)
+        else:
+            _write(f"{self.freezer}/freezer.state", "THAWED")
+
+    def kill(self) -> None:
+        """What is frozen dies without running again."""
+        for folder in self._folders:
+            with suppress(FileNotFoundError):
+                for pid in _pids(f"{folder}/cgroup.procs"):
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+        if not self.v2:
+            with suppress(FileNotFoundError):
+                self.thaw()
 
     def remove(self) -> None:
         """Kill all that is in this group and below it, and remove them. Safe to repeat."""
@@ -173,9 +246,6 @@ class Cgroup:
                 raise
             for name in self.children():
                 self.child(name).remove()
-            for pid in _read(f"{folder}/cgroup.procs").split():
-                if pid != "0":  # one outside our pid namespace
-                    with suppress(ProcessLookupError):
-                        os.kill(int(pid), signal.SIGKILL)
+            self.kill()
             return False
         return True

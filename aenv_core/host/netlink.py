@@ -26,16 +26,20 @@ _STATIC = rtnl.rt_proto["static"]
 def send(requests: bytes, protocol: int = socket.NETLINK_ROUTE) -> None:
     """Run requests in the calling thread's network namespace, and raise the first failure."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as channel:
-        # The kernel does the work inside this call, so every reply is queued when it returns.
-        channel.send(requests)
-        while True:
-            try:
-                reply = channel.recv(64, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return
-            kind, error = struct.unpack_from("=4xH10xi", reply)
-            if kind == NLMSG_ERROR and error:
-                raise OSError(-error, f"netlink: {os.strerror(-error)}")
+        exchange(channel, requests)
+
+
+def exchange(channel: socket.socket, requests: bytes) -> None:
+    # The kernel does the work inside this call, so every reply is queued when it returns.
+    channel.send(requests)
+    while True:
+        try:
+            reply = channel.recv(64, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        kind, error = struct.unpack_from("=4xH10xi", reply)
+        if kind == NLMSG_ERROR and error:
+            raise OSError(-error, f"netlink: {os.strerror(-error)}")
 
 
 def _encode(message: Any, kind: int, mode: int, attrs: dict[str, Any], **fields: int) -> bytes:

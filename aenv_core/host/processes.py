@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 @functools.cache
-def _boot_id() -> str:
+def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -24,7 +24,7 @@ def identify(pid: int) -> ProcessIdentity:
         state, *fields = file.read().rpartition(b")")[2].split()
     if state == b"Z":
         raise ProcessLookupError(f"process {pid} has ended")
-    return ProcessIdentity(_boot_id(), pid, int(fields[18]))
+    return ProcessIdentity(boot_id(), pid, int(fields[18]))
 
 
 def open_process(identity: ProcessIdentity) -> int | None:

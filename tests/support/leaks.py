@@ -8,6 +8,8 @@ from pathlib import Path
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
+_HELPERS = {"relays", "savers"}
+
 
 def home_cgroup(home):
     return Cgroup.of_home(hashlib.sha256(os.fsencode(home)).hexdigest()[:8])
@@ -17,7 +19,7 @@ def init_pids(home):
     """The PID 1 of each of its sandboxes, as the host numbers them."""
     parent = home_cgroup(home)
     pids = []
-    for name in parent.children() - {"relays"}:
+    for name in parent.children() - _HELPERS:
         child = parent.child(name)
         for pid in _read(Path(child.v1.get("pids", child.v2), "cgroup.procs")).split():
             if _read(f"/proc/{pid}/status").partition("NSpid:")[2].split("\n")[0].endswith("\t1"):
@@ -40,7 +42,7 @@ def _loop_files(home):
 def per_sandbox(home):
     """Counts that each live sandbox raises by one."""
     return {
-        "cgroups": len(home_cgroup(home).children() - {"relays"}),
+        "cgroups": len(home_cgroup(home).children() - _HELPERS),
         "disks": len(os.listdir(home / "volume/private")),
         "loop devices": sum("/private/" in file for file in _loop_files(home)),
         "records": len(os.listdir(home / "container/machines")),

@@ -1,12 +1,14 @@
-"""Runs the launcher, which becomes a sandbox."""
+"""Runs the launcher, which becomes a sandbox, or the CRIU that saves or restores one."""
 
+import os
 import platform
+import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aenv_core.host.cgroups import Cgroup
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, CorruptDataError
 from aenv_core.model.machine import HOSTNAME, MachineSpec
 
 AGENT_SOCKET = "aenv-agent"
@@ -21,54 +23,104 @@ _SHARED_IDS = 0x7FFE_0000
 # A crash of the host loses the disk anyway, so it is never flushed. Its inode tables stay holes.
 PRIVATE_FLAGS = ("nobarrier", "noinit_itable", "noauto_da_alloc", "no_prefetch_block_bitmaps")
 _VISIBLE_CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "pids")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+_BAD_DISK = re.compile(r"mount the \w+ disk: (Invalid argument|Bad message|No error information)")
 
 
 def launcher_path() -> Path:
     return Path(__file__).parent / "bin" / f"aenv-launcher-{platform.machine()}"
 
 
+def id_map(spec: MachineSpec) -> list[tuple[int, int, int]]:
+    """Each range's first id in the guest and on the host, and its length."""
+    root = _OWN_BASE + spec.network.index * _OWN_IDS
+    return [(0, root, _OWN_IDS), (_OWN_IDS, _SHARED_BASE, _SHARED_IDS)]
+
+
+def _views(cgroup: Cgroup) -> dict[str, str]:
+    """The folders that a guest sees under /sys/fs/cgroup."""
+    if cgroup.v1:
+        return {name: cgroup.v1[name] for name in _VISIBLE_CONTROLLERS}
+    return {"": str(cgroup.v2)}
+
+
+def host_mounts(cgroup: Cgroup) -> dict[str, str]:
+    """What a guest has from the host, by its place in the guest."""
+    views = {str(Path("/sys/fs/cgroup", name)): path for name, path in _views(cgroup).items()}
+    return {device: device for device in _DEVICES} | views
+
+
+def _joining(cgroup: Cgroup) -> list[str]:
+    joins = [f"join={file}" for file in cgroup.v1_join_files]
+    return [*joins, f"cgroup2={cgroup.v2}"] if cgroup.v2 else joins
+
+
 class Launcher:
-    def __init__(self, folder: Path, agent: Path, seccomp_filter: bytes) -> None:
+    """Gives the launcher's arguments."""
+
+    def __init__(
+        self, folder: Path, agent: Path, seccomp_filter: bytes, savers: Cgroup, *, merge: bool
+    ) -> None:
+        """Dumps run in `savers`. With `merge`, the kernel may merge guests' equal pages."""
         stage, filter_path = folder / "stage", folder / "seccomp.bpf"
         stage.mkdir(parents=True, exist_ok=True)
         filter_path.write_bytes(seccomp_filter)
-        self._fixed = [
-            str(launcher_path()),
+        self._savers = savers
+        self._program = [str(launcher_path()), f"stage={stage}"]
+        self._for_guests = [
             f"agent={agent}",
             f"filter={filter_path}",
-            f"stage={stage}",
             f"socket={AGENT_SOCKET}",
             f"hostname={HOSTNAME}",
             f"private_options={','.join(PRIVATE_FLAGS)}",
+            *(["merge_memory="] if merge else []),
         ]
 
-    def arguments(
-        self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]
-    ) -> list[str]:
-        root = _OWN_BASE + spec.network.index * _OWN_IDS
-        views = [f"{name}:{cgroup.v1[name]}" for name in _VISIBLE_CONTROLLERS if cgroup.v1]
+    def to_boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> list[str]:
+        ranges = id_map(spec)
         return [
-            *self._fixed,
-            f"root_id={root}",
-            f"id_map=0 {root} {_OWN_IDS}\n{_OWN_IDS} {_SHARED_BASE} {_SHARED_IDS}",
+            *self._program,
+            *self._for_guests,
+            *_joining(cgroup),
+            f"root_id={ranges[0][1]}",
+            "id_map=" + "\n".join(" ".join(map(str, numbers)) for numbers in ranges),
             f"shm_options=mode=1777,size={spec.resources.memory_mb // 2}m",
             *(f"{name}={device}" for name, device in devices.items()),
-            *(f"join={file}" for file in cgroup.v1_join_files),
-            *([f"cgroup2={cgroup.v2}"] if cgroup.v2 else []),
-            *(f"view={view}" for view in views or [f":{cgroup.v2}"]),
+            *(f"device={device}" for device in _DEVICES),
+            *(f"view={name}:{folder}" for name, folder in _views(cgroup).items()),
         ]
 
-    def launch(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
-        """Blocks until the agent runs, and returns its pid."""
-        result = subprocess.run(
-            self.arguments(spec, cgroup, devices),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env={},
-            start_new_session=True,
-            check=False,
-        )
-        if result.returncode or result.stderr:
-            cause = result.stderr.decode(errors="replace").partition("\n")[0]
-            raise AenvError(f"cannot start the sandbox: {cause or f'status {result.returncode}'}")
-        return int(result.stdout)
+    def to_restore(
+        self,
+        spec: MachineSpec,
+        cgroup: Cgroup,
+        devices: Mapping[str, Path],
+        images: Path,
+        pages: Mapping[str, Path],
+    ) -> list[str]:
+        mounts = (f"pages={name}:{path}" for name, path in pages.items())
+        return [*self.to_boot(spec, cgroup, devices), f"images={images}", *mounts]
+
+    def to_dump(self, images: Path) -> list[str]:
+        return [*self._program, *_joining(self._savers), f"images={images}"]
+
+
+def run_launcher(
+    arguments: Sequence[str], stdin: int = subprocess.DEVNULL, stderr: int = subprocess.PIPE
+) -> int:
+    """Blocks until the agent or CRIU has started, and returns its pid."""
+    result = subprocess.run(
+        arguments,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        env={},
+        start_new_session=True,
+        check=False,
+    )
+    if result.returncode or result.stderr:
+        words = result.stderr if stderr == subprocess.PIPE else os.pread(stderr, 4096, 0)
+        cause = words.decode(errors="replace").partition("\n")[0] or f"status {result.returncode}"
+        kind = CorruptDataError if _BAD_DISK.match(cause) else AenvError
+        raise kind(f"the sandbox's launcher failed: {cause}")
+    return int(result.stdout)

@@ -2,10 +2,12 @@
 
 import os
 import platform
-import re
+from dataclasses import replace
 from pathlib import Path
 
+from aenv_container.criu.trial import working_criu
 from aenv_container.launch import launcher_path
+from aenv_container.merging import can_merge, kernel_version
 from aenv_container.seccomp import compile_filter
 from aenv_container.settings import ContainerSettings
 from aenv_core.host.cgroups import hierarchies
@@ -24,7 +26,7 @@ def probe(settings: ContainerSettings, host: Host) -> list[Finding]:
         message = f"aenv-container has no launcher for {platform.machine()}"
         return [Finding("failure", message, "reinstall it on an x86_64 or aarch64 host")]
     failures = []
-    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < _OLDEST_KERNEL:
+    if kernel_version() < _OLDEST_KERNEL:
         message = f"Linux {platform.release()} cannot map the ids of overlay layers"
         failures.append(Finding("failure", message, "boot Linux 5.19 or newer"))
     for name in _NAMESPACES:
@@ -40,4 +42,14 @@ def probe(settings: ContainerSettings, host: Host) -> list[Finding]:
     except SetupError as error:
         return [*failures, Finding("failure", str(error))]
     message = f"namespaces, seccomp, overlayfs and cgroup v{version} are in place"
-    return failures or [Finding("ok", message)]
+    if settings.merge_memory and not can_merge():
+        cure = "boot Linux 6.7 or newer with CONFIG_KSM, or unset plugins.container.merge_memory"
+        failures.append(Finding("failure", "the kernel cannot merge sandboxes' memory", cure))
+    return failures or [Finding("ok", message), _probe_criu(settings, host)]
+
+
+def _probe_criu(settings: ContainerSettings, host: Host) -> Finding:
+    found = working_criu(settings, host)
+    if isinstance(found, Finding):
+        return replace(found, message=f"memory cannot be saved: {found.message}")
+    return Finding("ok", f"{found.program} saves and restores a sandbox")

@@ -1,17 +1,25 @@
 // Joins the disks at ./root. They are mounted nowhere else, so they go when the sandbox does.
 #include "launcher.h"
 
-enum { ATTR_IDMAP = 0x100000, TREE_CLONE = 1, MOVE_FROM_FD = 4 };
+enum { ATTR_IDMAP = 0x100000, MOVE_FROM_FD = 4 };
+
+int map_ids(int tree, int user_namespace) {
+    struct { uint64_t set, clear, propagation, user_namespace; } change = {ATTR_IDMAP, 0, 0, user_namespace};
+    return syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH, &change, sizeof change);
+}
+
+void attach(int tree, const char *target) {
+    check(syscall(SYS_move_mount, tree, "", AT_FDCWD, target, MOVE_FROM_FD), "attach a mount at %s", target);
+    close(tree);
+}
 
 // Files keep the guest's own ids on disk, whatever range of the host's the sandbox runs in.
 static void mount_mapped(const char *name, int flags, const char *data, int user_namespace) {
     check(mkdir(name, 0700), "mkdir %s", name);
     check(mount(required(name), name, "ext4", flags | MS_NODEV, data), "mount the %s disk", name);
     int tree = check(syscall(SYS_open_tree, AT_FDCWD, name, TREE_CLONE | O_CLOEXEC), "clone the %s mount", name);
-    struct { uint64_t set, clear, propagation, user_namespace; } change = {ATTR_IDMAP, 0, 0, user_namespace};
-    check(syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH, &change, sizeof change), "map the ids of the %s disk", name);
-    check(syscall(SYS_move_mount, tree, "", AT_FDCWD, name, MOVE_FROM_FD), "attach the %s mount", name);
-    close(tree);
+    check(map_ids(tree, user_namespace), "map the ids of the %s disk", name);
+    attach(tree, name);
 }
 
 // The overlay's root has the owner and mode of its upper folder.

@@ -16,6 +16,8 @@ static const uint64_t KEPT_CAPABILITIES =
     1 << CAP_CHOWN | 1 << CAP_DAC_OVERRIDE | 1 << CAP_FOWNER | 1 << CAP_FSETID | 1 << CAP_KILL |
     1 << CAP_SETGID | 1 << CAP_SETUID | 1 << CAP_SETPCAP | 1 << CAP_NET_BIND_SERVICE |
     1 << CAP_NET_RAW | 1 << CAP_SYS_CHROOT | 1 << CAP_MKNOD | 1 << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
+// Of no use in a user namespace. The agent keeps it from its children, which then cannot trace it.
+static const uint64_t AGENT_CAPABILITY = 1ULL << CAP_BLOCK_SUSPEND;
 
 // An abstract name lives in the sandbox's network namespace, and no guest can unlink it.
 int open_listener(void) {
@@ -42,16 +44,16 @@ static void bind_read_only(const char *source, const char *target) {
 }
 
 static void mount_dev(void) {
-    static const char *devices[] = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"};
     static const char *links[][2] = {
         {"pts/ptmx", "dev/ptmx"},          {"/proc/self/fd", "dev/fd"},
         {"/proc/self/fd/0", "dev/stdin"},  {"/proc/self/fd/1", "dev/stdout"},
         {"/proc/self/fd/2", "dev/stderr"},
     };
     mount_at("dev", "tmpfs", MS_NOSUID, "mode=0755,size=16m,nr_inodes=4096");
-    for (size_t i = 0; i < sizeof devices / sizeof *devices; i++) {
-        check(mknod(devices[i] + 1, S_IFREG | 0666, 0), "make %s", devices[i]);
-        check(mount(devices[i], devices[i] + 1, NULL, MS_BIND, NULL), "bind %s", devices[i]);
+    const char *device;
+    for (int nth = 0; (device = option("device", nth)); nth++) {
+        check(mknod(device + 1, S_IFREG | 0666, 0), "make %s", device);
+        check(mount(device, device + 1, NULL, MS_BIND, NULL), "bind %s", device);
     }
     for (size_t i = 0; i < sizeof links / sizeof *links; i++) check(symlink(links[i][0], links[i][1]), "link /%s", links[i][1]);
     mount_at("dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256");
@@ -96,6 +98,6 @@ void confine(int filter_fd) {
     struct sock_fprog program = {size / sizeof *code, code};
     check(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW, &program), "load the seccomp filter");
     for (int capability = 0; capability < 64; capability++)
-        if (!(KEPT_CAPABILITIES >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) && errno != EINVAL)
+        if (!((KEPT_CAPABILITIES | AGENT_CAPABILITY) >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) && errno != EINVAL)
             check(-1, "drop capability %d", capability);
 }

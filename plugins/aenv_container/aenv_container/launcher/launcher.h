@@ -15,6 +15,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+enum { TREE_CLONE = 1 };
+
 // Arguments are `key=value`. `nth` counts the uses of a key, and gives NULL past the last.
 const char *option(const char *key, int nth);
 const char *required(const char *key);
@@ -24,8 +26,16 @@ long check(long result, const char *format, ...) __attribute__((format(printf, 2
 void write_file(const char *path, const char *text);
 char *text(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+// Like fork, into the sandbox's cgroup and these new namespaces.
+pid_t clone_into(uint64_t namespaces);
+
 // disks.c: joins the disks at ./root, in the launcher's own mount namespace.
 void mount_disks(int user_namespace);
+int map_ids(int tree, int user_namespace);
+void attach(int tree, const char *target);
+
+// criu.c: runs CRIU, to dump if there is no user namespace and else to restore.
+_Noreturn void start_criu(int user_namespace);
 
 // guest.c: runs in the new namespaces.
 int open_listener(void);

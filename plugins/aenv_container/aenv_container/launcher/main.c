@@ -12,7 +12,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-enum { LISTENER = 3, MAX_OPEN_FILES = 1 << 20 };
+enum { LISTENER = 3, MAX_OPEN_FILES = 1 << 20, SET_MEMORY_MERGE = 67 };
 
 static char **arguments;
 
@@ -87,11 +87,15 @@ static void raise_open_files(void) {
     check(setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
 }
 
-// The host's root must own the user namespace: without CAP_SYS_RESOURCE, as in many containers,
-// only the owner may read its processes' limits, and CRIU has to.
-static pid_t clone_into_namespaces(void) {
+static int map_user_namespace(pid_t pid) {
+    write_file(text("/proc/%d/uid_map", pid), required("id_map"));
+    write_file(text("/proc/%d/gid_map", pid), required("id_map"));
+    return check(open(text("/proc/%d/ns/user", pid), O_RDONLY | O_CLOEXEC), "open the user namespace");
+}
+
+pid_t clone_into(uint64_t namespaces) {
     struct { uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid, set_tid_size, cgroup; } request = {
-        .flags = CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP,
+        .flags = namespaces,
         .exit_signal = SIGCHLD,
     };
     const char *cgroup = option("cgroup2", 0);
@@ -120,16 +124,18 @@ static _Noreturn void run_guest(int parent, int agent, int filter) {
     _exit(1);
 }
 
-// CRIU restores into the root and the cgroups that it is given, and makes the other namespaces.
-static _Noreturn void hand_over(pid_t guest) {
-    kill(guest, SIGKILL);
-    waitpid(guest, NULL, 0);
-    if (option("cgroup2", 0)) write_file(text("%s/cgroup.procs", required("cgroup2")), "0");
-    check(unshare(CLONE_NEWCGROUP), "make a cgroup namespace");
-    char *command[256] = {0};
-    for (int nth = 0; nth < 255; nth++) command[nth] = (char *)option("restorer", nth);
-    check(execv(command[0], command), "run %s", command[0]);
-    _exit(1);
+// CRIU makes the namespaces itself, so this one only maps the disks' ids.
+static _Noreturn void restore(void) {
+    pid_t holder = check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "make a user namespace");
+    if (!holder) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        for (;;) pause();
+    }
+    int user_namespace = map_user_namespace(holder);
+    kill(holder, SIGKILL);
+    mount_as_guest(user_namespace);
+    waitpid(holder, NULL, 0);
+    start_criu(user_namespace);
 }
 
 int main(int argc, char **argv) {
@@ -140,8 +146,7 @@ int main(int argc, char **argv) {
     // A thread that moves itself skips the lock that costs any other move an RCU grace period.
     for (int nth = 0; option("join", nth); nth++) write_file(option("join", nth), "0");
     raise_open_files();
-    int filter = check(open(required("filter"), O_RDONLY | O_CLOEXEC), "open the seccomp filter");
-    int agent = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
+    if (option("merge_memory", 0)) check(prctl(SET_MEMORY_MERGE, 1, 0, 0, 0), "let the kernel merge memory");
 
     check(unshare(CLONE_NEWNS), "make a mount namespace");
     check(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), "make mounts private");
@@ -149,16 +154,19 @@ int main(int argc, char **argv) {
     check(mount("tmpfs", stage, "tmpfs", 0, "mode=0711"), "mount %s", stage);
     check(chdir(stage), "enter %s", stage);
 
+    if (option("criu", 0)) option("id_map", 0) ? restore() : start_criu(-1);
+
+    int filter = check(open(required("filter"), O_RDONLY | O_CLOEXEC), "open the seccomp filter");
+    int agent = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
     int link[2];
     check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link), "socketpair");
-    pid_t guest = clone_into_namespaces();
+    // The host's root must own the user namespace: without CAP_SYS_RESOURCE, as in many containers,
+    // only the owner may read its processes' limits, and CRIU has to.
+    pid_t guest = clone_into(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP);
     close(link[guest ? 1 : 0]);
     if (!guest) run_guest(link[1], agent, filter);
 
-    write_file(text("/proc/%d/uid_map", guest), required("id_map"));
-    write_file(text("/proc/%d/gid_map", guest), required("id_map"));
-    mount_as_guest(check(open(text("/proc/%d/ns/user", guest), O_RDONLY | O_CLOEXEC), "open the user namespace"));
-    if (option("restorer", 0)) hand_over(guest);
+    mount_as_guest(map_user_namespace(guest));
     check(send(link[0], "", 1, MSG_NOSIGNAL), "start the guest");
     // The link closes at exec or at exit. In the second case stderr says why.
     char nothing;

@@ -1,0 +1,121 @@
+"""The kernel's side of one container. All calls block."""
+
+import errno
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+from aenv_container import processes
+from aenv_container.launch import AGENT_SOCKET
+from aenv_container.saving import Saver
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.files import clone
+from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
+from aenv_core.host.namespaces import entered_network
+from aenv_core.model.machine import Usage
+
+_EXIT_WAIT_MS = 30_000
+
+
+@dataclass(frozen=True)
+class Container:
+    """As a context manager, it is stopped at the end."""
+
+    AGENT_ADDRESS: ClassVar = f"\0{AGENT_SOCKET}"
+
+    id: str
+    pid: int
+    pidfd: int
+    cgroup: Cgroup
+    disk: Path
+    device: Path
+    """Serves `disk`."""
+    saver: Saver
+    held: ExitStack
+    """Releases all that the container has, `pidfd` included."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(keep_disk=False)
+
+    def open_socket(self) -> socket.socket:
+        with entered_network(self.pidfd):
+            return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+    def usage(self) -> Usage:
+        return replace(self.cgroup.usage(), unsaved_bytes=processes.unsaved_bytes(self.cgroup))
+
+    def has_lost_writes(self) -> bool:
+        # ext4 counts a write that its device refused as a warning, and bad metadata as an error.
+        folder = Path("/sys/fs/ext4", self.device.name)
+        with suppress(FileNotFoundError):  # it has just ended
+            return any(
+                int((folder / f"{kind}_count").read_text()) for kind in ("warning", "errors")
+            )
+        return False
+
+    def flush(self) -> None:
+        with opened_filesystem("ext4", self.device) as root:
+            self._sync(root)
+
+    def _sync(self, root: int) -> None:
+        try:
+            sync_filesystem(root)
+        finally:
+            if self.has_lost_writes():
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def freeze(self) -> None:
+        processes.freeze(self.cgroup)
+
+    def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
+        def keep_disk() -> None:
+            # Only the guest writes to it, and it has no journal, so a sync leaves it consistent.
+            # FIFREEZE would add long waits, and would outlast a crash of the server.
+            self.flush()
+            clone(self.disk, disk)
+
+        if memory:
+            return self.save_memory(memory, keep_disk)
+        keep_disk()
+        return {}
+
+    def save_memory(self, folder: Path, keep_disk: Callable[[], None]) -> dict[str, str]:
+        if self.cgroup.is_thawed():
+            raise OSError(errno.EBUSY, "it is not frozen")
+        return self.saver.save(self.id, self.pid, self.cgroup, folder, keep_disk)
+
+    def stop(self, *, keep_disk: bool) -> OSError | None:
+        """Returns what kept the disk from being saved."""
+        with self.held:
+            try:
+                if keep_disk:
+                    # A mount of our own outlasts the guest's, and tells of failed writes.
+                    with opened_filesystem("ext4", self.device) as root:
+                        self._kill()
+                        sync_filesystem(root)
+                        trim_filesystem(root)
+            except OSError as error:
+                return error
+            finally:
+                self._kill()
+        return None
+
+    def _kill(self) -> None:
+        """The kernel kills the rest of a pid namespace before its PID 1 counts as ended."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        with suppress(FileNotFoundError):
+            if not self.cgroup.is_thawed():
+                self.cgroup.kill()
+        exit_of_init = select.poll()
+        exit_of_init.register(self.pidfd, select.POLLIN)
+        exit_of_init.poll(_EXIT_WAIT_MS)

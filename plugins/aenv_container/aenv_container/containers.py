@@ -1,0 +1,174 @@
+"""Starts containers, and finds them again after a restart. All calls block."""
+
+import logging
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from aenv_container import merging
+from aenv_container.container import Container
+from aenv_container.cores import Cores
+from aenv_container.criu.restore import restore
+from aenv_container.criu.worker import Criu
+from aenv_container.launch import Launcher, run_launcher
+from aenv_container.saving import Saver, restoring_limit, tighten
+from aenv_container.seccomp import compile_filter
+from aenv_container.shared_disks import SharedDisks
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.links import plug_veth
+from aenv_core.host.loop import attach_loop, reopen_loop
+from aenv_core.host.processes import ProcessIdentity, identify, open_process
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import UnsupportedError
+from aenv_core.model.machine import MachineSpec
+
+_CGROUP_PREFIX = "container-"
+_SAVERS = "savers"
+
+logger = logging.getLogger(__name__)
+
+
+class _Record(BaseModel):
+    """What a later server needs to take a container over."""
+
+    version: int = 1
+    init: ProcessIdentity
+    cpus: int
+    files: dict[str, Path]
+    devices: dict[str, Path]
+
+
+class Containers:
+    def __init__(self, host: Host, criu: Criu | None, *, merge_memory: bool) -> None:
+        folder = _folder(host)
+        self._records, self._scratch = folder / "machines", folder / "restoring"
+        for own in (self._records, self._scratch):
+            own.mkdir(0o700, parents=True, exist_ok=True)
+        self._parent = Cgroup.of_home(host.instance)
+        self._parent.create_parent()
+        savers = self._parent.child(_SAVERS)
+        self._criu = criu
+        self._launcher = Launcher(folder, host.agent, compile_filter(), savers, merge=merge_memory)
+        self._saver = Saver(criu, self._launcher, savers, folder / "saving")
+        self.cores = Cores(self._parent.available_cores())
+        self.disks = SharedDisks()
+        (merging.join if merge_memory else merging.leave)(host)
+
+    def start(self, spec: MachineSpec) -> Container:
+        roles = {"image": spec.disks.image, "template": spec.disks.template}
+        files = {role: file for role, file in roles.items() if file}
+        with ExitStack() as held:
+            devices = {role: self._share(held, file) for role, file in files.items()}
+            private = held.enter_context(closing(attach_loop(spec.disks.private, read_only=False)))
+            files["private"], devices["private"] = spec.disks.private, private.path
+            cgroup = self._own(held, spec.id)
+            cgroup.create()
+            pid = (self._restore if spec.memory else self._boot)(spec, cgroup, devices)
+            pidfd = os.pidfd_open(pid)
+            held.callback(os.close, pidfd)
+            record = _Record(
+                init=identify(pid), cpus=spec.resources.cpus, files=files, devices=devices
+            )
+            (self._records / spec.id).write_text(record.model_dump_json())
+            return self._container(spec.id, record, pidfd, held)
+
+    def _boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
+        cgroup.limit_memory(spec.resources.memory_mb << 20)
+        self._ration(spec, cgroup)
+        pid = run_launcher(self._launcher.to_boot(spec, cgroup, devices))
+        with open(f"/proc/{pid}/ns/net", "rb", buffering=0) as network:
+            plug_veth(spec.network, network.fileno())
+        return pid
+
+    def _restore(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
+        """CRIU works in the guest's cgroup, so the guest's limits come last."""
+        if not self._criu:
+            raise UnsupportedError("this node cannot restore memory: run `aenv doctor`")
+        limit = spec.resources.memory_mb << 20
+        cgroup.limit_memory(restoring_limit(limit))
+
+        def confine() -> None:
+            tighten(cgroup, limit)
+            self._ration(spec, cgroup)
+
+        scratch = self._scratch / spec.id
+        return restore(self._criu, self._launcher, spec, cgroup, devices, scratch, confine)
+
+    def _ration(self, spec: MachineSpec, cgroup: Cgroup) -> None:
+        cgroup.limit(cpus=spec.resources.cpus, processes=spec.max_processes)
+        self.cores.assign(spec.id, cgroup, spec.resources.cpus)
+
+    def _container(self, name: str, record: _Record, pidfd: int, held: ExitStack) -> Container:
+        disk, device = record.files["private"], record.devices["private"]
+        pid, cgroup = record.init.pid, self._cgroup(name)
+        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, held.pop_all())
+
+    def _share(self, held: ExitStack, file: Path, earlier_device: Path | None = None) -> Path:
+        device = self.disks.acquire(file, earlier_device)
+        held.callback(self.disks.release, file)
+        return device
+
+    def _cgroup(self, machine_id: str) -> Cgroup:
+        return self._parent.child(_CGROUP_PREFIX + machine_id)
+
+    def _own(self, held: ExitStack, machine_id: str) -> Cgroup:
+        cgroup = self._cgroup(machine_id)
+        held.callback((self._records / machine_id).unlink, missing_ok=True)
+        held.callback(cgroup.remove)
+        held.callback(self.cores.release, machine_id)
+        return cgroup
+
+    def recover(self, wanted: Collection[str]) -> dict[str, Container]:
+        self._saver.recover(self._cgroup)
+        found = {name: container for name in wanted if (container := self._adopt(name))}
+        _remove_cgroups(self._parent, keep=found)
+        for record in self._records.iterdir():
+            if record.name not in found:
+                record.unlink()
+        for images in self._scratch.iterdir():
+            shutil.rmtree(images)
+        return found
+
+    def _adopt(self, machine_id: str) -> Container | None:
+        try:
+            record = _Record.model_validate_json((self._records / machine_id).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        if (pidfd := open_process(record.init)) is None:
+            return None
+        with ExitStack() as held:
+            held.callback(os.close, pidfd)
+            private = reopen_loop(record.devices["private"], record.files["private"])
+            if not private:
+                return None
+            held.callback(private.close)
+            try:
+                for role in record.files.keys() - {"private"}:
+                    self._share(held, record.files[role], record.devices[role])
+                self.cores.assign(machine_id, self._own(held, machine_id), record.cpus)
+            except OSError as error:
+                logger.error("cannot take over container %s: %s", machine_id, error)
+                return None
+            return self._container(machine_id, record, pidfd, held)
+
+
+def _folder(host: Host) -> Path:
+    return host.home / "container"
+
+
+def _remove_cgroups(parent: Cgroup, keep: Collection[str] = ()) -> None:
+    for name in parent.children():
+        if name.startswith(_CGROUP_PREFIX) and name.removeprefix(_CGROUP_PREFIX) not in keep:
+            parent.child(name).remove()
+
+
+def remove_all(host: Host) -> None:
+    parent = Cgroup.of_home(host.instance)
+    parent.child(_SAVERS).remove()  # a process cannot end while CRIU holds it
+    _remove_cgroups(parent)
+    merging.leave(host)
+    shutil.rmtree(_folder(host), ignore_errors=True)

@@ -1,0 +1,125 @@
+"""CRIU's many images as a few files: one for each large image of pages, and a pack of the rest.
+
+The pack starts with a header and an index in JSON. Its members follow, each on a 4 KiB boundary.
+"""
+
+import os
+import platform
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from aenv_core.host.cgroups import hierarchies
+from aenv_core.model.errors import CorruptDataError, UnsupportedError
+
+PACK = "state"
+_FORMATS = {"pack": "criu-pack", "pages": "criu-pages"}
+_MAGIC, _VERSION = b"aenvcriu", 1
+_HEADER = struct.Struct("<8sIQII")  # magic, version, and the index's offset, size and CRC-32
+_ALIGNMENT = 4096
+_LARGE, _MAX_LARGE = 4 << 20, 16
+_PIECE = 1 << 20
+
+_Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+
+
+class Index(BaseModel):
+    host: str
+    """What a host must have in common with the one that saved it."""
+    has_connections: bool
+    members: dict[_Name, tuple[int, int, int]] = {}
+    """The offset, size and CRC-32 of each."""
+    large: dict[_Name, int] = {}
+    """The size of each."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.large.values()) + sum(size for _, size, _ in self.members.values())
+
+
+def _host() -> str:
+    return f"{platform.machine()} with cgroup v{1 if hierarchies().v1 else 2}"
+
+
+def _copy(source: BinaryIO, destination: BinaryIO, size: int) -> int:
+    """Returns the CRC-32 of what there was."""
+    checksum = 0
+    while size and (piece := source.read(min(size, _PIECE))):
+        destination.write(piece)
+        checksum, size = zlib.crc32(piece, checksum), size - len(piece)
+    return checksum
+
+
+def pack(folder: Path, *, has_connections: bool) -> dict[str, str]:
+    """Replace the images in the folder. Returns the format of each file that is then there."""
+    sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
+    pages = [name for name in sizes if name.startswith("pages-") and sizes[name] >= _LARGE]
+    large = sorted(pages, key=sizes.__getitem__)[-_MAX_LARGE:]
+    index = Index(host=_host(), has_connections=has_connections)
+    index.large = {name: sizes.pop(name) for name in large}
+    with open(folder / PACK, "xb") as file:
+        offset = _ALIGNMENT
+        for name, size in sorted(sizes.items()):
+            file.seek(offset)
+            with open(folder / name, "rb") as image:
+                index.members[name] = offset, size, _copy(image, file, size)
+            os.unlink(folder / name)
+            offset += size + -size % _ALIGNMENT
+        listing = index.model_dump_json().encode()
+        file.seek(offset)
+        file.write(listing + bytes(-len(listing) % _ALIGNMENT))
+        file.seek(0)
+        file.write(_HEADER.pack(_MAGIC, _VERSION, offset, len(listing), zlib.crc32(listing)))
+    return {PACK: _FORMATS["pack"], **dict.fromkeys(large, _FORMATS["pages"])}
+
+
+def _damaged(name: str, how: str) -> CorruptDataError:
+    return CorruptDataError(f"the saved memory is damaged: its file {name} {how}")
+
+
+def _open(files: Mapping[str, Path], name: str) -> BinaryIO:
+    try:
+        return open(files[name], "rb")
+    except (KeyError, FileNotFoundError):
+        raise _damaged(name, "is missing") from None
+
+
+def _read_index(file: BinaryIO) -> Index:
+    header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+    magic, version, offset, size, checksum = _HEADER.unpack(header)
+    if magic != _MAGIC or version != _VERSION:
+        raise _damaged(PACK, "is not in a format that this aenv knows")
+    if offset + size > file.seek(0, os.SEEK_END):
+        raise _damaged(PACK, "is cut short")
+    file.seek(offset)
+    listing = file.read(size)
+    try:
+        if zlib.crc32(listing) == checksum:
+            return Index.model_validate_json(listing)
+    except ValidationError:
+        pass
+    raise _damaged(PACK, "has a bad index")
+
+
+def unpack(files: Mapping[str, Path], folder: Path) -> Index:
+    """Write the images, readable by all. Each large one is left empty, to be mounted over."""
+    with _open(files, PACK) as file:
+        index = _read_index(file)
+        if index.host != _host():
+            raise UnsupportedError(f"memory saved on {index.host} cannot run on {_host()}")
+        for name, size in index.large.items():
+            with _open(files, name) as pages:
+                if pages.seek(0, os.SEEK_END) < size:
+                    raise _damaged(name, "is cut short")
+            (folder / name).touch()
+        for name, (offset, size, checksum) in index.members.items():
+            file.seek(offset)
+            with open(folder / name, "xb") as image:
+                os.fchmod(image.fileno(), 0o644)
+                if _copy(file, image, size) != checksum:
+                    raise _damaged(PACK, "does not match its checksum")
+    return index

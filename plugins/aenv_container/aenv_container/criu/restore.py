@@ -1,0 +1,99 @@
+"""Restores a guest into new disks, cgroups, ids and network."""
+
+import re
+import shutil
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from aenv_container.criu import worker
+from aenv_container.criu.obstacles import first_error
+from aenv_container.criu.pack import unpack
+from aenv_container.criu.protobuf import encode
+from aenv_container.criu.worker import Criu, CriuError
+from aenv_container.launch import Launcher, host_mounts, id_map
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.links import plug_veth
+from aenv_core.host.namespaces import entered_network
+from aenv_core.host.packets import PacketLock
+from aenv_core.model.errors import AenvError, UnsupportedError
+from aenv_core.model.machine import MachineSpec
+
+_MAGIC_SIZE = 8
+_UID_MAP, _GID_MAP = 1, 2
+
+
+def restore(
+    criu: Criu,
+    launcher: Launcher,
+    spec: MachineSpec,
+    cgroup: Cgroup,
+    devices: Mapping[str, Path],
+    scratch: Path,
+    confine: Callable[[], None],
+) -> int:
+    """Blocks until the guest runs, and returns its pid. `confine` is called just before that."""
+    options = [
+        (worker.ROOT, "/tmp/root"),
+        *((worker.EXTERNAL, f"mnt[{at}]:{source}") for at, source in host_mounts(cgroup).items()),
+    ]
+    guest, lock = 0, None
+
+    def on_step(name: str, pid: int) -> None:
+        nonlocal guest, lock
+        if name == "setup-namespaces":
+            guest = pid
+            with open(f"/proc/{pid}/ns/net", "rb", buffering=0) as network:
+                # Or the first end of a loopback connection would be reset for want of the other.
+                if index.has_connections:
+                    lock = PacketLock(network.fileno(), worker.PACKET_MARK)
+                    stack.callback(lock.close)
+                _prepare_network(spec, network.fileno())
+        elif name == "network-unlock" and lock:
+            lock.release()
+        elif name == "pre-resume":
+            confine()
+
+    with ExitStack() as stack:
+        scratch.mkdir()
+        stack.callback(shutil.rmtree, scratch)
+        scratch.chmod(0o755)
+        index = unpack(spec.memory, scratch)
+        _give_own_ids(scratch, spec)
+        pages = {name: spec.memory[name] for name in index.large}
+        arguments = launcher.to_restore(spec, cgroup, devices, scratch, pages)
+        try:
+            seconds = worker.seconds_for(index.size)
+            worker.run(criu, arguments, worker.RESTORE, options, on_step, seconds)
+        except CriuError as error:
+            raise _failure(first_error(error.log)) from error
+    return guest
+
+
+def _give_own_ids(images: Path, spec: MachineSpec) -> None:
+    """The other images hold ids as the guest sees them."""
+    extents = [encode(enumerate(extent, 1)) for extent in id_map(spec)]
+    entry = encode((field, extent) for field in (_UID_MAP, _GID_MAP) for extent in extents)
+    for image in images.glob("userns-*.img"):
+        with image.open("r+b") as file:
+            file.seek(_MAGIC_SIZE)
+            file.write(struct.pack("=I", len(entry)) + entry)
+            file.truncate()
+
+
+def _prepare_network(spec: MachineSpec, network: int) -> None:
+    """As the launcher leaves it at a boot."""
+    plug_veth(spec.network, network)
+    _, first, count = id_map(spec)[0]
+    with entered_network(network):
+        Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{first} {first + count - 1}")
+        Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
+
+
+def _failure(cause: str) -> AenvError:
+    if re.match(r"cpu: (CPU|FPU) ", cause):
+        return UnsupportedError(
+            f"the memory was saved on a CPU that this one cannot match: {cause}"
+        )
+    return AenvError(f"cannot restore the sandbox: {cause}")

@@ -1,0 +1,81 @@
+"""Proves that a CRIU works on this kernel, by saving and restoring a real container."""
+
+import hashlib
+import os
+import secrets
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from ipaddress import IPv4Interface
+from pathlib import Path
+
+from aenv_container.containers import Containers
+from aenv_container.criu.binary import find_criu
+from aenv_container.criu.build import how_to_build
+from aenv_container.criu.worker import Criu
+from aenv_container.settings import ContainerSettings
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.namespaces import new_network
+from aenv_core.host.processes import boot_id
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import AenvError, SetupError
+from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
+from aenv_core.model.node import Finding
+
+_GATEWAY, _GUEST = IPv4Interface("192.0.2.1/30"), IPv4Interface("192.0.2.2/30")
+
+
+def working_criu(settings: ContainerSettings, host: Host) -> Criu | Finding:
+    """Or why there is none. A pass holds for that program until the host boots again."""
+    try:
+        program = find_criu(host.cache, settings.criu)
+    except SetupError as error:
+        cure = "correct or remove that setting" if settings.criu else how_to_build()
+        return Finding("warning", str(error), cure)
+    status = program.stat()
+    identity = f"{boot_id()} {program} {status.st_size} {status.st_mtime_ns}"
+    name = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    criu = Criu(program, host.cache / "criu" / "passed" / name)
+    try:
+        if not criu.kernel_facts.exists():
+            criu.kernel_facts.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=criu.kernel_facts.parent) as folder:
+                trial = Criu(program, Path(folder, name))
+                _round_trip(trial, replace(host, home=Path(folder), instance=secrets.token_hex(4)))
+                trial.kernel_facts.rename(criu.kernel_facts)
+    except (AenvError, OSError, subprocess.CalledProcessError) as error:
+        cure = "use a kernel with CONFIG_CHECKPOINT_RESTORE, or set plugins.container.criu"
+        if os.geteuid():
+            cure = "run this as root"
+        return Finding("warning", f"{program} failed a trial ({error})", cure)
+    return criu
+
+
+def _round_trip(criu: Criu, host: Host) -> None:
+    tree, memory = host.home / "tree", host.home / "memory"
+    for folder in (tree / "upper", tree / "work", memory):
+        folder.mkdir(parents=True)
+    disks = Disks(host.home / "image", host.home / "template", host.home / "private")
+    for disk in vars(disks).values():
+        command = ["mke2fs", "-qtext4", "-b4096", "-O^has_journal", f"-d{tree}", str(disk), "1M"]
+        subprocess.run(command, env={"PATH": "/usr/sbin:/sbin"}, capture_output=True, check=True)
+    with ExitStack() as stack:
+        stack.callback(Cgroup.of_home(host.instance).remove)
+        containers = Containers(host, criu, merge_memory=False)
+        stack.callback(containers.disks.close_idle, 0)
+        spec = MachineSpec("saved", Resources(1, 128, 1), 16, disks, _lone_slot(stack))
+        with containers.start(spec) as original:
+            original.freeze()
+            files = {name: memory / name for name in original.save_memory(memory, lambda: None)}
+        spec = replace(spec, id="restored", network=_lone_slot(stack), memory=files)
+        with containers.start(spec) as copy, copy.open_socket() as connection:
+            connection.connect(copy.AGENT_ADDRESS)
+
+
+def _lone_slot(stack: ExitStack) -> NetworkSlot:
+    namespace = new_network()
+    stack.callback(os.close, namespace)
+    return NetworkSlot(
+        0, Path(f"/proc/self/fd/{namespace}"), _GUEST.ip, "in", _GATEWAY, _GUEST, 1500
+    )

@@ -1,0 +1,129 @@
+"""One dump or restore by a `criu swrk` process. Field numbers are those of CRIU's rpc.proto."""
+
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_container.criu.protobuf import Fields, Message, encode
+from aenv_container.launch import run_launcher
+from aenv_core.host.namespaces import CLONE_NEWNET
+
+DUMP, RESTORE, _NOTIFY = 1, 2, 6
+PID, LEAVE_RUNNING, ROOT, GHOST_LIMIT, EXTERNAL, FREEZE_CGROUP = 2, 3, 13, 35, 37, 44
+PACKET_MARK = 0xC114
+"""Of the packets that CRIU sends itself."""
+
+_LOG_LEVEL = 1
+_LOG_BYTES = 1 << 20
+_OPTIONS: Fields = (
+    (1, -1),  # images_dir_fd: none
+    (68, "/tmp/images"),  # images_dir, as the launcher mounts it
+    (71, True),  # log_to_stderr
+    (12, True),  # notify_scripts
+    (5, True),  # tcp_established
+    (46, True),  # tcp_skip_in_flight
+    (8, True),  # file_locks
+    (18, True),  # link_remap
+    (20, 1 | 4),  # cpu_cap: record and compare the FPU and the instruction set
+    (34, 0),  # manage_cgroups_mode: ignore
+    (38, CLONE_NEWNET),  # empty_ns
+    (64, 3),  # network_lock: skip
+)
+_BASE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 120, 5 << 20
+
+
+@dataclass(frozen=True)
+class Criu:
+    program: Path
+    kernel_facts: Path
+    """What CRIU has found out about the running kernel. The first run writes it."""
+
+
+class CriuError(Exception):
+    def __init__(self, log: str) -> None:
+        super().__init__(log)
+        self.log = log
+
+
+def seconds_for(size: int) -> float:
+    """A deadline that only a stuck CRIU meets."""
+    return _BASE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+
+
+def run(
+    criu: Criu,
+    launcher: Sequence[str],
+    kind: int,
+    options: Fields,
+    on_step: Callable[[str, int], None],
+    seconds: float,
+) -> None:
+    """Blocks until CRIU has let go of the guest. Raises CriuError, or what `on_step` raised.
+
+    CRIU waits while `on_step` runs. That gets the step's name, and the guest's pid or 0.
+    """
+    deadline = time.monotonic() + seconds
+    with ExitStack() as stack:
+        log = os.memfd_create("criu-log")
+        stack.callback(os.close, log)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        stack.enter_context(ours)
+        with theirs:
+            arguments = [*launcher, f"criu={criu.program}", f"kernel_facts={criu.kernel_facts}"]
+            pid = run_launcher(arguments, stdin=theirs.fileno(), stderr=log)
+        succeeded = False
+        try:
+            pidfd = os.pidfd_open(pid)
+        except ProcessLookupError:
+            raise CriuError(_read(log)) from None
+        stack.callback(os.close, pidfd)
+
+        def step(name: str, guest: int) -> None:
+            if name in ("pre-dump", "pre-restore") and not criu.kernel_facts.exists():
+                criu.kernel_facts.write_bytes(Path(f"/proc/{pid}/root/run/criu.kdat").read_bytes())
+            on_step(name, guest)
+
+        try:
+            request: Fields = [(1, kind), (2, encode([*_OPTIONS, (9, _LOG_LEVEL), *options]))]
+            succeeded = _converse(ours, encode(request), step, deadline)
+        finally:
+            if not succeeded:
+                ours.close()  # at which it undoes what it has done
+                if not _ends_by(pidfd, deadline):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    _ends_by(pidfd, deadline + _BASE_SECONDS)
+                    raise TimeoutError(f"CRIU did not finish in {seconds:.0f} seconds")
+        if not succeeded:
+            raise CriuError(_read(log))
+
+
+def _converse(
+    link: socket.socket, request: bytes, on_step: Callable[[str, int], None], deadline: float
+) -> bool:
+    while True:
+        link.settimeout(max(deadline - time.monotonic(), 0.001))
+        reply = Message(b"")
+        with suppress(ConnectionError, TimeoutError):
+            link.send(request)
+            reply = Message(link.recv(1 << 16))
+        if reply.number(1) != _NOTIFY:
+            return bool(reply.number(2))
+        notice = Message(reply.string(5))
+        on_step(notice.string(1).decode(), notice.number(2))
+        request = encode([(1, _NOTIFY), (3, True)])
+
+
+def _ends_by(pidfd: int, deadline: float) -> bool:
+    ending = select.poll()
+    ending.register(pidfd, select.POLLIN)
+    return bool(ending.poll(max(deadline - time.monotonic(), 0) * 1000))
+
+
+def _read(log: int) -> str:
+    return os.pread(log, _LOG_BYTES, 0).decode(errors="replace")

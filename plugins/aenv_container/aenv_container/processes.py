@@ -1,0 +1,68 @@
+"""A guest's processes, as the host sees them. All calls block briefly."""
+
+import mmap
+import os
+import platform
+import time
+from contextlib import suppress
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.syscalls import syscall
+
+_KCMP = {"x86_64": 312, "aarch64": 272}
+_SAME_MEMORY = 1
+_VFORK_PAUSES = (0.001, 0.002, 0.003, 0.005, 0.01, 0.01, 0.02, 0.05)
+
+
+def _read(pid: int | str, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read().decode(errors="replace")
+
+
+def status(pid: int | str) -> dict[str, str]:
+    lines = (line.partition(":\t") for line in _read(pid, "status").split("\n"))
+    return {name: value for name, _, value in lines}
+
+
+def is_in_vfork(pid: int, parent: int) -> bool:
+    with suppress(OSError):
+        return not syscall(_KCMP[platform.machine()], "kcmp", pid, parent, _SAME_MEMORY, 0, 0)
+    return False
+
+
+def _has_vfork(cgroup: Cgroup) -> bool:
+    for pid in cgroup.processes():
+        with suppress(OSError):
+            if is_in_vfork(pid, int(_read(pid, "stat").rpartition(")")[2].split()[1])):
+                return True
+    return False
+
+
+def freeze(cgroup: Cgroup) -> None:
+    """If it can, at a moment when no program is being started: CRIU could not dump that."""
+    pauses = _VFORK_PAUSES if cgroup.is_thawed() else ()
+    cgroup.freeze()
+    for pause in pauses:
+        if not _has_vfork(cgroup):
+            return
+        cgroup.thaw()
+        time.sleep(pause)
+        cgroup.freeze()
+
+
+def unsaved_bytes(cgroup: Cgroup) -> int:
+    """A dump holds a page once for each process that has it, whoever pays for it now."""
+    pages = 0
+    for pid in cgroup.processes():
+        with suppress(OSError):  # it has just ended
+            _, resident, from_files, *_ = map(int, _read(pid, "statm").split())
+            pages += resident - from_files
+    return pages * mmap.PAGESIZE + cgroup.shared_bytes()
+
+
+def has_connections(pid: int) -> bool:
+    """Whether its network namespace has a TCP socket that a packet could change."""
+    idle = ("st", "06", "07", "0A")  # the heading, TIME_WAIT, CLOSE and LISTEN
+    tables = [name for name in ("net/tcp", "net/tcp6") if os.path.exists(f"/proc/{pid}/{name}")]
+    lines = (line for name in tables for line in _read(pid, name).splitlines())
+    return any(line.split()[3] not in idle for line in lines)

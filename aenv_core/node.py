@@ -24,6 +24,7 @@ from aenv_core.sandboxes.disk_guard import guard_disk
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
+from aenv_core.snapshots.collector import Collector
 from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.volume import Volume, probe_volume
@@ -70,7 +71,6 @@ async def open_node(
         volume = Volume(host.home)
         await asyncio.to_thread(volume.open)
         library = Library(catalog, volume, backends.store, backends.block_storage, NODE)
-        await library.sweep()
         publisher = Publisher(catalog, library, backends.store, NODE)
         vmm = backends.vmm_name
         admission = Admission(settings.sandboxes, backends.scheduler, volume, NODE, vmm)
@@ -110,9 +110,11 @@ async def open_node(
 
         await sandboxes.recover()
         await templates.recover()
-        await templates.ensure_base(OWNER)
         background = Tasks()
         stack.push_async_callback(background.aclose)
+        interval = settings.snapshots.collect_seconds
+        background.spawn(Collector(catalog, library, backends.store, NODE, interval).run())
+        await templates.ensure_base(OWNER)
         background.spawn(publisher.run())
         background.spawn(guard_disk(volume, settings.sandboxes.reserved_disk_mb, instances.live))
         yield Node(sandboxes, templates, settings.sandbox_proxy_domains, secret, api_key.encode())

@@ -24,6 +24,14 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+identity = Table(
+    "identity",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("round", BigInteger, nullable=False),
+)
+"""One row: the catalog's id, and the count of surveys for garbage."""
+
 files = Table(
     "files",
     metadata,
@@ -31,6 +39,7 @@ files = Table(
     Column("format", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("image_key", Text, unique=True),
+    Column("used_at", Double, nullable=False),
 )
 
 snapshots = Table(
@@ -39,9 +48,65 @@ snapshots = Table(
     Column("id", Text, primary_key=True),
     Column("owner", Text, nullable=False),
     Column("node", Text, nullable=False),
-    Column("parent_id", Text),
+    Column("parent_id", Text, index=True),
+    Column("has_memory", Boolean, nullable=False),
+    Column("stored", Boolean, nullable=False),
+    Column("condemned_in", BigInteger, index=True),
     Column("content", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
+)
+
+snapshot_files = Table(
+    "snapshot_files",
+    metadata,
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), primary_key=True),
+    Column("file_id", Text, ForeignKey("files.id"), primary_key=True, index=True),
+)
+
+chunks = Table(
+    "chunks",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file_id", Text, ForeignKey("files.id"), primary_key=True),
+    Column("chunk", Text, ForeignKey("chunks.name"), primary_key=True, index=True),
+)
+
+manifests = Table(
+    "manifests",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("node", Text, nullable=False),
+    Column("subject_id", Text, nullable=False),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
+)
+
+garbage = Table(
+    "garbage",
+    metadata,
+    Column("turn", Integer, primary_key=True),
+    Column("key", Text, primary_key=True),
+)
+"""Blobs that are still to be deleted from the store."""
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("heeded_round", BigInteger, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+holds = Table(
+    "holds",
+    metadata,
+    Column("node", Text, ForeignKey("leases.node", ondelete="CASCADE"), primary_key=True),
+    Column("id", Text, primary_key=True),
 )
 
 step_cache = Table(
@@ -49,7 +114,8 @@ step_cache = Table(
     metadata,
     Column("owner", Text, primary_key=True),
     Column("key", Text, primary_key=True),
-    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
+    Column("used_at", Double, nullable=False),
 )
 
 templates = Table(
@@ -72,7 +138,7 @@ builds = Table(
     Column("resources", JSON, nullable=False),
     Column("tags", JSON, nullable=False),
     Column("recipe_digest", Text),
-    Column("snapshot_id", Text, ForeignKey("snapshots.id")),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), index=True),
     Column("failure", JSON(none_as_null=True)),
     Column("sandbox_id", Text),
     Column("published", Boolean, nullable=False),
@@ -107,7 +173,7 @@ sandboxes = Table(
     Column("epoch", Integer, nullable=False),
     Column("machine_id", Text),
     Column("network_slot", Integer),
-    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
     Column("content", JSON, nullable=False),
     Column("state", Text, nullable=False),
     Column("expires_at", Double, nullable=False),

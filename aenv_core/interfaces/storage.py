@@ -1,10 +1,10 @@
 """The two storage roles: the snapshot store, and block storage."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Protocol
 
-from aenv_core.model.snapshot import Chunk, StoredFile
+from aenv_core.model.snapshot import Chunk, FileIndex, StoredFile
 
 
 class SnapshotStore(Protocol):
@@ -19,9 +19,10 @@ class SnapshotStore(Protocol):
     async def exists(self, key: str) -> bool: ...
 
     async def delete(self, key: str) -> None:
-        """Remove a blob if it is there."""
+        """Remove a blob durably, if it is there."""
 
-    def keys(self, prefix: str) -> AsyncIterator[str]: ...
+    def keys(self, prefix: str) -> AsyncIterator[str]:
+        """All that start with the prefix, in order."""
 
 
 class FileSource(Protocol):
@@ -30,7 +31,8 @@ class FileSource(Protocol):
     def local_path(self, file: StoredFile) -> Path:
         """Where this node keeps its whole copy of the file, if it has one."""
 
-    async def chunks(self, file: StoredFile) -> Sequence[Chunk]: ...
+    async def index(self, file: StoredFile) -> FileIndex:
+        """Fetch its index and verify it. Raises NotFoundError or CorruptDataError."""
 
     async def read_chunk(self, chunk: Chunk) -> bytes:
         """Fetch a chunk and verify it. Raises NotFoundError or CorruptDataError."""
@@ -38,7 +40,10 @@ class FileSource(Protocol):
 
 class BlockStorage(Protocol):
     async def attach(self, file: StoredFile, source: FileSource) -> Path:
-        """Make the file readable at a local path: the same one until its last release."""
+        """Make the file readable at a local path: the same one until its last release.
+
+        A whole copy at `source.local_path` needs no store. The source's errors pass through.
+        """
 
     async def release(self, file: StoredFile) -> None:
         """Undo one `attach`."""

@@ -1,7 +1,8 @@
 """Snapshots: the one stored form of templates, cached steps, paused sandboxes and fork points."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from aenv_core.model.machine import Resources
 
@@ -25,11 +26,30 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of a stored file. What no chunk covers is zeros."""
+    """Up to 1 MiB of pages, which many files may share. A name always means the same bytes."""
+
+    name: str
+    length: int
+
+
+class Extent(NamedTuple):
+    """`length` bytes at `offset` in a file, which lie at `start` in one of its index's chunks."""
 
     offset: int
     length: int
-    digest: str
+    chunk: int
+    start: int
+
+
+@dataclass(frozen=True)
+class FileIndex:
+    """All that it takes to read any range of a stored file."""
+
+    chunks: Sequence[Chunk]
+    extents: Sequence[Extent]
+    """By offset, without overlaps. What none covers is zeros."""
+    fingerprint: bytes = b""
+    """Of the whole file, for the core to check a local copy with."""
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,32 @@
 """This node's snapshots and their files."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.durable import sync
+from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
 from aenv_core.interfaces.storage import BlockStorage, SnapshotStore
 from aenv_core.model.errors import CorruptDataError, NotFoundError
-from aenv_core.model.snapshot import Snapshot, StoredFile
+from aenv_core.model.snapshot import IMAGE, Snapshot, StoredFile
 from aenv_core.snapshots.chunks import ChunkedFiles
+from aenv_core.snapshots.holds import Holds
+from aenv_core.snapshots.pages import scan
 from aenv_core.snapshots.volume import Volume
+from aenv_core.snapshots.work import explaining, in_steps, together
+from aenv_core.templates.flights import Flights
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,13 @@ class Draft:
 
     path: Path
     format: str
+
+
+def _lost(file: StoredFile, cause: object) -> CorruptDataError:
+    return CorruptDataError(
+        f"saved file {file.id} is missing or damaged on this node, "
+        f"and the snapshot store has no good copy ({cause})"
+    )
 
 
 class Library:
@@ -36,46 +54,38 @@ class Library:
         node: str,
     ) -> None:
         self._node = node
-        self._holds: Counter[str] = Counter()
         self._catalog = catalog
         self._block_storage = block_storage
         self._known: dict[str, Snapshot] = {}
+        self._repairs: Flights[bool] = Flights()
+        self.holds = Holds()
         self.volume = volume
         self.source = ChunkedFiles(store, volume.files)
-
-    async def sweep(self) -> None:
-        """Remove files that a crash left unrecorded. An empty catalog may be a lost one."""
-        if known := await self._catalog.run(queries.file_ids):
-            await asyncio.to_thread(self.volume.sweep, self.volume.files, known)
 
     async def snapshot(self, snapshot_id: str) -> Snapshot:
         if snapshot_id not in self._known:
             self._known[snapshot_id] = await self._catalog.run(queries.get_snapshot, snapshot_id)
         return self._known[snapshot_id]
 
-    async def seal(self, disk: Path, image_key: str | None = None) -> StoredFile:
-        """Turn a finished ext4 in the volume into a stored file."""
+    def forget(self, snapshot_ids: Iterable[str]) -> None:
+        for snapshot_id in snapshot_ids:
+            self._known.pop(snapshot_id, None)
 
-        def move() -> StoredFile:
-            file = StoredFile(new_id(), "ext4", disk.stat().st_size)
-            disk.chmod(0o400)
-            sync(disk)
-            disk.rename(self.source.local_path(file))
-            sync(self.volume.files)
-            return file
-
-        file = await asyncio.to_thread(move)
-        await self._catalog.run(queries.add_file, file, image_key)
-        return file
-
-    @contextmanager
-    def hold(self, snapshot: Snapshot) -> Iterator[None]:
+    def hold(self, snapshot: Snapshot) -> AbstractContextManager[None]:
         """Keep it and its files from being collected. Raises NotFoundError if that has begun."""
-        self._holds[snapshot.id] += 1
-        try:
-            yield
-        finally:
-            self._holds -= Counter([snapshot.id])
+        # A bare image has no row to keep its file.
+        image = snapshot.files.get(IMAGE)
+        return self.holds.keep(snapshot.id, image.id if image else snapshot.id)
+
+    async def seal(self, disk: Path, image_key: str) -> StoredFile:
+        """Turn a finished ext4 in the volume into a file of the image cache."""
+
+        async def record(files: dict[str, StoredFile], flush: Awaitable[object]) -> StoredFile:
+            await flush  # its row makes it findable
+            await self._catalog.run(queries.add_files, files.values(), image_key)
+            return files[IMAGE]
+
+        return await self._take_in({IMAGE: Draft(disk, "ext4")}, record, durable=True)
 
     async def add(
         self,
@@ -92,40 +102,100 @@ class Library:
         The first of `parents` that still exists is the one that it most resembles.
         """
 
-        def move(draft: Draft) -> StoredFile:
-            file = StoredFile(new_id(), draft.format, draft.path.stat().st_size)
-            draft.path.chmod(0o400)
-            if durable:
-                sync(draft.path)
-            draft.path.rename(self.source.local_path(file))
-            return file
+        async def record(files: dict[str, StoredFile], flush: Awaitable[object]) -> Snapshot:
+            snapshot = replace(base, id=new_id(), files={**base.files, **files})
+            held.enter_context(self.hold(snapshot))
+            # Nothing refers to its row before this returns, so that need not wait for the disk.
+            row = owner, self._node, snapshot, parents, files.values()
+            await together([flush, self._catalog.run(queries.add_snapshot, *row)])
+            return snapshot
 
-        files = {role: await asyncio.to_thread(move, draft) for role, draft in drafts.items()}
-        if durable:
-            await asyncio.to_thread(sync, self.volume.files)
-        snapshot = replace(base, id=new_id(), files={**base.files, **files})
-        held.enter_context(self.hold(snapshot))
-        parent = next(iter(parents), None)
-        await self._catalog.run(
-            queries.add_snapshot, owner, self._node, snapshot, parent, files.values()
-        )
-        return snapshot
+        return await self._take_in(drafts, record, durable=durable)
+
+    async def _take_in(
+        self,
+        drafts: Mapping[str, Draft],
+        record: Callable[[dict[str, StoredFile], Awaitable[object]], Awaitable[T]],
+        *,
+        durable: bool,
+    ) -> T:
+        paths = {role: self.volume.files / new_id() for role in drafts}
+
+        def move() -> dict[str, StoredFile]:
+            files = {}
+            for role, draft in drafts.items():
+                files[role] = StoredFile(paths[role].name, draft.format, draft.path.stat().st_size)
+                draft.path.chmod(0o400)
+                draft.path.rename(paths[role])
+            return files
+
+        def undo() -> None:
+            for path in paths.values():
+                with suppress(OSError):
+                    path.unlink()
+
+        unsynced = [*paths.values(), self.volume.files] if durable and drafts else []
+        names = (path.name for path in paths.values())
+        with self.holds.keep(*names), explaining("cannot save a snapshot on this node"):
+            try:
+                files = await to_completion(asyncio.to_thread(move))
+                return await record(files, together(asyncio.to_thread(sync, p) for p in unsynced))
+            except BaseException:
+                await to_completion(asyncio.to_thread(undo))
+                raise
 
     async def repair(self, snapshot: Snapshot) -> bool:
         """Replace local files that differ from the store's. Returns whether any did."""
-        return False
+        return any([await self._repair(file) for file in snapshot.files.values()])
+
+    async def _repair(self, file: StoredFile) -> bool:
+        with explaining(f"cannot repair file {file.id}"):
+            return await self._repairs.join(file.id, partial(self._replace_if_damaged, file))
+
+    async def _replace_if_damaged(self, file: StoredFile) -> bool:
+        path = self.source.local_path(file)
+        if not path.exists():
+            return False
+        try:
+            index = await self.source.index(file)
+        except (NotFoundError, CorruptDataError):
+            return False  # nothing says that the local one is bad
+        with suppress(CorruptDataError, OSError):
+            if (await in_steps(scan(path, file))).fingerprint == index.fingerprint:
+                return False
+        try:
+            # Even a damaged copy stays until a good one is certain.
+            for chunk in index.chunks:
+                await self.source.read_chunk(chunk)
+        except (NotFoundError, CorruptDataError) as error:
+            raise _lost(file, error) from error
+        logger.warning("File %s is damaged on this node: taking the snapshot store's", file.id)
+        await asyncio.to_thread(path.unlink, missing_ok=True)
+        async with AsyncExitStack() as held:
+            await self._attach(file, held)
+        return True
+
+    def _local_size(self, file: StoredFile) -> int | None:
+        # Every start comes by here, and a cached stat costs far less than a thread hop.
+        try:
+            return self.source.local_path(file).stat().st_size
+        except FileNotFoundError:
+            return None
 
     async def is_available(self, file: StoredFile) -> bool:
-        return self.source.local_path(file).exists() or await self.source.is_published(file)
+        return self._local_size(file) == file.size or await self.source.is_published(file)
 
     async def attach(self, file: StoredFile, held: AsyncExitStack) -> Path:
         """Make it readable until `held` closes."""
+        with explaining(f"cannot read file {file.id}"):
+            if self._local_size(file) not in (None, file.size) and not await self._repair(file):
+                raise _lost(file, "the local one has the wrong size")
+            return await self._attach(file, held)
+
+    async def _attach(self, file: StoredFile, held: AsyncExitStack) -> Path:
         try:
             path = await self._block_storage.attach(file, self.source)
-        except NotFoundError as error:
-            raise CorruptDataError(
-                f"disk {file.id} is neither on this node nor whole in the snapshot store: "
-                "build the template again"
-            ) from error
+        except (NotFoundError, CorruptDataError) as error:
+            raise _lost(file, error) from error
         held.push_async_callback(self._block_storage.release, file)
         return path

@@ -1,21 +1,32 @@
-"""Copies ready builds to the snapshot store, in the background."""
+"""Copies snapshots to the store: those of ready builds in the background, others when asked."""
 
 import asyncio
 import logging
+import time
+from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from pydantic import BaseModel
 
-from aenv_core.catalog import templates as queries
+from aenv_core.catalog import lineage, stored, templates
 from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.keys import manifest_key
+from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.storage import SnapshotStore
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, NotFoundError
 from aenv_core.model.sandbox import Sandbox
-from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.snapshot import IMAGE, Snapshot, StoredFile
 from aenv_core.model.template import Build
 from aenv_core.snapshots.library import Library
+from aenv_core.snapshots.pages import KnownPages
+from aenv_core.snapshots.work import explaining
+from aenv_core.snapshots.writer import FileWriter
+from aenv_core.templates.flights import Flights
 
 _RETRY_SECONDS = 30
+# Builds go one at a time, so that a large image leaves a turn for paused sandboxes.
+_SNAPSHOTS_AT_ONCE = 2
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +35,8 @@ class Manifest(BaseModel):
     """Holds the name and the owner too, so that a store alone can restore a catalog."""
 
     version: Literal[1] = 1
-    build: Build
+    build: Build | None = None
+    sandbox: Sandbox | None = None
     snapshot: Snapshot
 
 
@@ -34,35 +46,93 @@ class Publisher:
         self._library = library
         self._store = store
         self._node = node
+        self._writer = FileWriter(catalog, store, library.source)
+        self._flights: Flights[None] = Flights()
+        self._turns = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._work = asyncio.Event()
 
     def wake(self) -> None:
         self._work.set()
 
     async def run(self) -> None:
+        retry_at: dict[str, float] = {}
         while True:
             self._work.clear()
-            builds = await self._catalog.run(queries.unpublished, self._node)
-            if all([await self._try_publish(build) for build in builds]):
-                await self._work.wait()
-            else:
+            try:
+                builds = await self._catalog.run(templates.unpublished, self._node)
+            except AenvError as error:
+                logger.warning("Cannot look for templates to store: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
-
-    async def publish(self, snapshot: Snapshot, subject: Build | Sandbox) -> None:
-        """Returns once it is whole in the store. Raises only AenvError, and is safe to cancel."""
-        for file in snapshot.files.values():
-            await self._library.source.publish(file)
+                continue
+            earlier, retry_at = retry_at, {}
+            for build in sorted(builds, key=lambda build: build.created_at):
+                if earlier.get(build.id, 0) > time.monotonic():
+                    retry_at[build.id] = earlier[build.id]
+                elif not await self._try_publish(build):
+                    retry_at[build.id] = time.monotonic() + _RETRY_SECONDS
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS if retry_at else None):
+                    await self._work.wait()
 
     async def _try_publish(self, build: Build) -> bool:
         assert build.snapshot_id
         try:
-            snapshot = await self._library.snapshot(build.snapshot_id)
-            for file in snapshot.files.values():
-                await self._library.source.publish(file)
-            manifest = Manifest(build=build, snapshot=snapshot).model_dump_json().encode()
-            await self._store.put(f"manifests/{build.id}", manifest)
-            await self._catalog.run(queries.mark_published, build.id)
-        except (AenvError, OSError) as error:
+            await self.publish(await self._library.snapshot(build.snapshot_id), build)
+        except NotFoundError:
+            return False  # it has been deleted since
+        except AenvError as error:
             logger.warning("Template %s is only on this node: %s", build.template.name, error)
             return False
+        except Exception:
+            logger.exception("Template %s is only on this node", build.template.name)
+            return False
         return True
+
+    async def publish(self, snapshot: Snapshot, subject: Build | Sandbox) -> None:
+        """Returns once it is whole in the store. Raises only AenvError, and is safe to cancel.
+
+        A subject that has gone, or a sandbox that still has its machine, gets no manifest.
+        """
+        key = manifest_key(subject.id, snapshot.id)
+        if isinstance(subject, Build):
+            manifest = Manifest(build=subject, snapshot=snapshot)
+        else:
+            manifest = Manifest(sandbox=subject, snapshot=snapshot)
+        with (
+            self._library.holds.keep(snapshot.id, key),
+            explaining("cannot copy the snapshot to the store"),
+        ):
+            await self._store_once(snapshot.id)
+            claim = key, self._node, subject.id, snapshot.id
+            if await self._catalog.run(stored.claim_manifest, *claim):
+                await self._catalog.sync()
+                await to_completion(self._store.put(key, manifest.model_dump_json().encode()))
+                if isinstance(subject, Build):
+                    await self._catalog.run(templates.mark_published, subject.id)
+
+    async def _store_once(self, snapshot_id: str) -> None:
+        with self._library.holds.keep(snapshot_id):
+            await self._flights.join(snapshot_id, partial(self._store_files, snapshot_id))
+
+    async def _store_files(self, snapshot_id: str) -> None:
+        snapshot = await self._library.snapshot(snapshot_id)
+        is_published = self._library.source.is_published
+        if missing := {r: f for r, f in snapshot.files.items() if not await is_published(f)}:
+            if ancestor := await self._catalog.run(lineage.to_store_first, snapshot.id):
+                with suppress(AenvError, OSError):  # without it, this one only takes more space
+                    await self._store_once(ancestor)
+            async with self._turns:
+                known = await self._writer.pages_of(await self._replaced_files(snapshot))
+                for role, file in missing.items():
+                    await self._flights.join(file, partial(self._store_file, role, file, known))
+        await self._catalog.run(stored.mark_stored, snapshot.id)
+
+    async def _replaced_files(self, snapshot: Snapshot) -> set[StoredFile]:
+        ancestors = await self._catalog.run(lineage.stored_ancestors, snapshot)
+        files = {f for old in ancestors for role, f in old.files.items() if role != IMAGE}
+        return files - {*snapshot.files.values()}
+
+    async def _store_file(self, role: str, file: StoredFile, known: KnownPages) -> None:
+        if not await self._library.source.is_published(file):
+            # An image is every owner's, so it takes pages from none.
+            await self._writer.write(role, file, KnownPages() if role == IMAGE else known)

@@ -66,7 +66,7 @@ class FilesystemStore:
     async def delete(self, key: str) -> None:
         # Empty folders stay, since another node may be about to write into one.
         with suppress(*_ABSENT):
-            await self._disk.run(self._path(key).unlink)
+            await self._disk.run(partial(_remove, self._path(key)))
 
     async def keys(self, prefix: str) -> AsyncIterator[str]:
         folder, slash, _ = prefix.rpartition("/")
@@ -115,6 +115,11 @@ def _read(path: Path, offset: int, length: int | None) -> bytes:
             return b""
         file.seek(offset)
         return file.read(rest if length is None else min(length, rest))
+
+
+def _remove(path: Path) -> None:
+    path.unlink()
+    sync(path.parent)
 
 
 def _entries(folder: Path) -> list[str]:

@@ -13,10 +13,11 @@ from aenv_core.builtin.disk import DiskThreads
 from aenv_core.durable import make_folder, sync
 from aenv_core.interfaces.provider import Host, Provider
 from aenv_core.interfaces.storage import BlockStorage, FileSource
-from aenv_core.model.errors import CorruptDataError
-from aenv_core.model.snapshot import Chunk, StoredFile
+from aenv_core.model.snapshot import Chunk, Extent, FileIndex, StoredFile
 
 _PARALLEL_CHUNKS = 8
+
+_Share = tuple[Chunk, list[Extent]]
 
 
 class LocalSettings(BaseModel):
@@ -59,13 +60,13 @@ class LocalBlockStorage:
     async def _assemble(self, file: StoredFile, source: FileSource, path: Path) -> None:
         # A fixed name, so that the next attempt replaces what a crash left.
         draft = path.with_name(f".{path.name}.draft")
-        chunks = iter(await source.chunks(file))
+        shares = await self._disk.run(partial(_by_chunk, await source.index(file)))
         try:
             await self._disk.run(partial(_create_sparse, draft, file.size))
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(_PARALLEL_CHUNKS):
-                        group.create_task(self._fill(draft, file, chunks, source))
+                        group.create_task(self._fill(draft, shares, source))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
             await self._disk.run(partial(_publish, draft, path))
@@ -73,14 +74,16 @@ class LocalBlockStorage:
             await self._disk.run(partial(draft.unlink, missing_ok=True))
             raise
 
-    async def _fill(
-        self, draft: Path, file: StoredFile, chunks: Iterator[Chunk], source: FileSource
-    ) -> None:
-        for chunk in chunks:
-            data = await source.read_chunk(chunk)
-            if len(data) != chunk.length or not 0 <= chunk.offset <= file.size - chunk.length:
-                raise CorruptDataError(f"chunk {chunk.digest} does not fit the file {file.id}")
-            await self._disk.run(partial(_write, draft, chunk.offset, data))
+    async def _fill(self, draft: Path, shares: Iterator[_Share], source: FileSource) -> None:
+        for chunk, extents in shares:
+            await self._disk.run(partial(_write, draft, extents, await source.read_chunk(chunk)))
+
+
+def _by_chunk(index: FileIndex) -> Iterator[_Share]:
+    shares: list[_Share] = [(chunk, []) for chunk in index.chunks]
+    for extent in index.extents:
+        shares[extent.chunk][1].append(extent)
+    return iter(shares)
 
 
 def _create_sparse(draft: Path, size: int) -> None:
@@ -90,14 +93,16 @@ def _create_sparse(draft: Path, size: int) -> None:
     os.truncate(draft, size)
 
 
-def _write(draft: Path, offset: int, data: bytes) -> None:
+def _write(draft: Path, extents: list[Extent], data: bytes) -> None:
     # Opened each time: a thread can outlive a cancelled assembly, and with it a shared descriptor.
     with draft.open("r+b") as file:
-        file.seek(offset)
-        file.write(data)
+        for offset, length, _, start in extents:
+            file.seek(offset)
+            file.write(data[start : start + length])
 
 
 def _publish(draft: Path, path: Path) -> None:
+    draft.chmod(0o400)
     sync(draft)
     draft.rename(path)
     sync(path.parent)

@@ -1,4 +1,3 @@
-import asyncio
 import os
 
 import pytest
@@ -12,6 +11,7 @@ from aenv_core.model.errors import (
     NotFoundError,
     SetupError,
 )
+from aenv_core.testing.store import SnapshotStoreSuite
 
 
 @pytest.fixture
@@ -31,43 +31,21 @@ async def keys(store, prefix=""):
     return [key async for key in store.keys(prefix)]
 
 
-async def test_a_blobs_life(store, tmp_path):
-    assert not await store.exists("chunks/ab/abcd")
+class TestConformance(SnapshotStoreSuite):
+    @pytest.fixture
+    def open_store(self, open_store):
+        return open_store
+
+
+async def test_a_blob_lies_at_its_keys_path(store, tmp_path):
     await store.put("chunks/ab/abcd", b"first")
-    await store.put("chunks/ab/abcd", b"second")
-    assert await store.exists("chunks/ab/abcd")
-    assert await store.get("chunks/ab/abcd") == b"first"
     assert (tmp_path / "store/chunks/ab/abcd").read_bytes() == b"first"
-    await store.delete("chunks/ab/abcd")
-    await store.delete("chunks/ab/abcd")
-    with pytest.raises(NotFoundError):
-        await store.get("chunks/ab/abcd")
 
 
-@pytest.mark.parametrize(
-    ("offset", "length", "data"),
-    [(2, 3, b"234"), (8, None, b"89"), (8, 2**70, b"89"), (2**70, 1, b""), (0, 0, b"")],
-)
-async def test_ranges(store, offset, length, data):
-    await store.put("a", b"0123456789")
-    assert await store.get("a", offset, length) == data
-
-
-async def test_keys_match_any_prefix(store):
-    every = ["a/b.json", "a/b/c", "a/bc", "a/d", "ab", "z"]
-    for key in reversed(every):
+@pytest.mark.parametrize("key", [".drafts/a", "a" * 256])
+async def test_keys_that_a_folder_cannot_hold_are_refused(store, key):
+    with pytest.raises(InvalidRequestError):
         await store.put(key, b"")
-    for prefix in ("", "a", "a/", "a/b", "a/b/", "a/b/c", "ab/", "absent/x"):
-        assert await keys(store, prefix) == [key for key in every if key.startswith(prefix)]
-
-
-@pytest.mark.parametrize(
-    "key", ["", "/a", "../a", "a/../../b", "a//b", "a/", ".drafts/a", "a\0", "a\n", "a" * 256]
-)
-async def test_keys_cannot_escape(store, key):
-    for call in (store.put(key, b""), store.get(key), store.exists(key), store.delete(key)):
-        with pytest.raises(InvalidRequestError):
-            await call
 
 
 @pytest.mark.parametrize("prefix", ["../", "/", "/etc/", "a/../../"])
@@ -86,17 +64,6 @@ async def test_a_folder_is_no_blob(store):
         with pytest.raises(ConflictError):
             await store.put(key, b"")
     assert await store.get("a/b") == b"kept"
-
-
-async def test_nodes_that_race_on_a_shared_folder_agree_on_one_whole_blob(open_store):
-    async def put_and_get(store, byte):
-        await store.put("a/b/c", bytes([byte]) * 2**20)
-        return await store.get("a/b/c")
-
-    async with open_store() as one, open_store() as two:
-        read = await asyncio.gather(*(put_and_get((one, two)[i % 2], i) for i in range(16)))
-        assert set(read) == {read[0][:1] * 2**20}
-        assert await keys(one) == ["a/b/c"]
 
 
 async def test_a_full_disk_leaves_nothing(open_store, small_disk):

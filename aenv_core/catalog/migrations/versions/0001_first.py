@@ -3,6 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
+from aenv_core.ids import new_id
+
 revision = "0001"
 down_revision = None
 
@@ -26,6 +28,7 @@ def upgrade() -> None:
         _text("format"),
         sa.Column("size", sa.BigInteger, nullable=False),
         sa.Column("image_key", sa.Text, unique=True),
+        _time("used_at"),
     )
     op.create_table(
         "snapshots",
@@ -33,10 +36,19 @@ def upgrade() -> None:
         _text("owner"),
         _text("node"),
         _text("parent_id", nullable=True),
+        sa.Column("has_memory", sa.Boolean, nullable=False),
+        sa.Column("stored", sa.Boolean, nullable=False),
+        sa.Column("condemned_in", sa.BigInteger),
         sa.Column("content", sa.JSON, nullable=False),
         _time("created_at"),
     )
-    op.create_table("step_cache", _key("owner"), _key("key"), _text("snapshot_id", "snapshots.id"))
+    op.create_table(
+        "step_cache",
+        _key("owner"),
+        _key("key"),
+        _text("snapshot_id", "snapshots.id"),
+        _time("used_at"),
+    )
     op.create_table(
         "templates",
         _key("id"),
@@ -90,3 +102,45 @@ def upgrade() -> None:
         _time("expires_at"),
     )
     op.create_index("ix_sandboxes_node", "sandboxes", ["node"])
+    _create_for_collection()
+
+
+def _create_for_collection() -> None:
+    identity = op.create_table(
+        "identity", _key("id"), sa.Column("round", sa.BigInteger, nullable=False)
+    )
+    op.bulk_insert(identity, [{"id": new_id(), "round": 0}])
+    op.create_table(
+        "snapshot_files", _key("snapshot_id", "snapshots.id"), _key("file_id", "files.id")
+    )
+    op.create_table(
+        "chunks", _key("name"), sa.Column("digest", sa.Text, nullable=False, unique=True)
+    )
+    op.create_table("file_chunks", _key("file_id", "files.id"), _key("chunk", "chunks.name"))
+    op.create_table(
+        "manifests",
+        _key("key"),
+        _text("node"),
+        _text("subject_id"),
+        _text("snapshot_id", "snapshots.id"),
+    )
+    op.create_table("garbage", sa.Column("turn", sa.Integer, primary_key=True), _key("key"))
+    op.create_table(
+        "leases",
+        _key("node"),
+        sa.Column("heeded_round", sa.BigInteger, nullable=False),
+        _time("expires_at"),
+    )
+    holder = sa.ForeignKey("leases.node", ondelete="CASCADE")
+    op.create_table("holds", sa.Column("node", sa.Text, holder, primary_key=True), _key("id"))
+    for table, column in (
+        ("snapshots", "parent_id"),
+        ("snapshots", "condemned_in"),
+        ("snapshot_files", "file_id"),
+        ("file_chunks", "chunk"),
+        ("manifests", "snapshot_id"),
+        ("step_cache", "snapshot_id"),
+        ("builds", "snapshot_id"),
+        ("sandboxes", "snapshot_id"),
+    ):
+        op.create_index(f"ix_{table}_{column}", table, [column])

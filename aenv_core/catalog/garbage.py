@@ -1,0 +1,66 @@
+"""Gives up unused files and chunks, and queues their blobs for deletion from the store."""
+
+import time
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+
+from sqlalchemy import Column, ColumnElement, Connection, delete, exists, func, insert, select
+
+from aenv_core.catalog.keys import chunk_key, index_key, pages_key
+from aenv_core.catalog.schema import chunks, file_chunks, files, garbage, holds, snapshot_files
+from aenv_core.catalog.stored import lock
+
+CACHE_SECONDS = 3600
+# Starts wait behind each transaction.
+_FILES_AT_ONCE, _BLOBS_AT_ONCE = 16, 256
+
+
+class Turn(IntEnum):
+    """The order of deletion, in which no blob outlasts one that it names."""
+
+    MANIFEST = 1
+    INDEX = 2
+    CHUNK = 3
+
+
+def is_held(column: Column[str]) -> ColumnElement[bool]:
+    return column.in_(select(holds.c.id))
+
+
+def discard(db: Connection, turn: Turn, keys: Collection[str]) -> None:
+    if keys:
+        db.execute(insert(garbage), [{"turn": turn.value, "key": key} for key in keys])
+
+
+def remove_files(db: Connection) -> Sequence[str]:
+    """Some of those that no snapshot has, with the chunks that only they used. Gives their ids."""
+    lock(db)
+    unused = select(files.c.id).where(
+        ~exists().where(snapshot_files.c.file_id == files.c.id),
+        files.c.image_key.is_(None) | (files.c.used_at < time.time() - CACHE_SECONDS),
+        ~is_held(files.c.id),
+    )
+    ids: Sequence[str] = db.scalars(unused.limit(_FILES_AT_ONCE).with_for_update()).all()
+    if not ids:
+        return ids
+    link, other = file_chunks.c, file_chunks.alias().c
+    is_shared = exists().where(other.chunk == link.chunk, other.file_id.not_in(ids))
+    names = db.scalars(select(link.chunk).where(link.file_id.in_(ids), ~is_shared).distinct()).all()
+    db.execute(delete(file_chunks).where(link.file_id.in_(ids)))
+    for first in range(0, len(names), _BLOBS_AT_ONCE):
+        db.execute(delete(chunks).where(chunks.c.name.in_(names[first : first + _BLOBS_AT_ONCE])))
+    db.execute(delete(files).where(files.c.id.in_(ids)))
+    discard(db, Turn.INDEX, [key(file_id) for file_id in ids for key in (index_key, pages_key)])
+    discard(db, Turn.CHUNK, [chunk_key(name) for name in names])
+    return ids
+
+
+def next_blobs(db: Connection) -> Sequence[str]:
+    """Keys that can be deleted in any order."""
+    turn = select(func.min(garbage.c.turn)).correlate(None).scalar_subquery()
+    return db.scalars(select(garbage.c.key).filter_by(turn=turn).limit(_BLOBS_AT_ONCE)).all()
+
+
+def forget_blobs(db: Connection, keys: Sequence[str]) -> None:
+    turns = [turn.value for turn in Turn]
+    db.execute(delete(garbage).where(garbage.c.turn.in_(turns), garbage.c.key.in_(keys)))

@@ -1,0 +1,149 @@
+"""Finds the snapshots that nothing uses, and removes their rows.
+
+Holds live in each node's memory, and reach the catalog with its lease. So a snapshot is first
+condemned, and goes only once every node with a lease has heard of that and does not hold it.
+"""
+
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    bindparam,
+    case,
+    delete,
+    exists,
+    false,
+    func,
+    insert,
+    select,
+    update,
+)
+
+from aenv_core.catalog.garbage import CACHE_SECONDS, Turn, discard, is_held
+from aenv_core.catalog.lineage import needed_ancestors, with_ancestors
+from aenv_core.catalog.schema import (
+    builds,
+    holds,
+    identity,
+    leases,
+    manifests,
+    sandboxes,
+    snapshot_files,
+    snapshots,
+    step_cache,
+)
+from aenv_core.catalog.stored import rests_on
+
+_MEMORY_CACHE_SECONDS = 60
+# Starts wait behind each transaction.
+_REMOVALS_AT_ONCE = 32
+_THIS = snapshots.c.id == bindparam("snapshot")
+
+
+@dataclass(frozen=True)
+class Lease:
+    node: str
+    seconds: float
+    held: set[str]
+    heeded_round: int
+    """The node grants no hold on what was condemned up to this round, unless it is in `held`."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    round: int
+    condemned: set[str]
+    gone: set[str]
+    """Those of the watched snapshots that no longer exist."""
+
+
+def renew(db: Connection, lease: Lease) -> None:
+    values = {"heeded_round": lease.heeded_round, "expires_at": time.time() + lease.seconds}
+    if not db.execute(update(leases).filter_by(node=lease.node).values(values)).rowcount:
+        db.execute(insert(leases).values(node=lease.node, **values))
+    recorded = set(db.scalars(select(holds.c.id).filter_by(node=lease.node)).all())
+    if released := [{"held": held} for held in recorded - lease.held]:
+        db.execute(delete(holds).filter_by(node=lease.node, id=bindparam("held")), released)
+    if taken := [{"node": lease.node, "id": held} for held in lease.held - recorded]:
+        db.execute(insert(holds), taken)
+
+
+def survey(db: Connection, lease: Lease, watched: set[str]) -> Verdict:
+    db.execute(update(identity).values(round=identity.c.round + 1))
+    this_round = db.execute(select(identity.c.round)).scalar_one()
+    db.execute(delete(leases).where(leases.c.expires_at < time.time()))
+    renew(db, lease)
+    _drop_manifests(db, lease.node)
+    _expire_steps(db)
+
+    unused = _unused(db, lease.node)
+    marked = select(snapshots.c.id, snapshots.c.condemned_in)
+    rounds = {row[0]: row[1] for row in db.execute(marked.where(snapshots.c.condemned_in > 0))}
+    changes: dict[str, int | None] = dict.fromkeys(rounds.keys() - unused.keys())
+    changes |= {s: this_round for s, is_ours in unused.items() if is_ours and s not in rounds}
+    if changes:
+        rows = [{"snapshot": s, "condemned_in": mark} for s, mark in changes.items()]
+        db.execute(update(snapshots).where(_THIS), rows)
+    condemned = {s: mark for s, mark in (rounds | changes).items() if mark}
+
+    heeded = db.execute(select(func.min(leases.c.heeded_round))).scalar_one()
+    for snapshot_id in [s for s, mark in condemned.items() if mark <= heeded][:_REMOVALS_AT_ONCE]:
+        _remove(db, snapshot_id)
+        del condemned[snapshot_id]
+    present = select(snapshots.c.id).where(_THIS)
+    gone = {s for s in watched - condemned.keys() if not db.scalar(present, {"snapshot": s})}
+    return Verdict(this_round, set(condemned), gone)
+
+
+def _is_ours(maker: Column[str], node: str) -> ColumnElement[bool]:
+    """What another node has just made may not be in its lease yet, so that node is its judge."""
+    return (maker == node) | maker.not_in(select(leases.c.node))
+
+
+def _is_used(snapshot: Column[str]) -> ColumnElement[bool]:
+    as_build = exists().where(builds.c.snapshot_id == snapshot)
+    return as_build | exists().where(sandboxes.c.snapshot_id == snapshot) | is_held(snapshot)
+
+
+def _drop_manifests(db: Connection, node: str) -> None:
+    this = manifests.c
+    stale = ~rests_on(this.subject_id, this.snapshot_id), ~is_held(this.key)
+    drop = delete(manifests).where(*stale, _is_ours(this.node, node)).returning(this.key)
+    discard(db, Turn.MANIFEST, db.scalars(drop).all())
+
+
+def _expire_steps(db: Connection) -> None:
+    now, step = time.time(), step_cache.c.snapshot_id
+    has_memory = exists().where(snapshots.c.id == step, snapshots.c.has_memory)
+    age = case((has_memory, _MEMORY_CACHE_SECONDS), else_=CACHE_SECONDS)
+    is_due = (step_cache.c.used_at < now - age) & ~_is_used(step)
+    if not db.scalar(select(step).where(is_due).limit(1)):
+        return
+    of_templates = select(builds.c.snapshot_id).where(builds.c.sandbox_id.is_(None))
+    built_on = with_ancestors(snapshots.c.id.in_(of_templates), false())
+    db.execute(delete(step_cache).where(is_due, has_memory | step.not_in(select(built_on.c.id))))
+    # The others are not traced again until they are next due.
+    db.execute(update(step_cache).where(is_due).values(used_at=now))
+
+
+def _unused(db: Connection, node: str) -> dict[str, bool]:
+    """Each with whether this node may condemn it."""
+    this = snapshots.c
+    query = select(this.id, _is_ours(this.node, node)).where(
+        ~exists().where(step_cache.c.snapshot_id == this.id),
+        ~exists().where(manifests.c.snapshot_id == this.id),
+        ~_is_used(this.id),
+    )
+    found = db.execute(query).all()
+    needed = needed_ancestors(db, _is_used(this.id)) if found else set()
+    return {snapshot_id: is_ours for snapshot_id, is_ours in found if snapshot_id not in needed}
+
+
+def _remove(db: Connection, snapshot_id: str) -> None:
+    grandparent = db.scalar(select(snapshots.c.parent_id).filter_by(id=snapshot_id))
+    db.execute(update(snapshots).filter_by(parent_id=snapshot_id).values(parent_id=grandparent))
+    db.execute(delete(snapshot_files).filter_by(snapshot_id=snapshot_id))
+    db.execute(delete(snapshots).filter_by(id=snapshot_id))

@@ -1,0 +1,111 @@
+"""Removes what nothing uses: first its rows, then this node's files, then the store's blobs."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable
+
+from aenv_core.catalog import garbage, snapshots, stored, survey
+from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.keys import CATALOG_KEY
+from aenv_core.interfaces.storage import SnapshotStore
+from aenv_core.model.errors import AenvError, ConflictError, NotFoundError
+from aenv_core.snapshots.library import Library
+from aenv_core.snapshots.work import explaining, together
+
+_MIN_LEASE_SECONDS = 600
+_DELETIONS_AT_ONCE = 4
+
+logger = logging.getLogger(__name__)
+
+
+class Collector:
+    def __init__(
+        self, catalog: Catalog, library: Library, store: SnapshotStore, node: str, seconds: float
+    ) -> None:
+        self._catalog = catalog
+        self._library = library
+        self._holds = library.holds
+        self._store = store
+        self._node = node
+        self._seconds = seconds
+        self._heeded_round = 0
+
+    async def run(self) -> None:
+        said = None
+        while True:
+            try:
+                await self.collect()
+                said = None
+            except AenvError as error:
+                if str(error) != said:
+                    logger.warning("Garbage is not being collected: %s", error)
+                said = str(error)
+            except Exception:
+                logger.exception("A pass of garbage collection failed")
+            await asyncio.sleep(self._seconds)
+
+    async def collect(self) -> None:
+        """One pass. Raises only AenvError, and the next pass takes up what it left."""
+        with explaining("cannot delete a file"):
+            await self._remove_snapshots()
+            while file_ids := await self._catalog.run(garbage.remove_files):
+                await self._unlink(file_ids)
+            await self._require_own_store()
+            await self._remove_strays()
+            await self._delete_blobs()
+
+    def _lease(self) -> survey.Lease:
+        seconds = max(_MIN_LEASE_SECONDS, 5 * self._seconds)
+        return survey.Lease(self._node, seconds, self._holds.held(), self._heeded_round)
+
+    async def _remove_snapshots(self) -> None:
+        while True:
+            watched = self._holds.refused
+            verdict = await self._catalog.run(survey.survey, self._lease(), watched)
+            self._holds.heed(verdict.condemned, verdict.gone)
+            self._library.forget(verdict.gone)
+            if verdict.condemned <= self._holds.refused:
+                self._heeded_round = verdict.round
+            if verdict.condemned == watched:
+                return
+
+    async def _unlink(self, names: Iterable[str]) -> None:
+        def unlink() -> None:
+            for name in names:
+                (self._library.volume.files / name).unlink(missing_ok=True)
+
+        # Or a power cut could bring back rows without their files.
+        await self._catalog.sync()
+        await asyncio.to_thread(unlink)
+
+    async def _require_own_store(self) -> None:
+        own = await self._catalog.run(stored.catalog_id)
+        try:
+            named = await self._store.get(CATALOG_KEY)
+        except NotFoundError:
+            await self._catalog.sync()
+            await self._store.put(CATALOG_KEY, own.encode())
+            named = await self._store.get(CATALOG_KEY)
+        if (other := named[:64].decode(errors="replace").strip()) != own:
+            raise ConflictError(
+                f"the snapshot store belongs to catalog {other!r}, and this one is {own!r}: "
+                f"restore that catalog, or delete the store's `{CATALOG_KEY}` to hand it over"
+            )
+
+    async def _remove_strays(self) -> None:
+        """Files that a crash left unrecorded, or that another node has collected."""
+        names = await asyncio.to_thread(os.listdir, self._library.volume.files)
+        # A new file is held from before it appears until it has a row.
+        kept = self._holds.held() | await self._catalog.run(snapshots.file_ids)
+        # Block storage's work on a file is named `.ID.something`.
+        if strays := [name for name in names if name.lstrip(".").partition(".")[0] not in kept]:
+            await self._unlink(strays)
+
+    async def _delete_blobs(self) -> None:
+        while keys := await self._catalog.run(garbage.next_blobs):
+            await self._catalog.sync()
+            for first in range(0, len(keys), _DELETIONS_AT_ONCE):
+                await together(map(self._store.delete, keys[first : first + _DELETIONS_AT_ONCE]))
+            await self._catalog.run(garbage.forget_blobs, keys)
+            await self._catalog.run(survey.renew, self._lease())

@@ -1,0 +1,44 @@
+"""What work in this process is using, and what it may no longer begin to use."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aenv_core.model.errors import NotFoundError
+
+# Longer than any request keeps a snapshot in hand without holding it.
+_REMEMBER_SECONDS = 600
+
+
+class Holds:
+    """Of snapshots, files and manifests, by id or key."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._gone: dict[str, float] = {}
+        self.refused: set[str] = set()
+
+    @contextmanager
+    def keep(self, *ids: str) -> Iterator[None]:
+        for held in ids:
+            if held in self.refused or held in self._gone:
+                raise NotFoundError(f"snapshot {held} has been deleted")
+        self._counts.update(ids)
+        try:
+            yield
+        finally:
+            for held in ids:
+                self._counts[held] -= 1
+                if not self._counts[held]:
+                    del self._counts[held]
+
+    def held(self) -> set[str]:
+        return set(self._counts)
+
+    def heed(self, condemned: set[str], gone: set[str]) -> None:
+        """From now on these cannot be held, unless they are already."""
+        now = time.monotonic()
+        self.refused = condemned - self._counts.keys()
+        self._gone = {s: at for s, at in self._gone.items() if now - at < _REMEMBER_SECONDS}
+        self._gone |= dict.fromkeys(gone, now)

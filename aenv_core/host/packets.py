@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import threading
 
 from aenv_core.host.namespaces import entered_network
 from aenv_core.host.netlink import NETLINK_NETFILTER, exchange
@@ -77,11 +78,14 @@ class PacketLock:
         except BaseException:
             self._owner.close()
             raise
+        self._is_held = True
 
     def release(self) -> None:
-        """Takes effect at once."""
-        exchange(self._owner, _batch((_DELETE_TABLE, [(1, _TABLE)])))
-
-    def close(self) -> None:
-        """Releases it too, but can wait some milliseconds for the kernel."""
-        self._owner.close()
+        """Takes effect at once. Safe to repeat."""
+        if self._is_held:
+            self._is_held = False
+            try:
+                exchange(self._owner, _batch((_DELETE_TABLE, [(1, _TABLE)])))
+            finally:
+                # Closing waits for a grace period of the kernel's, which can be 20 ms.
+                threading.Thread(target=self._owner.close, name="aenv-unlock").start()

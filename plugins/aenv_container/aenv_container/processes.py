@@ -3,6 +3,7 @@
 import mmap
 import os
 import platform
+import re
 import time
 from contextlib import suppress
 
@@ -60,9 +61,9 @@ def unsaved_bytes(cgroup: Cgroup) -> int:
     return pages * mmap.PAGESIZE + cgroup.shared_bytes()
 
 
-def has_connections(pid: int) -> bool:
-    """Whether its network namespace has a TCP socket that a packet could change."""
-    idle = ("st", "06", "07", "0A")  # the heading, TIME_WAIT, CLOSE and LISTEN
-    tables = [name for name in ("net/tcp", "net/tcp6") if os.path.exists(f"/proc/{pid}/{name}")]
-    lines = (line for name in tables for line in _read(pid, name).splitlines())
-    return any(line.split()[3] not in idle for line in lines)
+def has_tcp(pid: int) -> bool:
+    """Whether its network namespace has a TCP socket in use. Listing them would take longer."""
+    tables = [
+        name for name in ("sockstat", "sockstat6") if os.path.exists(f"/proc/{pid}/net/{name}")
+    ]
+    return any(re.search(r"TCP6?: inuse [1-9]", _read(pid, f"net/{name}")) for name in tables)

@@ -77,7 +77,7 @@ def _build(program: Path, say: Callable[[str], None]) -> None:
         archive = source.download(folder, say)
         commands = (
             ["tar", "--extract", "--strip-components=1", "--no-same-owner", f"--file={archive}"],
-            ["make", f"-j{len(os.sched_getaffinity(0))}", "criu", "WERROR=0"],
+            ["make", f"-j{len(os.sched_getaffinity(0))}", "criu", "WERROR=0", "NO_GNUTLS=1"],
         )
         with log.open("wb") as output:
             for command in commands:

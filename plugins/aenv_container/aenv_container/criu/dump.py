@@ -9,9 +9,11 @@ from pathlib import Path
 
 from aenv_container import processes
 from aenv_container.criu import obstacles, worker
+from aenv_container.criu.images import populate_full_mappings
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import Fields
 from aenv_container.criu.worker import Criu, CriuError
+from aenv_container.criu.writeback import early_writeback
 from aenv_container.launch import Launcher, host_mounts
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.packets import PacketLock
@@ -44,10 +46,10 @@ def dump(
     ]
     with ExitStack() as stack:
         lock = None
-        if processes.has_connections(pid):
+        if processes.has_tcp(pid):
             with open(f"/proc/{pid}/ns/net", "rb", buffering=0) as network:
                 lock = PacketLock(network.fileno(), worker.PACKET_MARK)
-            stack.callback(lock.close)
+            stack.callback(lock.release)
 
         def on_step(name: str, _: int) -> None:
             if name == "post-dump":
@@ -57,11 +59,13 @@ def dump(
 
         seconds = worker.seconds_for(processes.unsaved_bytes(cgroup))
         try:
-            worker.run(criu, launcher.to_dump(folder), worker.DUMP, options, on_step, seconds)
+            with early_writeback(folder):
+                worker.run(criu, launcher.to_dump(folder), worker.DUMP, options, on_step, seconds)
         except CriuError as error:
             raise _failure(error.log, folder) from error
         (folder / "stats-dump").unlink(missing_ok=True)
-        return pack(folder, has_connections=bool(lock))
+        populate_full_mappings(folder)
+        return pack(folder, has_tcp=bool(lock))
 
 
 def _failure(log: str, folder: Path) -> OSError | AenvError:

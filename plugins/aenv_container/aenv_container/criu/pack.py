@@ -30,7 +30,7 @@ _Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 class Index(BaseModel):
     host: str
     """What a host must have in common with the one that saved it."""
-    has_connections: bool
+    has_tcp: bool
     members: dict[_Name, tuple[int, int, int]] = {}
     """The offset, size and CRC-32 of each."""
     large: dict[_Name, int] = {}
@@ -54,12 +54,12 @@ def _copy(source: BinaryIO, destination: BinaryIO, size: int) -> int:
     return checksum
 
 
-def pack(folder: Path, *, has_connections: bool) -> dict[str, str]:
+def pack(folder: Path, *, has_tcp: bool) -> dict[str, str]:
     """Replace the images in the folder. Returns the format of each file that is then there."""
     sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
     pages = [name for name in sizes if name.startswith("pages-") and sizes[name] >= _LARGE]
     large = sorted(pages, key=sizes.__getitem__)[-_MAX_LARGE:]
-    index = Index(host=_host(), has_connections=has_connections)
+    index = Index(host=_host(), has_tcp=has_tcp)
     index.large = {name: sizes.pop(name) for name in large}
     with open(folder / PACK, "xb") as file:
         offset = _ALIGNMENT

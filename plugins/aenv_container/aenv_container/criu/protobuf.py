@@ -1,6 +1,6 @@
-"""As much of the protobuf encoding as CRIU's requests need: whole numbers, strings and messages."""
+"""As much of the protobuf encoding as CRIU needs: whole numbers, strings and messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Fields = Iterable[tuple[int, int | str | bytes]]
 
@@ -24,33 +24,34 @@ def encode(fields: Fields) -> bytes:
     return message
 
 
+def _take_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] & 0x80:
+        value |= (data[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return value | data[at] << shift, at + 1
+
+
+def decode(data: bytes) -> Iterator[tuple[int, int | bytes]]:
+    at = 0
+    while at < len(data):
+        key, at = _take_varint(data, at)
+        value, at = _take_varint(data, at)
+        if key & 7 == _VARINT:
+            yield key >> 3, value
+        else:
+            yield key >> 3, data[at : at + value]
+            at += value
+
+
 class Message:
     """A field that is absent reads as zero or empty."""
 
     def __init__(self, data: bytes) -> None:
-        self.numbers: dict[int, int] = {}
-        self.strings: dict[int, bytes] = {}
-        self._data, self._at = data, 0
-        while self._at < len(data):
-            key, value = self._take_varint(), self._take_varint()
-            if key & 7 == _VARINT:
-                self.numbers[key >> 3] = value
-            else:
-                self.strings[key >> 3] = data[self._at : self._at + value]
-                self._at += value
-
-    def _take_varint(self) -> int:
-        value = shift = 0
-        while True:
-            byte = self._data[self._at]
-            self._at += 1
-            value |= (byte & 0x7F) << shift
-            shift += 7
-            if byte < 0x80:
-                return value
+        self._fields = dict(decode(data))
 
     def number(self, field: int) -> int:
-        return self.numbers.get(field, 0)
+        return value if isinstance(value := self._fields.get(field), int) else 0
 
     def string(self, field: int) -> bytes:
-        return self.strings.get(field, b"")
+        return value if isinstance(value := self._fields.get(field), bytes) else b""

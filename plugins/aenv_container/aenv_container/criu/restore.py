@@ -2,15 +2,14 @@
 
 import re
 import shutil
-import struct
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from aenv_container.criu import worker
+from aenv_container.criu.images import map_ids
 from aenv_container.criu.obstacles import first_error
 from aenv_container.criu.pack import unpack
-from aenv_container.criu.protobuf import encode
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.launch import Launcher, host_mounts, id_map
 from aenv_core.host.cgroups import Cgroup
@@ -19,9 +18,6 @@ from aenv_core.host.namespaces import entered_network
 from aenv_core.host.packets import PacketLock
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.machine import MachineSpec
-
-_MAGIC_SIZE = 8
-_UID_MAP, _GID_MAP = 1, 2
 
 
 def restore(
@@ -46,9 +42,9 @@ def restore(
             guest = pid
             with open(f"/proc/{pid}/ns/net", "rb", buffering=0) as network:
                 # Or the first end of a loopback connection would be reset for want of the other.
-                if index.has_connections:
+                if index.has_tcp:
                     lock = PacketLock(network.fileno(), worker.PACKET_MARK)
-                    stack.callback(lock.close)
+                    stack.callback(lock.release)
                 _prepare_network(spec, network.fileno())
         elif name == "network-unlock" and lock:
             lock.release()
@@ -60,7 +56,7 @@ def restore(
         stack.callback(shutil.rmtree, scratch)
         scratch.chmod(0o755)
         index = unpack(spec.memory, scratch)
-        _give_own_ids(scratch, spec)
+        map_ids(scratch, id_map(spec))
         pages = {name: spec.memory[name] for name in index.large}
         arguments = launcher.to_restore(spec, cgroup, devices, scratch, pages)
         try:
@@ -69,17 +65,6 @@ def restore(
         except CriuError as error:
             raise _failure(first_error(error.log)) from error
     return guest
-
-
-def _give_own_ids(images: Path, spec: MachineSpec) -> None:
-    """The other images hold ids as the guest sees them."""
-    extents = [encode(enumerate(extent, 1)) for extent in id_map(spec)]
-    entry = encode((field, extent) for field in (_UID_MAP, _GID_MAP) for extent in extents)
-    for image in images.glob("userns-*.img"):
-        with image.open("r+b") as file:
-            file.seek(_MAGIC_SIZE)
-            file.write(struct.pack("=I", len(entry)) + entry)
-            file.truncate()
 
 
 def _prepare_network(spec: MachineSpec, network: int) -> None:

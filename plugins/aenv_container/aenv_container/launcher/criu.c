@@ -37,6 +37,8 @@ void start_criu(int user_namespace) {
     check(mount(required("images"), "images", NULL, MS_BIND, NULL), "bind the images");
     bind_pages(user_namespace);
     offer_kernel_facts();
+    check(mkdir("bin", 0755), "mkdir bin");
+    copy_program(check(open("/proc/self/exe", O_RDONLY | O_CLOEXEC), "open the launcher"), "bin/tar", 0555);
     check(mount(".", "/tmp", NULL, MS_MOVE, NULL), "move the stage");
 
     pid_t worker = clone_into(user_namespace < 0 ? 0 : CLONE_NEWCGROUP);
@@ -49,7 +51,7 @@ void start_criu(int user_namespace) {
     dup2(2, 1);
     // With no plugins and no files of settings, whatever the host has.
     char *command[] = {"criu", "--no-default-config", "swrk", text("%d", WORKER_SOCKET), NULL};
-    char *environment[] = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "CRIU_LIBS_DIR=/run", NULL};
+    char *environment[] = {"PATH=/tmp/bin:/usr/sbin:/usr/bin:/sbin:/bin", "CRIU_LIBS_DIR=/run", NULL};
     check(syscall(SYS_execveat, criu, "", command, environment, AT_EMPTY_PATH), "run %s", required("criu"));
     _exit(1);
 }

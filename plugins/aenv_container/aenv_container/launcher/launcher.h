@@ -24,6 +24,8 @@ const char *required(const char *key);
 // Ends the program with a one-line message if the result is negative.
 long check(long result, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void write_file(const char *path, const char *text);
+void copy_bytes(int source, int destination, size_t size);
+void copy_program(int source, const char *path, mode_t mode);
 char *text(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 // Like fork, into the sandbox's cgroup and these new namespaces.
@@ -36,6 +38,9 @@ void attach(int tree, const char *target);
 
 // criu.c: runs CRIU, to dump if there is no user namespace and else to restore.
 _Noreturn void start_criu(int user_namespace);
+
+// tmpfs.c: what this program does when it is called as tar.
+int tar_main(char **words);
 
 // guest.c: runs in the new namespaces.
 int open_listener(void);

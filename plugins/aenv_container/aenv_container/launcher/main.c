@@ -55,14 +55,22 @@ void write_file(const char *path, const char *content) {
     close(fd);
 }
 
+void copy_bytes(int source, int destination, size_t size) {
+    for (long count = 1; size && count; size -= count) count = check(sendfile(destination, source, NULL, size), "copy a file");
+}
+
+void copy_program(int source, const char *path, mode_t mode) {
+    int copy = check(open(path, O_WRONLY | O_CREAT | O_EXCL, mode), "make %s", path);
+    copy_bytes(source, copy, 1 << 30);
+    close(copy);
+}
+
 // A nameless copy: the guest cannot reach the host's file, and a memory snapshot holds its own
 // agent. It is no memfd, because CRIU cannot restore a process that runs from one.
 static int copy_agent(int source) {
     const char *path = "/dev/aenv-agent";
-    int copy = check(open(path, O_WRONLY | O_CREAT | O_EXCL, 0500), "make %s", path);
-    while (check(sendfile(copy, source, NULL, 1 << 20), "copy the agent")) {}
-    close(copy);
-    copy = check(open(path, O_RDONLY | O_CLOEXEC), "open %s", path);
+    copy_program(source, path, 0500);
+    int copy = check(open(path, O_RDONLY | O_CLOEXEC), "open %s", path);
     check(unlink(path), "unlink %s", path);
     return copy;
 }
@@ -140,6 +148,7 @@ static _Noreturn void restore(void) {
 
 int main(int argc, char **argv) {
     (void)argc;
+    if (!strcmp(argv[0], "tar")) return tar_main(argv);
     arguments = argv + 1;
     umask(0);
     check(dup3(0, LISTENER, O_CLOEXEC), "reserve the listener's descriptor");

@@ -1,0 +1,109 @@
+// Stands in for the tar with which CRIU saves and restores each tmpfs. That would compress, take
+// milliseconds to start, and round file times. This runs with the guest's ids while it is stopped.
+#include "launcher.h"
+
+#include <ftw.h>
+#include <limits.h>
+#include <search.h>
+
+enum { ARCHIVE_IN = 0, ARCHIVE_OUT = 1, PAGE = 4096 };
+
+// The path and the link's target follow it, then a file's extents. Hard links have no mode.
+struct member { uint32_t mode, uid, gid, path_size, target_size, unused; int64_t size; struct timespec times[2]; };
+// Its data follows it. An empty one is the last.
+struct extent { int64_t offset, size; };
+struct named_inode { ino_t inode; char *path; };
+
+static void put(const void *data, size_t size) {
+    errno = ENOSPC;
+    check(write(ARCHIVE_OUT, data, size) == (ssize_t)size ? 0 : -1, "write the archive");
+}
+
+static void take(void *data, size_t size) {
+    errno = EBADMSG;
+    check(read(ARCHIVE_IN, data, size) == (ssize_t)size ? 0 : -1, "read the archive");
+}
+
+// Whole pages lie on page boundaries, where the store can tell that it has them already.
+static void copy_extent(int archive, int file, struct extent extent) {
+    if (extent.size >= PAGE) lseek(archive, -lseek(archive, 0, SEEK_CUR) & (PAGE - 1), SEEK_CUR);
+    lseek(file, extent.offset, SEEK_SET);
+    archive == ARCHIVE_OUT ? copy_bytes(file, archive, extent.size) : copy_bytes(archive, file, extent.size);
+}
+
+static void put_content(const char *path) {
+    int file = check(open(path, O_RDONLY | O_NOFOLLOW | O_NOATIME), "open %s", path);
+    for (struct extent extent = {0}; (extent.offset = lseek(file, extent.offset + extent.size, SEEK_DATA)) >= 0;) {
+        extent.size = lseek(file, extent.offset, SEEK_HOLE) - extent.offset;
+        put(&extent, sizeof extent);
+        copy_extent(ARCHIVE_OUT, file, extent);
+    }
+    put(&(struct extent){0}, sizeof(struct extent));
+    close(file);
+}
+
+static void take_content(const char *path, off_t size) {
+    int file = check(open(path, O_WRONLY | O_CREAT | O_EXCL, 0600), "make %s", path);
+    check(ftruncate(file, size), "grow %s", path);
+    for (struct extent extent; take(&extent, sizeof extent), extent.size;) copy_extent(ARCHIVE_IN, file, extent);
+    close(file);
+}
+
+static int by_inode(const void *first, const void *second) { return memcmp(first, second, sizeof(ino_t)); }
+
+static const char *first_name(const char *path, ino_t inode) {
+    static void *seen;
+    struct named_inode *own = malloc(sizeof *own);
+    *own = (struct named_inode){inode, strdup(path)};
+    struct named_inode *first = *(struct named_inode **)tsearch(own, &seen, by_inode);
+    return first == own ? NULL : first->path;
+}
+
+static int put_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)kind, (void)place;
+    if (S_ISSOCK(status->st_mode)) return 0;  // CRIU binds them again
+    char buffer[PATH_MAX] = "";
+    const char *earlier = !S_ISDIR(status->st_mode) && status->st_nlink > 1 ? first_name(path, status->st_ino) : NULL;
+    if (S_ISLNK(status->st_mode)) check(readlink(path, buffer, sizeof buffer - 1), "read %s", path);
+    const char *target = earlier ? earlier : buffer;
+    struct member entry = {earlier ? 0 : status->st_mode, status->st_uid, status->st_gid, strlen(path), strlen(target),
+                          0, status->st_size, {status->st_atim, status->st_mtim}};
+    put(&entry, sizeof entry);
+    put(path, entry.path_size);
+    put(target, entry.target_size);
+    if (S_ISREG(entry.mode)) put_content(path);
+    return 0;
+}
+
+static int put_folder(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    return S_ISDIR(status->st_mode) ? put_entry(path, status, kind, place) : 0;
+}
+
+static void take_entry(const struct member *entry) {
+    char path[PATH_MAX + 1] = "", target[PATH_MAX + 1] = "";
+    take(path, entry->path_size % sizeof path);
+    take(target, entry->target_size % sizeof target);
+    if (!entry->mode) return (void)check(link(target, path), "link %s", path);
+    if (S_ISREG(entry->mode)) take_content(path, entry->size);
+    else if (S_ISLNK(entry->mode)) check(symlink(target, path), "make %s", path);
+    else if (S_ISDIR(entry->mode)) mkdir(path, 0700);
+    else check(mknod(path, entry->mode, 0), "make %s", path);
+    check(lchown(path, entry->uid, entry->gid), "set the owner of %s", path);
+    if (!S_ISLNK(entry->mode)) check(chmod(path, entry->mode & 07777), "set the mode of %s", path);
+    check(utimensat(AT_FDCWD, path, entry->times, AT_SYMLINK_NOFOLLOW), "set the times of %s", path);
+}
+
+int tar_main(char **words) {
+    bool creating = !strcmp(words[1], "--create");
+    while (strcmp(*words, "--directory")) words++;
+    check(chdir(words[1]), "enter %s", words[1]);
+    if (creating) {
+        check(nftw(".", put_entry, PATH_MAX, FTW_PHYS | FTW_MOUNT), "read a tmpfs");
+        // Filling a folder changes its time.
+        check(nftw(".", put_folder, PATH_MAX, FTW_PHYS | FTW_MOUNT), "read a tmpfs");
+        put(&(struct member){0}, sizeof(struct member));
+    } else {
+        for (struct member entry; take(&entry, sizeof entry), entry.path_size;) take_entry(&entry);
+    }
+    return 0;
+}

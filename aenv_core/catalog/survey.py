@@ -41,6 +41,10 @@ _MEMORY_CACHE_SECONDS = 60
 # Starts wait behind each transaction.
 _REMOVALS_AT_ONCE = 32
 _THIS = snapshots.c.id == bindparam("snapshot")
+_GRANDPARENT = select(snapshots.c.parent_id).where(_THIS)
+_REPARENT = update(snapshots).filter_by(parent_id=bindparam("snapshot"))
+_UNLINK = delete(snapshot_files).filter_by(snapshot_id=bindparam("snapshot"))
+_DELETE = delete(snapshots).where(_THIS)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ def _unused(db: Connection, node: str) -> dict[str, bool]:
 
 
 def _remove(db: Connection, snapshot_id: str) -> None:
-    grandparent = db.scalar(select(snapshots.c.parent_id).filter_by(id=snapshot_id))
-    db.execute(update(snapshots).filter_by(parent_id=snapshot_id).values(parent_id=grandparent))
-    db.execute(delete(snapshot_files).filter_by(snapshot_id=snapshot_id))
-    db.execute(delete(snapshots).filter_by(id=snapshot_id))
+    this = {"snapshot": snapshot_id}
+    db.execute(_REPARENT, {**this, "parent_id": db.scalar(_GRANDPARENT, this)})
+    db.execute(_UNLINK, this)
+    db.execute(_DELETE, this)

@@ -7,8 +7,19 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks import starts, transfers, workloads
-from benchmarks.bench import prepare
+from benchmarks import (
+    branches,
+    bursts,
+    clones,
+    density,
+    growth,
+    pauses,
+    starts,
+    transfers,
+    workloads,
+)
+from benchmarks.bench import Bench
+from benchmarks.host import say
 from benchmarks.peers import output_of
 from benchmarks.report import HEADER
 from tests.support.server import Server
@@ -19,13 +30,36 @@ MEASURES = {
     "sustained": starts.sustained,
     "inside": workloads.inside,
     "transfer": transfers.transfer,
+    "pause": pauses.pause,
+    "warm": branches.warm,
+    "snapshot": branches.snapshot,
+    "fork": branches.fork,
+    "rollback": branches.rollback,
+    "growth": growth.growth,
+    "bursts": bursts.bursts,
+    "clones": clones.clones,
+    "density": density.density,
 }
+
+
+def _measure(bench: Bench, name: str) -> None:
+    say(name)
+    bench.restart()
+    bench.restless = 0
+    try:
+        for row in MEASURES[name](bench):
+            print(row, flush=True)
+    except Exception as error:
+        error.add_note(f"The server's log ends:\n{bench.server.log()[-3000:]}")
+        raise
+    if bench.restless:
+        say(f"{name} is unreliable: {bench.restless} waits for a quiet host were in vain")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the sample counts")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies samples and sandboxes")
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - set(MEASURES):
         parser.error(f"unknown measure {unknown.pop()}: choose from {', '.join(MEASURES)}")
@@ -33,11 +67,10 @@ def main() -> None:
     runc = output_of("runc", "--version").partition("\n")[0]
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, {runc}\n")
     with Server() as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        bench = prepare(server, Path(folder), arguments.scale)
-        print(HEADER)
+        bench = Bench(server, Path(folder), arguments.scale)
+        print(HEADER, flush=True)
         for name in arguments.measures or MEASURES:
-            for row in MEASURES[name](bench):
-                print(row, flush=True)
+            _measure(bench, name)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every measure starts from: a server with the benchmark template, and its files."""
+"""What every measure starts from: a server with the benchmark template, and ways to time it."""
 
 import os
 import shutil
@@ -6,57 +6,91 @@ import stat
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from e2b import Template
+from e2b.template.main import TemplateClass
 
+from benchmarks import host
 from benchmarks.clients import TEMPLATE, PlainClient
 from benchmarks.peers import Runc
 from tests.support.server import Server
 
-_MIN_FREE = 2 << 30
+POOL_OFF = {"AENV_POOL__MAX_TOTAL": "0"}
+
+_MIN_FREE_MIB = 2048
 _WAIT_SECONDS = 300
-
-# A C project, and an archive of some thousands of real files.
-_PREPARE = r"""
-apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev make
-mkdir /work && cd /work
-for file in $(seq 24); do
-    echo '#include <stdio.h>' > part$file.c
-    for n in $(seq 10); do
-        echo "int f$n(int x) { for (int i = 0; i < x; i++) x += putchar(i * $n); return x; }"
-    done >> part$file.c
-done
-tar -cf files.tar -C /usr include lib/python3.11 share/perl
-"""
+_REST_SECONDS = 30
 
 
-@dataclass(frozen=True)
 class Bench:
-    server: Server
-    root: Path
-    """The template's files, on the host's own file system."""
-    runc: Runc
-    scale: float
+    def __init__(self, server: Server, folder: Path, scale: float) -> None:
+        self.server = server
+        self.folder = folder
+        """Scratch space on the host's own file system."""
+        self.scale = scale
+        self.restless = 0
+        """How often a sample had to begin on a host that was busy."""
+        self._defaults = dict(server.settings)
+        as_root = Template().from_template("base").set_user("root").set_workdir("/")
+        self.build(TEMPLATE, as_root)
+        self.rest()
+
+    def build(self, name: str, template: TemplateClass, memory_mb: int = 1024) -> None:
+        options: dict[str, Any] = self.server.sdk
+        Template.build(template, name, cpu_count=2, memory_mb=memory_mb, **options)
+
+    def copy_of(self, template: str) -> Path:
+        """The template's files, for a peer."""
+        root = self.folder / template
+        if root.exists():
+            return root
+        root.mkdir()
+        client = PlainClient(self.server)
+        client.create(template)
+        client.run(["tar", "-cf", "/dev/shm/root.tar", "--one-file-system", "-C", "/", "."])
+        with subprocess.Popen(["tar", "-xf", "-", "-C", root], stdin=subprocess.PIPE) as tar:
+            assert tar.stdin
+            shutil.copyfileobj(client.download("/dev/shm/root.tar"), tar.stdin)
+        client.kill()
+        os.mknod(root / "dev/null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        self.rest()
+        return root
+
+    @cached_property
+    def runc(self) -> Runc:
+        return Runc(self.folder, self.copy_of(TEMPLATE))
 
     def count(self, usual: int) -> int:
         return max(2, round(usual * self.scale))
 
     def restart(self, **settings: str) -> None:
+        """On the defaults and these. Sandboxes live on, and the pool starts empty."""
         self.server.stop()
-        self.server.settings.update(settings)
+        self.server.settings = self._defaults | settings
         self.server.start()
+
+    def rest(self) -> None:
+        """Lets either side's background work end: teardown, publishing, refills and writes."""
+        self.require_room()
+        self.restless += not host.wait_for_quiet(self.count(_REST_SECONDS))
+
+    def rested(self, action: Callable[[], object]) -> float:
+        self.rest()
+        return milliseconds(action)
+
+    def settled_available_mib(self) -> float:
+        self.rest()
+        return host.settled_available_mib(self.count(60))
 
     def wait_for_teardown(self, live: int = 0) -> None:
         """A sandbox's disk is the last of it to go."""
         wait_until(lambda: len(list((self.server.home / "volume/private").iterdir())) <= live)
 
     def require_room(self) -> None:
-        words = Path("/proc/meminfo").read_text().split()
-        memory = int(words[words.index("MemAvailable:") + 1]) << 10
-        if min(memory, shutil.disk_usage(self.root).free) < _MIN_FREE:
+        if min(host.available_mib(), shutil.disk_usage(self.folder).free >> 20) < _MIN_FREE_MIB:
             raise SystemExit("stopped: the host is low on memory or disk")
 
 
@@ -68,24 +102,9 @@ def wait_until(condition: Callable[[], bool]) -> None:
         time.sleep(0.005)
 
 
-def prepare(server: Server, folder: Path, scale: float) -> Bench:
-    template = Template().from_template("base").set_user("root").set_workdir("/").run_cmd(_PREPARE)
-    options: dict[str, Any] = server.sdk
-    Template.build(template, TEMPLATE, cpu_count=2, memory_mb=4096, **options)
-    root = folder / "root"
-    root.mkdir()
-    client = PlainClient(server)
-    client.create()
-    client.run(["tar", "-cf", "/dev/shm/root.tar", "--one-file-system", "-C", "/", "."])
-    with subprocess.Popen(["tar", "-xf", "-", "-C", root], stdin=subprocess.PIPE) as tar:
-        assert tar.stdin
-        shutil.copyfileobj(client.download("/dev/shm/root.tar"), tar.stdin)
-    client.kill()
-    os.mknod(root / "dev/null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
-    # Publishing the two templates would compete with the measures.
-    wait_until(lambda: len(list((server.home / "store").glob("manifests/*"))) == 2)
-    subprocess.run(["sync"], check=True)
-    return Bench(server, root, Runc(folder, root), scale)
+def expect(got: object, wanted: object) -> None:
+    if got != wanted:
+        raise RuntimeError(f"expected {wanted!r}, and got {got!r}")
 
 
 def milliseconds(action: Callable[[], object]) -> float:

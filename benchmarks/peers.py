@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,33 +24,42 @@ class Runc:
         self._runc = ("runc", "--root", str(folder / "runc-state"))
         self._numbers = itertools.count()
 
-    def bundle(self, argv: Sequence[str]) -> Path:
-        bundle = self._folder / self._name()
+    def bundle(self, argv: Sequence[str], annotations: Mapping[str, str] | None = None) -> Path:
+        bundle = self._folder / self.new_name()
         bundle.mkdir()
         output_of("runc", "spec", "--bundle", bundle)
         config = json.loads((bundle / "config.json").read_text())
         config["process"] |= {"terminal": False, "args": list(argv)}
         config["root"]["path"] = str(self._root)
+        config["annotations"] = annotations or {}
         (bundle / "config.json").write_text(json.dumps(config))
         return bundle
 
-    def _name(self) -> str:
+    def new_name(self) -> str:
         return f"aenv-benchmark-{os.getpid()}-{next(self._numbers)}"
 
+    def call(self, *arguments: str | Path, prefix: Sequence[str] = ()) -> None:
+        """With no pipes, which a detached container would inherit."""
+        log, null = self._folder / "runc.log", subprocess.DEVNULL
+        command = [*prefix, *self._runc, "--log", log, *arguments]
+        if subprocess.run(command, stdin=null, stdout=null, stderr=null, check=False).returncode:
+            raise RuntimeError(f"runc {arguments} failed: {log.read_text()[-2000:]}")
+
     def run(self, bundle: Path) -> str:
-        return output_of(*self._runc, "run", "--bundle", bundle, self._name())
+        return output_of(*self._runc, "run", "--bundle", bundle, self.new_name())
+
+    def begin(self, bundle: Path) -> subprocess.Popen[str]:
+        command = [*self._runc, "run", "--bundle", str(bundle), self.new_name()]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     @contextmanager
     def running(self) -> Iterator[str]:
-        name = self._name()
-        bundle = str(self.bundle(["sleep", "900"]))
-        command = [*self._runc, "run", "--detach", "--bundle", bundle, name]
-        null = subprocess.DEVNULL
-        subprocess.run(command, stdin=null, stdout=null, stderr=null, check=True)
+        name = self.new_name()
+        self.call("run", "--detach", "--bundle", self.bundle(["sleep", "900"]), name)
         try:
             yield name
         finally:
-            output_of(*self._runc, "delete", "--force", name)
+            self.call("delete", "--force", name)
 
     def exec(self, name: str, argv: Sequence[str]) -> str:
         return output_of(*self._runc, "exec", name, *argv)

@@ -10,6 +10,10 @@ def percentile(samples: Sequence[float], share: float) -> float:
     return sorted(samples)[math.ceil(share * len(samples)) - 1]
 
 
+def _number(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+
+
 @dataclass(frozen=True)
 class Row:
     measure: str
@@ -18,28 +22,40 @@ class Row:
     theirs: Sequence[float]
     unit: str
     target: float | None = None
+    """For the ratio of the medians. Without a peer, for our median itself."""
+    at_least: bool = False
+    """More is better, as it is of every rate."""
+
+    @classmethod
+    def alone(
+        cls, measure: str, ours: Sequence[float], unit: str, target: float | None = None
+    ) -> "Row":
+        return cls(measure, ours, "", (), unit, target)
 
     @property
-    def is_rate(self) -> bool:
-        return self.unit.endswith("/s")
+    def _more_is_better(self) -> bool:
+        return self.at_least or self.unit.endswith("/s")
 
     def _figures(self, samples: Sequence[float]) -> str:
-        # The slow tail of a rate is its low end.
-        tail = (
-            -percentile([-x for x in samples], 0.99) if self.is_rate else percentile(samples, 0.99)
-        )
-        return f"{statistics.median(samples):.4g} / {tail:.4g} {self.unit}"
+        sign = -1 if self._more_is_better else 1  # the tail is the bad end
+        tail = sign * percentile([sign * x for x in samples], 0.99)
+        figures = [statistics.median(samples), tail][: len(samples)]
+        return f"{' / '.join(map(_number, figures))} {self.unit}"
+
+    def _verdict(self, value: float) -> str:
+        if not self.target:
+            return ""
+        met = value >= self.target if self._more_is_better else value <= self.target
+        bound = f"{self.target:g}" if self.theirs else f"{self.target:g} {self.unit}"
+        return f"{'≥' if self._more_is_better else '≤'} {bound}: {'met' if met else 'MISSED'}"
 
     def __str__(self) -> str:
-        ratio = statistics.median(self.ours) / statistics.median(self.theirs)
-        verdict = ""
-        if self.target:
-            met = ratio >= self.target if self.is_rate else ratio <= self.target
-            verdict = (
-                f"{'≥' if self.is_rate else '≤'} {self.target:g}: {'met' if met else 'MISSED'}"
-            )
-        ours, theirs = self._figures(self.ours), self._figures(self.theirs)
-        cells = (self.measure, len(self.ours), ours, self.peer, theirs, f"{ratio:.2f}", verdict)
+        value, theirs, ratio = statistics.median(self.ours), "", ""
+        if self.theirs:
+            value /= statistics.median(self.theirs)
+            theirs, ratio = self._figures(self.theirs), f"{value:.{3 if value < 0.1 else 2}f}"
+        ours, verdict = self._figures(self.ours), self._verdict(value)
+        cells = (self.measure, len(self.ours), ours, self.peer, theirs, ratio, verdict)
         return f"| {' | '.join(map(str, cells))} |"
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.bench import Bench, in_turns, milliseconds
+from benchmarks.bench import POOL_OFF, Bench, expect, in_turns, milliseconds
 from benchmarks.clients import PlainClient, SdkClient
 from benchmarks.report import Row
 
@@ -18,8 +18,7 @@ _REST_SECONDS = 0.15
 
 
 def _expect_ok(output: str) -> None:
-    if output != "ok\n":
-        raise RuntimeError(f"the command printed {output!r}")
+    expect(output, "ok\n")
 
 
 def _create_to_output(
@@ -45,8 +44,8 @@ def _create_to_output(
 
 
 def create(bench: Bench) -> Iterator[Row]:
-    for pool, size, target in (("warm pool", "64", 0.5), ("pool off", "0", 1.25)):
-        bench.restart(AENV_POOL__MAX_TOTAL=size)
+    for pool, settings, target in (("warm pool", {}, 0.5), ("pool off", POOL_OFF, 1.25)):
+        bench.restart(**settings)
         for name, client, argv in _CLIENTS:
             ours, theirs = _create_to_output(bench, client(bench.server), argv)
             measure = f"Create to first output, {pool}, {name}"
@@ -106,7 +105,7 @@ def _rates(
 
 
 def sustained(bench: Bench) -> Iterator[Row]:
-    bench.restart(AENV_POOL__MAX_TOTAL="0")  # so that each sandbox is made within the time
+    bench.restart(**POOL_OFF)  # so that each sandbox is made within the time
     for name, client, argv in _CLIENTS:
         for parallel in (1, 4):
             ours, theirs = _rates(bench, client, argv, parallel)

@@ -10,14 +10,17 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from e2b import Template
+
 from benchmarks.bench import Bench, in_turns, milliseconds
-from benchmarks.clients import PlainClient, SdkClient
+from benchmarks.clients import TEMPLATE, PlainClient, SdkClient
 from benchmarks.report import Row
 
 _MIB = 1 << 20
 _BLOCKS = 1024
 _SIZE = _BLOCKS * _MIB
-_GUEST_FILE = "/work/large"
+_GUEST_FILE = "/large"
+_ROOMY = "benchmark-roomy"
 
 
 def _copy(source: io.RawIOBase | io.BufferedIOBase, write: Callable[[memoryview], object]) -> None:
@@ -71,7 +74,9 @@ def _resident_mib(pid: int, field: str) -> float:
 
 
 def transfer(bench: Bench) -> Iterator[Row]:
-    block, host_file = os.urandom(_MIB), bench.root / "large"
+    bench.build(_ROOMY, Template().from_template(TEMPLATE), memory_mb=4096)  # caches the file
+    bench.rest()
+    block, host_file = os.urandom(_MIB), bench.folder / "large"
     plain, sdk = PlainClient(bench.server), SdkClient(bench.server)
     Path(f"/proc/{bench.server.pid}/clear_refs").write_text("5")  # resets the peak
     before = _resident_mib(bench.server.pid, "VmRSS")
@@ -98,7 +103,7 @@ def transfer(bench: Bench) -> Iterator[Row]:
         ("SDK", sdk, sdk_upload, sdk_download),
     ]
     for name, client, upload, download in ways:
-        client.create()
+        client.create(_ROOMY)
         for direction, action, sent in (("Upload", upload, block), ("Download", download, None)):
             ours, theirs = in_turns(
                 bench.count(5),

@@ -2,12 +2,28 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from e2b import Template
 
 from benchmarks.bench import Bench, in_turns
-from benchmarks.clients import PlainClient
+from benchmarks.clients import TEMPLATE, PlainClient
 from benchmarks.peers import output_of
 from benchmarks.report import Row
 
+_TOOLS = "benchmark-tools"
+# A C project, and an archive of some thousands of real files.
+_PREPARE = r"""
+apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev make
+mkdir /work && cd /work
+for file in $(seq 24); do
+    echo '#include <stdio.h>' > part$file.c
+    for n in $(seq 10); do
+        echo "int f$n(int x) { for (int i = 0; i < x; i++) x += putchar(i * $n); return x; }"
+    done >> part$file.c
+done
+tar -cf files.tar -C /usr include lib/python3.11 share/perl
+"""
 _WORKLOADS = {
     "Compile 24 C files, 2 at a time": "ls ../*.c | xargs -P2 -n1 gcc -O2 -c",
     "Fork and run 1,000 programs": "for n in $(seq 1000); do /bin/true; done",
@@ -23,20 +39,23 @@ def _elapsed_ms(output: str) -> float:
     return (ended - began) * 1000
 
 
-def _compare(bench: Bench, client: PlainClient, work: str) -> Sequence[Sequence[float]]:
+def _compare(bench: Bench, client: PlainClient, root: Path, work: str) -> Sequence[Sequence[float]]:
     argv = ["/usr/bin/env", "-i", "/bin/bash", "-c", _TIMED.format(work)]
     return in_turns(
         bench.count(15),
         lambda: _elapsed_ms(client.run(argv)),
-        lambda: _elapsed_ms(output_of("chroot", bench.root, *argv)),
+        lambda: _elapsed_ms(output_of("chroot", root, *argv)),
     )
 
 
 def inside(bench: Bench) -> Iterator[Row]:
+    bench.build(_TOOLS, Template().from_template(TEMPLATE).run_cmd(_PREPARE), memory_mb=4096)
+    root = bench.copy_of(_TOOLS)
     client = PlainClient(bench.server)
-    client.create()
+    client.create(_TOOLS)
+    bench.rest()
     for name, work in _WORKLOADS.items():
         bench.require_room()
-        ours, theirs = _compare(bench, client, work)
+        ours, theirs = _compare(bench, client, root, work)
         yield Row(name, ours, "native", theirs, "ms", 1.15)
     client.kill()

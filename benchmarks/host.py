@@ -1,0 +1,54 @@
+"""The whole host's memory and processor time."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+_QUIET_CORES = 0.25
+_QUIET_SECONDS = 0.2
+_STEADY_MIB = 4
+_STEADY_SECONDS = 3
+
+
+def say(progress: str) -> None:
+    """Not on stdout, which holds the table."""
+    print(f"[{time.strftime('%X')}] {progress}", file=sys.stderr, flush=True)
+
+
+def available_mib() -> float:
+    words = Path("/proc/meminfo").read_text().split()
+    return int(words[words.index("MemAvailable:") + 1]) / 1024
+
+
+def settled_available_mib(limit_seconds: float) -> float:
+    """The kernel is slow to count freed pages as available."""
+    deadline, now = time.monotonic() + limit_seconds, available_mib()
+    while time.monotonic() < deadline:
+        time.sleep(_STEADY_SECONDS)
+        before, now = now, available_mib()
+        if abs(now - before) < _STEADY_MIB:
+            return now
+    say("the host's available memory has not settled")
+    return now
+
+
+def busy_cores(seconds: float, *, with_disk_waits: bool = False) -> float:
+    """All but idle time, which the kernel clocks. It only samples the rest, and misses wake-ups."""
+
+    def idle_seconds() -> float:
+        idle, disk_waits = map(int, Path("/proc/stat").read_text().split()[4:6])
+        return (idle if with_disk_waits else idle + disk_waits) / os.sysconf("SC_CLK_TCK")
+
+    began, idle = time.monotonic(), idle_seconds()
+    time.sleep(seconds)
+    return (os.cpu_count() or 1) - (idle_seconds() - idle) / (time.monotonic() - began)
+
+
+def wait_for_quiet(limit_seconds: float) -> bool:
+    deadline = time.monotonic() + limit_seconds
+    while time.monotonic() < deadline:
+        os.sync()
+        if busy_cores(_QUIET_SECONDS, with_disk_waits=True) < _QUIET_CORES:
+            return True
+    return False

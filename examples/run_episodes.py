@@ -1,7 +1,8 @@
 """Runs a group of episodes of each example task through the official E2B SDK, as a trainer would.
 
-In place of a model, every other episode runs the task's reference solution and must score 1. The
-rest do nothing and must score 0.
+One sandbox is prepared for each task, and the group is forked from it. In place of a model, every
+other episode runs the task's reference solution and must score 1. The rest do nothing and must
+score 0, which they would not if forks shared their writes.
 
     export E2B_API_URL=http://127.0.0.1:8000 E2B_API_KEY=$(sudo cat /var/lib/aenv/secrets/api-key)
     python examples/run_episodes.py
@@ -14,10 +15,13 @@ import os
 import sys
 import time
 import tomllib
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from e2b import E2B, AsyncSandbox, Template
+
+MAX_FORKS_PER_CALL = 20  # The SDK's limit. aenv's is 100.
 
 
 @dataclass
@@ -47,18 +51,29 @@ async def build_template(client: E2B, task: Path) -> str:
     return build.name
 
 
-async def run_episode(client: E2B, template: str, task: Path, solved: bool) -> Episode:
-    began = time.perf_counter()
-    async with await client.AsyncSandbox.create(template, allow_internet_access=False) as sandbox:
-        await sandbox.commands.run("install -d -m 777 /logs/verifier", user="root")
-        started = time.perf_counter()
-        if solved:
-            await upload(sandbox, task / "solution")
-            await sandbox.commands.run("bash /solution/solve.sh")
-        # The tests arrive only now, so that an agent cannot read them.
-        await upload(sandbox, task / "tests")
-        await sandbox.commands.run("bash /tests/test.sh")
-        reward = await read_reward(sandbox)
+async def fork(prepared: AsyncSandbox, size: int, cleanup: AsyncExitStack) -> list[AsyncSandbox]:
+    children = []
+    while missing := size - len(children):
+        results = await prepared.fork(count=min(missing, MAX_FORKS_PER_CALL), timeout=300)
+        # Each child starts or fails by itself.
+        started = [result for result in results if isinstance(result, AsyncSandbox)]
+        children += [await cleanup.enter_async_context(child) for child in started]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+    return children
+
+
+async def run_episode(sandbox: AsyncSandbox, task: Path, solved: bool, began: float) -> Episode:
+    await sandbox.commands.run("test -d /logs/verifier")
+    started = time.perf_counter()
+    if solved:
+        await upload(sandbox, task / "solution")
+        await sandbox.commands.run("bash /solution/solve.sh")
+    # The tests arrive only now, so that an agent cannot read them.
+    await upload(sandbox, task / "tests")
+    await sandbox.commands.run("bash /tests/test.sh")
+    reward = await read_reward(sandbox)
     return Episode(solved, reward, started - began, time.perf_counter() - began)
 
 
@@ -82,11 +97,20 @@ async def run_group(client: E2B, task: Path, size: int) -> list[Episode]:
     template = await build_template(client, task)
     print(f"\n{task.name}: template ready in {time.perf_counter() - began:.1f} s")
 
-    async with asyncio.TaskGroup() as group:
-        runs = [
-            group.create_task(run_episode(client, template, task, solved=number % 2 == 0))
-            for number in range(size)
-        ]
+    async with AsyncExitStack() as cleanup:
+        async with await client.AsyncSandbox.create(
+            template, allow_internet_access=False
+        ) as prepared:
+            await prepared.commands.run("install -d -m 777 /logs/verifier", user="root")
+            began = time.perf_counter()
+            sandboxes = await fork(prepared, size, cleanup)
+            milliseconds = (time.perf_counter() - began) * 1000
+        print(f"  one prepared sandbox forked into {size} in {milliseconds:.0f} ms")
+        async with asyncio.TaskGroup() as group:
+            runs = [
+                group.create_task(run_episode(sandbox, task, number % 2 == 0, began))
+                for number, sandbox in enumerate(sandboxes)
+            ]
     episodes = [run.result() for run in runs]
 
     print("  agent     reward  first command  whole episode")
@@ -101,7 +125,7 @@ async def run_group(client: E2B, task: Path, size: int) -> list[Episode]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Run episodes of the example tasks.")
-    parser.add_argument("--group", type=int, default=4, help="episodes of a task at once")
+    parser.add_argument("--group", type=int, default=4, help="forks of each task's sandbox")
     parser.add_argument("--tasks", type=Path, default=Path(__file__).parent / "tasks")
     options = parser.parse_args()
     tasks = sorted(path.parent for path in options.tasks.glob("*/task.toml"))

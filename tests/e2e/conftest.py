@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from e2b import Sandbox
 
+from tests.support.client import NO_POOL, Client
 from tests.support.server import Server
 
 # Each live server, with how much of its log was there before the current test.
@@ -38,6 +39,30 @@ def make_server(pytestconfig: pytest.Config) -> Iterator[Callable[..., Server]]:
     """Starts a server for this test alone. It leaves the SDK's default as it is."""
     with ExitStack() as stack:
         yield lambda env=None: stack.enter_context(_running(pytestconfig, env))
+
+
+@pytest.fixture
+def make_client(make_server: Callable[..., Server]) -> Callable[..., Client]:
+    """For a server of this test alone, with no warm pool unless `env` asks for one."""
+    return lambda env=None: Client(make_server(NO_POOL | (env or {})))
+
+
+@pytest.fixture(scope="session")
+def unpooled_server(pytestconfig: pytest.Config) -> Iterator[Server]:
+    with _running(pytestconfig, NO_POOL | {"AENV_PAUSE__FROZEN_SECONDS": "3600"}) as server:
+        yield server
+
+
+@pytest.fixture
+def client(unpooled_server: Server) -> Iterator[Client]:
+    """Starts with no sandbox. Afterwards, nothing may have leaked or crashed."""
+    client, earlier = Client(unpooled_server), len(unpooled_server.log())
+    yield client
+    client.kill_all()
+    client.expect_machines(0)
+    log = unpooled_server.log()[earlier:]
+    if "Traceback" in log:
+        pytest.fail(f"the server logged a crash:\n{log}")
 
 
 @pytest.fixture

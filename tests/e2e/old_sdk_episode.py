@@ -28,6 +28,18 @@ def play(sandbox):
     assert [entry.name for entry in sandbox.files.list("/tmp/out")] == ["a", "b"]
 
 
+def branch(sandbox):
+    pid = sandbox.commands.run("sleep 300", background=True).pid
+    assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
+    snapshot = sandbox.connect().create_snapshot().snapshot_id
+    listed = Sandbox.list_snapshots(sandbox_id=sandbox.sandbox_id).next_items()
+    assert [info.snapshot_id for info in listed] == [snapshot]
+    for copy in (*sandbox.fork(count=2), Sandbox.create(snapshot)):
+        assert [process.pid for process in copy.commands.list()] == [pid]
+        assert copy.kill()
+    assert Sandbox.delete_snapshot(snapshot)
+
+
 def refusal(call):
     try:
         call()
@@ -44,6 +56,7 @@ def main():
     sandbox.set_timeout(600)
     (info,) = Sandbox.list(SandboxQuery(metadata={"name": name})).next_items()
     assert (info.sandbox_id, info.end_at) == (sandbox.sandbox_id, sandbox.get_info().end_at)
+    branch(sandbox)
     running = sandbox.commands.run("sleep 300", background=True)
     assert sandbox.kill()
     assert not sandbox.is_running()

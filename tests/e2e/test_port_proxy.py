@@ -12,37 +12,16 @@ import httpx
 import pytest
 from e2b import Sandbox
 from websockets.exceptions import ConnectionClosedError
-from websockets.sync.client import connect
 
-PORT = 8000
+from tests.support.client import WEB_PORT as PORT
+from tests.support.client import route, start_web, websocket
+
 MEGABYTE = 1 << 20
-GUEST_WEB = Path(__file__).parents[1] / "support/guest_web.py"
 SILENCE_SECONDS = float(os.environ.get("WEBSOCKET_SILENCE_SECONDS", "65"))
 NOTICE_SECONDS = 5
 """How soon a client must learn that its sandbox has ended."""
 
 GREETING = b"\x81\x05hello"
-
-
-def start_web(sandbox, address="0.0.0.0"):
-    sandbox.files.write("/tmp/web.py", GUEST_WEB.read_text())
-    sandbox.commands.run(
-        f"python3 /tmp/web.py {address} {PORT} > /tmp/web.log 2>&1 &"
-        " until grep -qs ready /tmp/web.log; do sleep 0.05; done"
-    )
-
-
-def route(sandbox):
-    return {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(PORT)}
-
-
-def websocket(server, sandbox):
-    return connect(
-        f"ws://127.0.0.1:{server.port}/ws",
-        additional_headers=route(sandbox),
-        ping_interval=None,
-        proxy=None,
-    )
 
 
 @contextmanager

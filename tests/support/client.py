@@ -1,0 +1,153 @@
+"""One server as a trainer sees it: the SDK, and plain HTTP for the routes that the SDK lacks."""
+
+import json
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from e2b import PtySize, Sandbox, Template
+from websockets.sync.client import connect
+
+from tests.support import leaks
+from tests.support.envd import wait_until
+
+NO_POOL = {"AENV_POOL__MAX_TOTAL": "0"}
+TIERS = ["frozen", "local", "store"]
+STATE_PORT = 8100
+WEB_PORT = 8000
+SUPPORT = Path(__file__).parent
+
+
+class Client:
+    def __init__(self, server):
+        self.server = server
+        self.sdk = server.sdk
+        self.http = httpx.Client(
+            base_url=server.url,
+            headers={"x-api-key": server.api_key},
+            timeout=120,
+            # The server may restart between two calls.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+
+    def create(self, template="base", **options):
+        return Sandbox.create(template, **self.sdk, **options)
+
+    def build(self, template, name, **options):
+        Template.build(template, name, **self.sdk, **options)
+
+    def listed(self):
+        reply = self.http.get("/v2/sandboxes", params={"limit": 1000})
+        return {sandbox["sandboxID"] for sandbox in reply.json()}
+
+    def post(self, sandbox, action, **body):
+        return self.http.post(_path(sandbox, action), json=body)
+
+    def begin(self, sandbox, action, **body):
+        """Send a call and read no reply. Closing what this returns is the caller's leaving."""
+        text = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.server.port))
+        connection.sendall(
+            f"POST {_path(sandbox, action)} HTTP/1.1\r\nx-api-key: {self.server.api_key}\r\n"
+            f"host: localhost\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode()
+        )
+        return connection
+
+    def info(self, sandbox):
+        return succeeded(self.http.get(f"/sandboxes/{sandbox.sandbox_id}"))
+
+    def pause(self, sandbox, tier, **options):
+        assert sandbox.pause(**options)
+        info = succeeded(self.post(sandbox, "wait", tier=tier))
+        assert TIERS.index(info["pauseTier"]) >= TIERS.index(tier)
+
+    def cycle(self, sandbox):
+        self.pause(sandbox, "local")
+        sandbox.connect()
+
+    def rollback(self, sandbox, snapshot):
+        return succeeded(self.post(sandbox, "rollback", snapshotID=snapshot.snapshot_id))
+
+    def get(self, sandbox, port, path):
+        route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(port)}
+        return self.http.get(path, headers=route)
+
+    def ask(self, sandbox, what="show"):
+        """Call the program that `hold_state` started."""
+        return succeeded(self.get(sandbox, STATE_PORT, f"/{what}"))
+
+    def hold_state(self, sandbox, megabytes=4):
+        sandbox.files.write("/tmp/state.py", (SUPPORT / "guest_state.py").read_text())
+        sandbox.commands.run(
+            f"python3 /tmp/state.py {STATE_PORT} {megabytes} > /tmp/state.log 2>&1 &"
+            " until test -e /tmp/holding; do sleep 0.02; done"
+        )
+        state = self.ask(sandbox)
+        assert (state["locked"], state["deleted file"]) == (True, state["secret"])
+        return state
+
+    def expect_machines(self, count):
+        """The host holds that many sandboxes' cgroups, disks and so on. Not for a warm pool."""
+        home = self.server.home
+        with suppress(AssertionError):
+            wait_until(lambda: set(leaks.per_sandbox(home).values()) == {count})
+        counts = leaks.per_sandbox(home)
+        assert counts == dict.fromkeys(counts, count)
+
+    def kill_all(self):
+        for name in self.listed():
+            self.http.delete(f"/sandboxes/{name}")
+
+
+def _path(sandbox, action):
+    prefix = "/aenv/v1" if action in ("rollback", "wait") else ""
+    return f"{prefix}/sandboxes/{sandbox.sandbox_id}/{action}"
+
+
+def succeeded(reply):
+    assert reply.is_success, reply.text
+    return reply.json()
+
+
+def fork(sandbox, count=1):
+    children = sandbox.fork(count=count, timeout=300)
+    assert all(isinstance(child, Sandbox) for child in children), children
+    return children
+
+
+def output(sandbox, command, **options):
+    return sandbox.commands.run(command, **options).stdout.strip()
+
+
+def open_terminal(sandbox, **options):
+    return sandbox.pty.create(PtySize(rows=24, cols=200), timeout=0, **options).pid
+
+
+def last_words(sandbox, pid, line):
+    """Type a line and `exit` into a terminal, and give what it showed."""
+    terminal, screen = sandbox.pty.connect(pid), []
+    sandbox.pty.send_stdin(pid, f"{line}; exit\n".encode())
+    terminal.wait(on_pty=screen.append)
+    return b"".join(screen).decode()
+
+
+def start_web(sandbox, address="0.0.0.0"):
+    sandbox.files.write("/tmp/web.py", (SUPPORT / "guest_web.py").read_text())
+    sandbox.commands.run(
+        f"python3 /tmp/web.py {address} {WEB_PORT} > /tmp/web.log 2>&1 &"
+        " until grep -qs ready /tmp/web.log; do sleep 0.05; done"
+    )
+
+
+def route(sandbox):
+    return {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(WEB_PORT)}
+
+
+def websocket(server, sandbox):
+    return connect(
+        f"ws://127.0.0.1:{server.port}/ws",
+        additional_headers=route(sandbox),
+        ping_interval=None,
+        proxy=None,
+    )

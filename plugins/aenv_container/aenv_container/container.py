@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from aenv_container import processes
+from aenv_container.criu.images import deleted_file_bytes
 from aenv_container.launch import AGENT_SOCKET
 from aenv_container.saving import Saver
 from aenv_core.host.cgroups import Cgroup
@@ -21,6 +23,7 @@ from aenv_core.host.namespaces import entered_network
 from aenv_core.model.machine import Usage
 
 _EXIT_WAIT_MS = 30_000
+_WORTH_RECLAIMING = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,16 @@ class Container:
             )
         return False
 
-    def flush(self) -> None:
+    def flush(self) -> int:
+        """Returns how many bytes are free on the private disk."""
         with opened_filesystem("ext4", self.device) as root:
-            self._sync(root)
-
-    def _sync(self, root: int) -> None:
-        try:
-            sync_filesystem(root)
-        finally:
-            if self.has_lost_writes():
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            try:
+                sync_filesystem(root)
+            finally:
+                if self.has_lost_writes():
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            room = os.fstatvfs(root)
+        return room.f_bavail * room.f_frsize
 
     def freeze(self) -> None:
         processes.freeze(self.cgroup)
@@ -80,8 +83,10 @@ class Container:
         def keep_disk() -> None:
             # Only the guest writes to it, and it has no journal, so a sync leaves it consistent.
             # FIFREEZE would add long waits, and would outlast a crash of the server.
-            self.flush()
+            free = self.flush()
             clone(self.disk, disk)
+            if memory and deleted_file_bytes(memory) > min(_WORTH_RECLAIMING, free):
+                _free_deleted_files(disk)
 
         if memory:
             return self.save_memory(memory, keep_disk)
@@ -119,3 +124,16 @@ class Container:
         exit_of_init = select.poll()
         exit_of_init.register(self.pidfd, select.POLLIN)
         exit_of_init.poll(_EXIT_WAIT_MS)
+
+
+def _free_deleted_files(disk: Path) -> None:
+    """Without a journal, files that are deleted but open keep their blocks in a clone for good.
+
+    A restore writes them again, and needs the room.
+    """
+    command = ["e2fsck", "-fp", str(disk)]
+    result = subprocess.run(
+        command, env={"PATH": "/usr/sbin:/sbin"}, capture_output=True, check=False
+    )
+    if result.returncode not in (0, 1):  # nothing to correct, and all corrected
+        raise OSError(f"e2fsck failed: {' '.join(result.stdout.decode(errors='replace').split())}")

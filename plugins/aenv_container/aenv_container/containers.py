@@ -108,9 +108,7 @@ class Containers:
         return Container(name, pid, pidfd, cgroup, disk, device, self._saver, held.pop_all())
 
     def _share(self, held: ExitStack, file: Path, earlier_device: Path | None = None) -> Path:
-        device = self.disks.acquire(file, earlier_device)
-        held.callback(self.disks.release, file)
-        return device
+        return held.enter_context(self.disks.device_of(file, earlier_device))
 
     def _cgroup(self, machine_id: str) -> Cgroup:
         return self._parent.child(_CGROUP_PREFIX + machine_id)

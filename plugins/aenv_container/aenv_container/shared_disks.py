@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,27 +26,30 @@ class SharedDisks:
     """Thread-safe and blocking."""
 
     def __init__(self) -> None:
-        self._disks: dict[Path, _Disk] = {}
+        self._disks: dict[tuple[Path, int], _Disk] = {}
         self._lock = threading.Lock()
 
-    def acquire(self, file: Path, earlier_device: Path | None = None) -> Path:
+    @contextmanager
+    def device_of(self, file: Path, earlier_device: Path | None = None) -> Iterator[Path]:
         """`earlier_device` served the file before a restart, and may still do so."""
+        key = file, file.stat().st_ino  # a damaged file is replaced under its name
         with self._lock:
-            if file not in self._disks:
-                self._disks[file] = _open(file, earlier_device)
-            self._disks[file].users += 1
-            return self._disks[file].device
-
-    def release(self, file: Path) -> None:
-        with self._lock:
-            self._disks[file].users -= 1
-            self._disks[file].idle_since = time.monotonic()
+            if key not in self._disks:
+                self._disks[key] = _open(file, earlier_device)
+            disk = self._disks[key]
+            disk.users += 1
+        try:
+            yield disk.device
+        finally:
+            with self._lock:
+                disk.users -= 1
+                disk.idle_since = time.monotonic()
 
     def close_idle(self, seconds: float) -> None:
         before = time.monotonic() - seconds
         with self._lock:
-            idle = [f for f, d in self._disks.items() if not d.users and d.idle_since <= before]
-            closing = [self._disks.pop(file) for file in idle]
+            idle = [key for key, d in self._disks.items() if not d.users and d.idle_since <= before]
+            closing = [self._disks.pop(key) for key in idle]
         for disk in closing:
             os.close(disk.mount)
             if disk.loop:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aenv_container import processes
 from aenv_container.criu import obstacles, worker
-from aenv_container.criu.images import populate_full_mappings
+from aenv_container.criu.images import populate_full_mappings, shield_agent
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import Fields
 from aenv_container.criu.worker import Criu, CriuError
@@ -64,6 +64,7 @@ def dump(
         except CriuError as error:
             raise _failure(error.log, folder) from error
         (folder / "stats-dump").unlink(missing_ok=True)
+        shield_agent(folder)
         populate_full_mappings(folder)
         return pack(folder, has_tcp=bool(lock))
 

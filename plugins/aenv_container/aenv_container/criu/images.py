@@ -1,9 +1,10 @@
-"""Changes to CRIU's images. Field numbers are those of its images/*.proto."""
+"""Reads and changes CRIU's images. Field numbers are those of its images/*.proto."""
 
 import mmap
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from aenv_container.criu.protobuf import Message, decode, encode
@@ -13,6 +14,8 @@ _SIZE = struct.Struct("=I")
 _UID_MAP, _GID_MAP = 1, 2
 _PAGES_ID, _ADDRESS, _PAGE_COUNT = 1, 1, 5
 _VMAS, _START, _END, _FLAGS = 14, 1, 2, 6
+_DUMPABLE, _CREDENTIALS, _PERMITTED = 15, (5, 10), 10
+_CAP_BLOCK_SUSPEND = 36
 _WORTH_POPULATING = 1 << 20
 _MOSTLY = 0.98
 
@@ -41,6 +44,41 @@ def map_ids(folder: Path, ranges: Iterable[Sequence[int]]) -> None:
         _replace(image, entry)
 
 
+def shield_agent(folder: Path) -> None:
+    """Keep the guest from tracing the restored agent by a capability, not by its dumpable flag.
+
+    Restored memory belongs to the host's user namespace. With the flag off, CRIU could then not
+    dump PID 1 again, and the agent's children could not write their own `oom_score_adj`. The
+    capability does nothing in a user namespace, and no program that the agent runs gets it.
+    """
+    memory, core = folder / "mm-1.img", folder / "core-1.img"
+    _replace(memory, _read(memory)[0] + encode([(_DUMPABLE, 1)]))  # the last value counts
+    _replace(core, _changed(_read(core)[0], _CREDENTIALS, _with_shield))
+
+
+def _changed(message: bytes, path: Sequence[int], change: Callable[[bytes], bytes]) -> bytes:
+    """With `change` applied to each message that the fields of `path` lead to."""
+    if not path:
+        return change(message)
+    return encode(
+        (field, _changed(value, path[1:], change))
+        if field == path[0] and isinstance(value, bytes)
+        else (field, value)
+        for field, value in decode(message)
+    )
+
+
+def _with_shield(credentials: bytes) -> bytes:
+    fields = list(decode(credentials))
+    _, upper_half = (at for at, (field, _) in enumerate(fields) if field == _PERMITTED)
+    fields[upper_half] = _PERMITTED, 1 << _CAP_BLOCK_SUSPEND - 32
+    return encode(fields)
+
+
+def deleted_file_bytes(folder: Path) -> int:
+    return sum(image.stat().st_size for image in folder.glob("ghost-file-*.img"))
+
+
 def populate_full_mappings(folder: Path) -> None:
     """Have a restore make large, full mappings with MAP_POPULATE, and spare a fault for each page.
 
@@ -51,13 +89,7 @@ def populate_full_mappings(folder: Path) -> None:
         pages = folder / f"pages-{Message(head).number(_PAGES_ID)}.img"
         if pages.stat().st_size >= _WORTH_POPULATING:
             saved = [(r.number(_ADDRESS), r.number(_PAGE_COUNT)) for r in map(Message, runs)]
-            fields = (
-                (field, _populated(value, saved))
-                if field == _VMAS and isinstance(value, bytes)
-                else (field, value)
-                for field, value in decode(_read(image)[0])
-            )
-            _replace(image, encode(fields))
+            _replace(image, _changed(_read(image)[0], [_VMAS], partial(_populated, saved=saved)))
 
 
 def _populated(entry: bytes, saved: Sequence[tuple[int, int]]) -> bytes:

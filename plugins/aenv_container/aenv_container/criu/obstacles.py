@@ -1,6 +1,7 @@
 """What keeps a guest from being dumped, in plain words. Pids are the host's unless named."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from aenv_container.processes import is_in_vfork, status
@@ -14,6 +15,7 @@ _REASONS = {
     r"Can't dump ghost file (.*) of \d+ size": r"it holds the deleted file \1, of more than 1 GiB",
     r"Zombies with threads": "its main thread has ended while others run",
     r"The socket has data to read": "it has a netlink socket with unread data",
+    r"Can't lookup mount=.* path=(.*)": r"it holds \1, a POSIX message queue or the like",
     r"Unsupported proto (\d+)": r"it has a socket of IP protocol \1",
     r"Can't dump file \d+ of that type .*\((.*)\)": r"it holds a kind of file (\1) that CRIU lacks",
 }
@@ -37,7 +39,8 @@ def _refusal(pid: int | None, reason: str) -> CannotSaveError:
 
 
 def check(cgroup: Cgroup) -> None:
-    """Raise for what CRIU would only wait on, or would not put down to its process."""
+    """Raise for what CRIU would wait on, not put down to its process, or fail to restore."""
+    family = {}
     for thread in cgroup.threads():
         fields = status(thread)
         if tracer := int(fields["TracerPid"]):
@@ -46,6 +49,26 @@ def check(cgroup: Cgroup) -> None:
             raise _refusal(thread, _REASONS["Zombies with threads"])
         if is_in_vfork(thread, int(fields["PPid"])):
             raise _refusal(thread, "it shares its parent's memory, as after vfork")
+        family[int(fields["Tgid"])] = int(fields["PPid"]), int(fields["NSsid"].split()[0])
+    for pid in family:
+        if _is_stranded(pid, family):
+            raise _refusal(
+                pid, f"it is from another session, and {_named(family[pid][0])} adopted it"
+            )
+
+
+def _is_stranded(pid: int, family: Mapping[int, tuple[int, int]]) -> bool:
+    """`family` has each one's parent and session.
+
+    CRIU can give a process its parent's session or one that an ancestor leads. Only for the
+    children of PID 1 does it make up a leader.
+    """
+    parent, session = family[pid]
+    if parent not in family or family[parent][0] not in family or family[parent][1] == session:
+        return False
+    while pid in family and pid != session:
+        pid = family[pid][0]
+    return pid != session
 
 
 def first_error(log: str) -> str:

@@ -16,8 +16,6 @@ static const uint64_t KEPT_CAPABILITIES =
     1 << CAP_CHOWN | 1 << CAP_DAC_OVERRIDE | 1 << CAP_FOWNER | 1 << CAP_FSETID | 1 << CAP_KILL |
     1 << CAP_SETGID | 1 << CAP_SETUID | 1 << CAP_SETPCAP | 1 << CAP_NET_BIND_SERVICE |
     1 << CAP_NET_RAW | 1 << CAP_SYS_CHROOT | 1 << CAP_MKNOD | 1 << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
-// Of no use in a user namespace. The agent keeps it from its children, which then cannot trace it.
-static const uint64_t AGENT_CAPABILITY = 1ULL << CAP_BLOCK_SUSPEND;
 
 // An abstract name lives in the sandbox's network namespace, and no guest can unlink it.
 int open_listener(void) {
@@ -98,6 +96,6 @@ void confine(int filter_fd) {
     struct sock_fprog program = {size / sizeof *code, code};
     check(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW, &program), "load the seccomp filter");
     for (int capability = 0; capability < 64; capability++)
-        if (!((KEPT_CAPABILITIES | AGENT_CAPABILITY) >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) && errno != EINVAL)
+        if (!(KEPT_CAPABILITIES >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) && errno != EINVAL)
             check(-1, "drop capability %d", capability);
 }

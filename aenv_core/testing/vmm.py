@@ -1,0 +1,221 @@
+"""The conformance suite for VMMs. It needs root, and the base image or a way to build it.
+
+class TestMyVmm(VmmSuite):
+    @pytest_asyncio.fixture(scope="module", loop_scope="module")
+    async def shared_rig(self):
+        async with open_rig(PROVIDER, settings) as rig:
+            yield rig
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from aenv_core.model.errors import AenvError, CannotSaveError, CorruptDataError
+from aenv_core.model.guest import Command, TerminalSize
+from aenv_core.testing.vmm_rig import Rig, connected, read_to_exit, run, start_python
+from aenv_core.testing.vmm_workload import PROGRAM, ask
+
+_TRACED = """
+import ctypes, os, time
+if not (child := os.fork()): time.sleep(600)
+assert ctypes.CDLL(None).ptrace(0x4206, child, 0, 0) == 0  # PTRACE_SEIZE
+print("ready"); time.sleep(600)
+"""
+
+
+@pytest.mark.asyncio(loop_scope="module")
+class VmmSuite:
+    """`shared_rig` is yours to provide."""
+
+    @pytest_asyncio.fixture(loop_scope="module")
+    async def rig(self, shared_rig: Rig) -> AsyncIterator[Rig]:
+        yield shared_rig
+        await shared_rig.stop_all()
+
+    @pytest_asyncio.fixture(loop_scope="module")
+    async def template(self, rig: Rig) -> Path:
+        return await rig.template("echo built > /opt/from-template")
+
+    @pytest.fixture
+    def saves_memory(self, rig: Rig) -> None:
+        """A host that is not set up for it fails. Override this for a VMM that never can."""
+        assert not rig.vmm.capabilities.cannot_save_memory
+
+    async def test_a_kept_disk_is_a_valid_lower_layer(self, rig: Rig) -> None:
+        template = await rig.template(
+            "rm /etc/debian_version; mv /usr/share/doc /doc; chmod 600 /etc/passwd;"
+            "rm -r /etc/apt; mkdir /etc/apt; echo new > /etc/apt/only; chown 7:8 /etc/apt/only;"
+            "dd if=/dev/urandom of=/gone bs=1M count=100 oflag=direct; rm /gone"
+        )
+        assert template.stat().st_blocks * 512 < 80 << 20
+        await _check_file_system(template)
+        machine = await rig.start(await rig.spec(template))
+        assert await run(machine, "ls /etc/apt; stat -c %u:%g /etc/apt/only") == "only\n7:8\n"
+        await run(machine, "test ! -e /etc/debian_version -a -d /doc/bash && grep root /etc/passwd")
+
+    async def test_an_abandoned_start_leaves_nothing(self, rig: Rig) -> None:
+        spec = await rig.spec()
+        starting = asyncio.create_task(rig.start(spec))
+        await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert rig.traces(spec) == []
+
+    @pytest.mark.parametrize("frozen", [False, True])
+    async def test_stop_ends_everything_and_can_be_repeated(self, rig: Rig, frozen: bool) -> None:
+        machine = await rig.start(spec := await rig.spec())
+        await run(machine, "setsid sleep 600 >/dev/null 2>&1 &")
+        usage = await machine.usage()
+        assert min(usage.cpu_seconds, usage.memory_bytes, usage.unsaved_bytes) > 0
+        if frozen:
+            await machine.freeze()
+        await asyncio.gather(machine.stop(), machine.stop())
+        assert await machine.wait()
+        assert rig.traces(spec) == []
+        with pytest.raises(AenvError):
+            await machine.freeze()
+
+    async def test_a_frozen_machine_does_not_run_even_as_it_stops(
+        self, rig: Rig, template: Path
+    ) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        await start_python(
+            machine, "print('ready')\nwhile True: print(end='x', file=open('/count', 'a'))"
+        )
+        await machine.freeze()
+        await machine.thaw()
+        await machine.thaw()
+        await run(machine, "n=$(wc -c </count); until [ $(wc -c </count) != $n ]; do :; done")
+        await machine.flush()
+        await machine.freeze()
+        saved = await rig.save(machine, spec, memory=False)
+        await asyncio.sleep(0.2)
+        await machine.stop(keep_disk=True)
+        await _check_file_system(saved.disk)
+        disks = saved.disk, spec.disks.private
+        copies = [await rig.start(await rig.spec(template, disk)) for disk in disks]
+        at_save, at_stop = [await run(copy, "wc -c </count") for copy in copies]
+        assert at_save == at_stop
+
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_all_state_survives_generations_of_clones(self, rig: Rig, template: Path) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        await start_python(machine, PROGRAM, "user")
+        async with connected(machine.connect) as guest:
+            bash = Command(["bash"], user="user", terminal=TerminalSize(80, 24))
+            terminal = (await guest.processes.start(bash)).pid
+            await guest.processes.write(terminal, b"kept=42\n")
+        before = await ask(spec)
+        for _ in range(3):
+            saved = await rig.save(machine, spec)
+            await machine.thaw()
+            specs = [spec, *[await rig.copy_of(saved) for _ in range(3)]]
+            machines = [machine, *await asyncio.gather(*map(rig.start, specs[1:]))]
+            earliest = time.time()
+            async with connected(machines[-1].connect) as guest:
+                await guest.ping()
+            answers = await asyncio.gather(*map(ask, specs))
+            for answer in answers:
+                changed = answer["state"].items() ^ before["state"].items()
+                assert not changed, changed
+                assert answer["asked"] == before["asked"] + 1
+                assert answer["monotonic"] > before["monotonic"]
+            assert earliest - 1 < answers[-1]["wall"] < time.time() + 1
+            assert len({answer["random"] for answer in answers}) == len(answers)
+            await asyncio.gather(*(other.stop() for other in machines[:-1]))
+            machine, spec, before = machines[-1], specs[-1], answers[-1]
+        async with connected(machine.connect) as guest:
+            reader = await guest.processes.attach(terminal)
+            await guest.processes.write(terminal, b"exit $kept\n")
+            assert (await read_to_exit(reader))[1].code == 42
+
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_a_busy_machine_can_always_be_saved(self, rig: Rig, template: Path) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        spawning = "import subprocess; print('ready')\nwhile True: subprocess.check_call('true')"
+        pid = await start_python(machine, spawning)
+        for _ in range(8):
+            saved = await rig.save(machine, spec)
+            await machine.stop()
+            machine = await rig.start(spec := await rig.copy_of(saved))
+            await run(machine, f"sleep 0.02; kill -0 {pid}")
+
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_an_outside_connection_outlasts_a_save_and_is_reset_in_a_copy(
+        self, rig: Rig, template: Path
+    ) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        await start_python(
+            machine,
+            "import socket; server = socket.create_server(('', 7000)); print('ready')\n"
+            "peer = server.accept()[0]\n"
+            "try:\n"
+            "    while True: peer.sendall(peer.recv(1 << 16))\n"
+            "except ConnectionError: open('/reset', 'w')",
+        )
+        reader, writer = await asyncio.open_connection(str(spec.network.address), 7000)
+        data = bytes(range(256)) * 40_000
+        writer.write(data)
+        first = await reader.readexactly(1)
+        saved = await rig.save(machine, spec)
+        await machine.thaw()
+        assert first + await reader.readexactly(len(data) - 1) == data
+        for each in saved, await rig.save(machine, spec):  # busy, then idle
+            copy = await rig.start(await rig.copy_of(each))
+            await run(copy, "timeout 60 sh -c 'until [ -e /reset ]; do sleep 0.02; done'")
+        writer.close()
+
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_a_traced_process_is_saved_or_named(self, rig: Rig, template: Path) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        tracer = await start_python(machine, _TRACED)
+        machines = [machine]
+        try:
+            machines.append(await rig.start(await rig.copy_of(await rig.save(machine, spec))))
+        except CannotSaveError as error:
+            refusal = str(error)
+        assert len(machines) == 2 or f"python3 (pid {tracer + 1})" in refusal
+        await machine.thaw()
+        for each in machines:
+            await run(each, f"grep -x 'TracerPid:.{tracer}' /proc/{tracer + 1}/status")
+
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_damaged_memory_is_refused(self, rig: Rig, template: Path) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        await start_python(
+            machine, "heap = b'x' * (20 << 20); print('ready'); __import__('signal').pause()"
+        )
+        saved = await rig.save(machine, spec)
+        short, absent = saved.disk.with_name("short"), saved.disk.with_name("absent")
+        for name, file in saved.memory.items():
+            short.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+            for damaged in short, absent:
+                copy = await rig.copy_of(replace(saved, memory={**saved.memory, name: damaged}))
+                with pytest.raises(CorruptDataError):
+                    await rig.start(copy)
+                assert rig.traces(copy) == []
+
+    async def test_recovery_keeps_the_wanted_and_ends_the_rest(self, rig: Rig) -> None:
+        specs = [await rig.spec() for _ in range(4)]
+        machines = [await rig.start(spec) for spec in specs]
+        for machine, spec in zip(machines, specs, strict=True):
+            await run(machine, f"echo {spec.id} > /dev/shm/id")
+        await machines[1].freeze()
+        await machines[3].freeze()
+        found = await rig.reopen([specs[0].id, specs[1].id, "unknown"])
+        assert found.keys() == {specs[0].id, specs[1].id}
+        await asyncio.gather(machines[2].wait(), machines[3].wait())
+        for name, machine in found.items():
+            await machine.thaw()
+            assert await run(machine, "cat /dev/shm/id") == f"{name}\n"
+
+
+async def _check_file_system(disk: Path) -> None:
+    checker = await asyncio.create_subprocess_exec("e2fsck", "-fn", disk)
+    assert await checker.wait() == 0

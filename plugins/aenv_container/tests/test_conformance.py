@@ -1,0 +1,5 @@
+from aenv_core.testing.vmm import VmmSuite
+
+
+class TestContainer(VmmSuite):
+    pass

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
+from aenv_core.model.errors import AenvError
+
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,12 @@ class Tasks:
 
     async def finish(self, work: Coroutine[Any, Any, T]) -> T:
         """Await work that goes on to its end even if the caller is cancelled."""
-        return await asyncio.shield(self.keep(work))
+        task = self.keep(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(_log_unexpected)
+            raise
 
     def keep(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Like `spawn`, for work whose failure the caller handles."""
@@ -56,6 +63,12 @@ async def to_completion(work: Awaitable[T]) -> T:
         if not task.cancelled():
             task.exception()  # Superseded by the cancellation.
         raise
+
+
+def _log_unexpected(task: asyncio.Task[Any]) -> None:
+    """An AenvError was an answer for the caller, who has left."""
+    if not task.cancelled() and not isinstance(task.exception(), AenvError):
+        _log_failure(task)
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:

@@ -181,9 +181,10 @@ class Instances:
             held.push_async_callback(self.network.release, slot)
             try:
                 snapshot = await self._library.snapshot(placed.snapshot_id)
-                if placed.sandbox.started_by == "boot":
-                    snapshot = snapshot.without_memory()
-                await self._attach(snapshot, held)
+                held.enter_context(self._library.hold(snapshot))
+                # The loss of the other files, from which it only started, must not end it.
+                for role in snapshot.files.keys() & {IMAGE, TEMPLATE}:
+                    await self._library.attach(snapshot.files[role], held)
                 # The last server may have died between the change and its record.
                 await (machine.freeze() if is_frozen else machine.thaw())
             except AenvError as error:

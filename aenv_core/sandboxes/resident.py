@@ -72,6 +72,5 @@ class Resident:
             parents=[self._last_saved] if self._last_saved else [],
             durable=durable,
         )
-        if durable:
-            self._last_saved = snapshot.id
+        self._last_saved = snapshot.id
         return snapshot

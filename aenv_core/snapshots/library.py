@@ -12,6 +12,7 @@ from typing import TypeVar
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.durable import sync
+from aenv_core.flights import Flights
 from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
 from aenv_core.interfaces.storage import BlockStorage, SnapshotStore
@@ -22,7 +23,6 @@ from aenv_core.snapshots.holds import Holds
 from aenv_core.snapshots.pages import scan
 from aenv_core.snapshots.volume import Volume
 from aenv_core.snapshots.work import explaining, in_steps, together
-from aenv_core.templates.flights import Flights
 
 T = TypeVar("T")
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from aenv_core.catalog import lineage, stored, templates
 from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.keys import manifest_key
+from aenv_core.flights import Flights
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import AenvError, NotFoundError
@@ -22,7 +23,6 @@ from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.pages import KnownPages
 from aenv_core.snapshots.work import explaining
 from aenv_core.snapshots.writer import FileWriter
-from aenv_core.templates.flights import Flights
 
 _RETRY_SECONDS = 30
 # Builds go one at a time, so that a large image leaves a turn for paused sandboxes.

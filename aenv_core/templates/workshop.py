@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.flights import Flights
 from aenv_core.guest.client import Guest
 from aenv_core.ids import new_id
 from aenv_core.images import Image, Images
@@ -20,7 +21,6 @@ from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.scripts import Log
 from aenv_core.snapshots.library import Draft, Library
-from aenv_core.templates.flights import Flights
 from aenv_core.templates.steps import Change
 
 Make = Callable[[], Awaitable[Snapshot]]

@@ -25,6 +25,6 @@ def test_the_pool_follows_demand_and_hands_out_unused_sandboxes(make_server):
         return boot
 
     with ThreadPoolExecutor(6) as threads:
-        assert len(set(threads.map(episode, range(12)))) == 12
+        assert len(set(threads.map(episode, range(12)))) == 1  # it ran once, in the build
     wait_until(lambda: len(leaks.init_pids(server.home)) == 3)
     wait_until(lambda: not leaks.init_pids(server.home))

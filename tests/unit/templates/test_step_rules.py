@@ -3,9 +3,9 @@ from pathlib import PurePosixPath
 
 import pytest
 
+from aenv_core.flights import Flights
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.templates.copying import plan_copy
-from aenv_core.templates.flights import Flights
 from aenv_core.templates.variables import expand
 
 

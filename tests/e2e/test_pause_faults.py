@@ -200,6 +200,11 @@ def test_a_damaged_snapshot_is_repaired_from_the_store_or_refused(make_client, h
     sleeper.send_stdin("unharmed\n")
     assert (sleeper.wait().stdout, client.ask(bystander)) == ("unharmed\n", own_state)
 
+    bystander.pause()
+    assert "damaged" in client.post(bystander, "rollback", snapshotID=snapshot).text
+    assert not bystander.is_running()
+    assert client.ask(bystander.connect()) == own_state
+
     assert sandbox.kill()
     expect_gone(client, sandbox)
     client.expect_machines(1)

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from aenv_core.host.mounts import current_mounts
@@ -53,11 +53,24 @@ def hierarchies() -> Hierarchies:
     return Hierarchies(v1, v2)
 
 
+@contextmanager
+def _perhaps_removed() -> Iterator[None]:
+    """An open file of a group that has just been removed gives ENODEV."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ENODEV:
+            raise FileNotFoundError(errno.ENOENT, "the cgroup has been removed") from error
+        raise
+
+
+@_perhaps_removed()
 def _read(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
         return file.read().decode()
 
 
+@_perhaps_removed()
 def _write(path: str, value: object) -> None:
     fd = os.open(path, os.O_WRONLY)
     try:

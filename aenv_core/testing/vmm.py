@@ -210,10 +210,13 @@ class VmmSuite:
         await machines[3].freeze()
         found = await rig.reopen([specs[0].id, specs[1].id, "unknown"])
         assert found.keys() == {specs[0].id, specs[1].id}
-        await asyncio.gather(machines[2].wait(), machines[3].wait())
         for name, machine in found.items():
             await machine.thaw()
             assert await run(machine, "cat /dev/shm/id") == f"{name}\n"
+            await machine.stop()
+        async with asyncio.timeout(60):
+            while any(map(rig.traces, specs)):  # noqa: ASYNC110 (the kernel sends no notice)
+                await asyncio.sleep(0.02)
 
 
 async def _check_file_system(disk: Path) -> None:

@@ -40,8 +40,10 @@ class Container:
     device: Path
     """Serves `disk`."""
     saver: Saver
-    held: ExitStack
-    """Releases all that the container has, `pidfd` included."""
+    handles: ExitStack
+    """Closes what this process holds of it, `pidfd` included. It can run on without them."""
+    traces: ExitStack
+    """Removes its cgroup and its record."""
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +102,7 @@ class Container:
 
     def stop(self, *, keep_disk: bool) -> OSError | None:
         """Returns what kept the disk from being saved."""
-        with self.held:
+        with self.handles, self.traces:
             try:
                 if keep_disk:
                     # A mount of our own outlasts the guest's, and tells of failed writes.

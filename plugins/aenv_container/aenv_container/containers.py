@@ -61,11 +61,11 @@ class Containers:
     def start(self, spec: MachineSpec) -> Container:
         roles = {"image": spec.disks.image, "template": spec.disks.template}
         files = {role: file for role, file in roles.items() if file}
-        with ExitStack() as held:
+        with ExitStack() as held, ExitStack() as traces:
             devices = {role: self._share(held, file) for role, file in files.items()}
             private = held.enter_context(closing(attach_loop(spec.disks.private, read_only=False)))
             files["private"], devices["private"] = spec.disks.private, private.path
-            cgroup = self._own(held, spec.id)
+            cgroup = self._own(traces, spec.id)
             cgroup.create()
             pid = (self._restore if spec.memory else self._boot)(spec, cgroup, devices)
             pidfd = os.pidfd_open(pid)
@@ -74,7 +74,7 @@ class Containers:
                 init=identify(pid), cpus=spec.resources.cpus, files=files, devices=devices
             )
             (self._records / spec.id).write_text(record.model_dump_json())
-            return self._container(spec.id, record, pidfd, held)
+            return self._container(spec.id, record, pidfd, held, traces)
 
     def _boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
         cgroup.limit_memory(spec.resources.memory_mb << 20)
@@ -102,10 +102,13 @@ class Containers:
         cgroup.limit(cpus=spec.resources.cpus, processes=spec.max_processes)
         self.cores.assign(spec.id, cgroup, spec.resources.cpus)
 
-    def _container(self, name: str, record: _Record, pidfd: int, held: ExitStack) -> Container:
+    def _container(
+        self, name: str, record: _Record, pidfd: int, held: ExitStack, traces: ExitStack
+    ) -> Container:
         disk, device = record.files["private"], record.devices["private"]
         pid, cgroup = record.init.pid, self._cgroup(name)
-        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, held.pop_all())
+        stacks = held.pop_all(), traces.pop_all()
+        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, *stacks)
 
     def _share(self, held: ExitStack, file: Path, earlier_device: Path | None = None) -> Path:
         return held.enter_context(self.disks.device_of(file, earlier_device))
@@ -113,11 +116,11 @@ class Containers:
     def _cgroup(self, machine_id: str) -> Cgroup:
         return self._parent.child(_CGROUP_PREFIX + machine_id)
 
-    def _own(self, held: ExitStack, machine_id: str) -> Cgroup:
+    def _own(self, traces: ExitStack, machine_id: str) -> Cgroup:
         cgroup = self._cgroup(machine_id)
-        held.callback((self._records / machine_id).unlink, missing_ok=True)
-        held.callback(cgroup.remove)
-        held.callback(self.cores.release, machine_id)
+        traces.callback((self._records / machine_id).unlink, missing_ok=True)
+        traces.callback(cgroup.remove)
+        traces.callback(self.cores.release, machine_id)
         return cgroup
 
     def recover(self, wanted: Collection[str]) -> dict[str, Container]:
@@ -138,7 +141,7 @@ class Containers:
             return None
         if (pidfd := open_process(record.init)) is None:
             return None
-        with ExitStack() as held:
+        with ExitStack() as held, ExitStack() as traces:
             held.callback(os.close, pidfd)
             private = reopen_loop(record.devices["private"], record.files["private"])
             if not private:
@@ -147,11 +150,11 @@ class Containers:
             try:
                 for role in record.files.keys() - {"private"}:
                     self._share(held, record.files[role], record.devices[role])
-                self.cores.assign(machine_id, self._own(held, machine_id), record.cpus)
+                self.cores.assign(machine_id, self._own(traces, machine_id), record.cpus)
             except OSError as error:
                 logger.error("cannot take over container %s: %s", machine_id, error)
                 return None
-            return self._container(machine_id, record, pidfd, held)
+            return self._container(machine_id, record, pidfd, held, traces)
 
 
 def _folder(host: Host) -> Path:

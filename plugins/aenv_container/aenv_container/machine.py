@@ -21,8 +21,11 @@ def failure(action: str, error: OSError) -> AenvError:
 
 
 class ContainerMachine:
-    def __init__(self, container: Container) -> None:
+    def __init__(self, container: Container, live: set["ContainerMachine"]) -> None:
+        """It is in `live` until it is stopped or let go."""
         self._container = container
+        self._live = live
+        live.add(self)
         self._ended = asyncio.Event()
         self._stopping: asyncio.Future[OSError | None] | None = None
         asyncio.get_running_loop().add_reader(container.pidfd, self._note_end)
@@ -32,8 +35,18 @@ class ContainerMachine:
             asyncio.get_running_loop().remove_reader(self._container.pidfd)
             self._ended.set()
 
+    def let_go(self) -> Container:
+        """It runs on for a later VMM to recover. This object can do no more with it."""
+        self._live.discard(self)
+        asyncio.get_running_loop().remove_reader(self._container.pidfd)
+        return self._container
+
+    @property
+    def _is_gone(self) -> bool:
+        return self._ended.is_set() or self not in self._live
+
     async def connect(self) -> socket.socket:
-        if self._ended.is_set():
+        if self._is_gone:
             raise ProcessLookupError("the sandbox has ended")
         connection = self._container.open_socket()
         try:
@@ -75,7 +88,7 @@ class ContainerMachine:
         return await self._do("save", lambda: self._container.save(disk, memory))
 
     async def _do(self, action: str, work: Callable[[], T]) -> T:
-        if self._ended.is_set():  # its pid and its device may be another's by now
+        if self._is_gone:  # its pid and its device may be another's by now
             raise AenvError(f"cannot {action} the sandbox: it has ended")
         try:
             return await asyncio.to_thread(work)
@@ -84,6 +97,9 @@ class ContainerMachine:
 
     async def stop(self, *, keep_disk: bool = False) -> None:
         if not self._stopping:
+            if self not in self._live:
+                return
+            self._live.remove(self)
             self._note_end()
             stopping = asyncio.to_thread(self._container.stop, keep_disk=keep_disk)
             self._stopping = asyncio.ensure_future(stopping)

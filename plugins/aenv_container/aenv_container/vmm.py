@@ -30,12 +30,13 @@ class ContainerVmm:
         else:
             criu, self.capabilities = found, Capabilities()
         self._tasks = tasks
+        self._live: set[ContainerMachine] = set()
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
 
     async def start(self, spec: MachineSpec) -> Machine:
         starting = asyncio.ensure_future(asyncio.to_thread(self.containers.start, spec))
         try:
-            return ContainerMachine(await asyncio.shield(starting))
+            return ContainerMachine(await asyncio.shield(starting), self._live)
         except asyncio.CancelledError:
             await self._tasks.finish(_discard(starting))
             raise
@@ -44,7 +45,18 @@ class ContainerVmm:
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
         found = await asyncio.to_thread(self.containers.recover, wanted)
-        return {name: ContainerMachine(container) for name, container in found.items()}
+        return {name: ContainerMachine(container, self._live) for name, container in found.items()}
+
+    async def aclose(self) -> None:
+        """Its machines run on."""
+        running = [machine.let_go() for machine in list(self._live)]
+
+        def close() -> None:
+            for container in running:
+                container.handles.close()
+            self.containers.disks.close_idle(0)
+
+        await asyncio.to_thread(close)
 
     async def keep_up(self, idle_disk_seconds: float) -> None:
         def upkeep() -> None:
@@ -62,7 +74,7 @@ class ContainerVmm:
 async def _discard(starting: asyncio.Future[Container]) -> None:
     await asyncio.wait([starting])
     if not starting.exception():
-        await ContainerMachine(starting.result()).stop()
+        await ContainerMachine(starting.result(), set()).stop()
 
 
 @asynccontextmanager
@@ -74,7 +86,7 @@ async def open_vmm(settings: ContainerSettings, host: Host) -> AsyncIterator[Con
         yield vmm
     finally:
         await tasks.aclose()
-        await asyncio.to_thread(vmm.containers.disks.close_idle, 0)
+        await vmm.aclose()
 
 
 def teardown(settings: ContainerSettings, host: Host) -> None:

@@ -314,9 +314,7 @@ async def test_a_host_without_cgroup_v2_freezes_with_v1(rig, template, monkeypat
         await asyncio.gather(machine.freeze(), restored.freeze())
         await machine.stop()
         await rig.reopen()
-        await restored.wait()
-        await rig.stop_all()
-        assert rig.traces(spec) == rig.traces(copy) == []
+        assert Cgroup.of_home(rig.host.instance).children() == {"savers"}
     finally:
         monkeypatch.undo()
         await rig.reopen()

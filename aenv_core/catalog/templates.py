@@ -125,7 +125,8 @@ def begin_build(db: Connection, owner: str, build_id: str, digest: str) -> tuple
     return get_build(db, owner, build_id), True
 
 
-def finish_build(db: Connection, build: Build, snapshot_id: str) -> None:
+def finish_build(db: Connection, build: Build, snapshot_id: str) -> list[Build]:
+    """Gives the snapshots that it replaces, which are removed."""
     values = {"state": BuildState.READY, "snapshot_id": snapshot_id}
     db.execute(update(builds).filter_by(id=build.id).values(values))
     # A slow build does not undo one that was asked for later.
@@ -134,6 +135,7 @@ def finish_build(db: Connection, build: Build, snapshot_id: str) -> None:
         build,
         lambda held: held.state != BuildState.READY or held.created_at <= build.created_at,
     )
+    return _remove_untagged_snapshots(db, build.template)
 
 
 def add_snapshot_build(
@@ -142,8 +144,10 @@ def add_snapshot_build(
     """Also gives the earlier snapshot under that tag, which is removed."""
     build = add_build(db, sandbox.owner, sandbox.node, name, [tag], sandbox.resources)
     db.execute(update(builds).filter_by(id=build.id).values(sandbox_id=sandbox.id))
-    finish_build(db, build, snapshot_id)
-    return get_build(db, sandbox.owner, build.id), _remove_untagged_snapshots(db, build.template)
+    if db.execute(_BUILDS.where(templates.c.id == build.template.id, ~_IS_SNAPSHOT)).first():
+        raise ConflictError(f"{name!r} is a built template: give the snapshot another name")
+    replaced = finish_build(db, build, snapshot_id)
+    return get_build(db, sandbox.owner, build.id), replaced
 
 
 def snapshot_builds(db: Connection, owner: str) -> list[Build]:

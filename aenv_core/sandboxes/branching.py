@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from aenv_core.ids import new_id
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, CorruptDataError
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
@@ -18,6 +18,9 @@ from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.sandboxes.supply import Supply
 from aenv_core.snapshots.library import Library
+
+# A child's timeout starts once the last is up. This ends it if the server dies before that.
+_WAIT_FOR_SIBLINGS = timedelta(hours=1)
 
 
 class Branching:
@@ -38,6 +41,9 @@ class Branching:
                 wanted = memory and (not record.pause or record.pause.keeps_memory)
                 saved = await resident.save(self._capture, held, memory=wanted, durable=durable)
                 return record, saved
+            for file in (snapshot if memory else snapshot.without_memory()).files.values():
+                if not await self._library.is_available(file):
+                    raise CorruptDataError(f"its saved file {file.id} is missing or damaged")
             if memory or not snapshot.memory:
                 held.enter_context(self._library.hold(snapshot))
                 return record, snapshot
@@ -70,7 +76,7 @@ class Branching:
         is_abandoned = False
         turns = asyncio.Semaphore(self._children_at_once)
 
-        async def start_child(parent: Sandbox, snapshot: Snapshot) -> Sandbox | AenvError:
+        async def start_child(parent: Sandbox, snapshot: Snapshot) -> Resident | AenvError:
             async with turns:
                 try:
                     if is_abandoned:
@@ -78,7 +84,16 @@ class Branching:
                     children.append(await self._child(parent, snapshot, lifetime))
                 except AenvError as error:
                     return error
-                return children[-1].record
+                return children[-1]
+
+        async def start_clock(child: Resident | AenvError) -> Sandbox | AenvError:
+            if isinstance(child, AenvError):
+                return child
+            try:
+                return await self._roster.set_expiry(child, lifetime)
+            except AenvError as error:
+                self._roster.end_unasked(child, str(error))
+                return error
 
         async def fork() -> list[Sandbox | AenvError]:
             with ExitStack() as held:
@@ -86,7 +101,7 @@ class Branching:
                 state = await self._state_of(resident, held, memory=True, durable=False)
                 async with asyncio.TaskGroup() as group:
                     results = [group.create_task(start_child(*state)) for _ in range(count)]
-            return [result.result() for result in results]
+            return await asyncio.gather(*(start_clock(each.result()) for each in results))
 
         def end_children(_: object) -> None:
             for child in children:
@@ -110,7 +125,7 @@ class Branching:
                 state=SandboxState.RUNNING,
                 pause=None,
                 started_at=now,
-                expires_at=now + lifetime,
+                expires_at=now + lifetime + _WAIT_FOR_SIBLINGS,
                 timeout_seconds=lifetime.total_seconds(),
                 started_by=instance.started_by,
             )

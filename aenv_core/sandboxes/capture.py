@@ -41,6 +41,7 @@ class Capture:
         """
         if memory_of and self.cannot_save_memory:
             raise UnsupportedError(f"this node cannot save memory: {self.cannot_save_memory}")
+        held.enter_context(self._library.hold(instance.snapshot))  # it may be killed meanwhile
         # A dump that filled the host's disk would cost other sandboxes their writes.
         needed = (await instance.machine.usage()).unsaved_bytes if memory_of else 0
         folder = self._library.volume.private / new_id()
@@ -63,7 +64,6 @@ async def _save(
 ) -> dict[str, Draft]:
     disk, memory = folder / "disk", folder / "memory"
     await asyncio.to_thread(memory.mkdir, parents=True)
-    async with instance.held_still():
-        formats = await instance.machine.save(disk, memory if with_memory else None)
+    formats = await instance.save(disk, memory if with_memory else None)
     drafts = {MEMORY + name: Draft(memory / name, kind) for name, kind in formats.items()}
     return {disk_role: Draft(disk, "ext4"), **drafts}

@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from aenv_core.guest.client import Guest
 from aenv_core.interfaces.vmm import Machine
@@ -12,6 +14,8 @@ from aenv_core.model.errors import AenvError, PortClosedError
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.sandbox import StartedBy
 from aenv_core.model.snapshot import Snapshot, StartSettings
+
+T = TypeVar("T")
 
 _DIAL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
@@ -47,6 +51,7 @@ class Instance:
         self._defaults = defaults
         self._held = held
         self._is_wanted = True
+        self._steering = asyncio.Lock()
         self._session: asyncio.Task[None] | None = None
         self._reachable = asyncio.Event()
         self._reachable.set()
@@ -83,6 +88,13 @@ class Instance:
                 self.on_lost(cause)
             self.abandon(AenvError(f"the sandbox ended: {cause}"))
 
+    async def _steer(self, call: Callable[[], Awaitable[T]]) -> T:
+        """So that no call to the machine overlaps its stop."""
+        async with self._steering:
+            if not self._is_wanted:
+                raise AenvError("the sandbox has ended")
+            return await call()
+
     async def freeze(self, ending: AenvError | None = None) -> None:
         """With `ending`, calls to the guest fail with it. Otherwise they wait for `thaw`."""
         self._reachable.clear()
@@ -90,18 +102,18 @@ class Instance:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HOLD_SECONDS):
                     await self.guest.hold_clock(ending)
-        await self.machine.freeze()
+        await self._steer(self.machine.freeze)
         self.is_frozen = True
         await self._hang_up()
 
     async def thaw(self) -> None:
         """Also undoes a `freeze` that failed."""
+        await self._hang_up()
+        await self._steer(self.machine.thaw)
+        self.is_frozen = False
         if not self._is_wanted:
             return
-        await self.machine.thaw()
-        self.is_frozen = False
         if self.guest.channel.is_closed:
-            await self._hang_up()
             self.guest = Guest(self.machine.connect, self._defaults)
         else:
             self.guest.release_clock()
@@ -115,16 +127,15 @@ class Instance:
         except AenvError as error:
             self.lose(f"it cannot be thawed: {error}")
 
-    @asynccontextmanager
-    async def held_still(self) -> AsyncIterator[None]:
-        """Frozen within the block, and afterwards as it was. Its streams go on."""
+    async def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]:
+        """It is afterwards frozen or not, as it was. Its streams go on."""
+        save = partial(self.machine.save, disk, memory)
         if self.is_frozen:
-            yield
-            return
-        await self.machine.flush()
+            return await self._steer(save)
+        await self._steer(self.machine.flush)
         try:
             await self.freeze()
-            yield
+            return await self._steer(save)
         finally:
             await self.thaw_or_lose()
 
@@ -164,5 +175,6 @@ class Instance:
         """Stop the machine, and give back its disk, files and address."""
         self.abandon()
         # If this fails the machine may live on, so it keeps what it has until the next recovery.
-        await self.machine.stop()
+        async with self._steering:
+            await self.machine.stop()
         await self._held.aclose()

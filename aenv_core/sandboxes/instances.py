@@ -14,7 +14,7 @@ from aenv_core.host.files import clone
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import Machine, Vmm
-from aenv_core.model.errors import AenvError, CorruptDataError, DiskFullError, UnsupportedError
+from aenv_core.model.errors import AenvError, CapacityError, DiskFullError, UnsupportedError
 from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
 from aenv_core.model.sandbox import Egress
 from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot
@@ -69,7 +69,9 @@ class Instances:
         with self._library.hold(snapshot):
             try:
                 return await self._start_and_greet(snapshot, resources, egress, building)
-            except CorruptDataError:
+            except (CapacityError, DiskFullError, UnsupportedError):
+                raise
+            except AenvError:  # a damaged disk, for one, shows only as a mount that fails
                 if not await self._library.repair(snapshot):
                     raise
             return await self._start_and_greet(snapshot, resources, egress, building)

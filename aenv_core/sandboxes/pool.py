@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Shelf:
+class Shelf:
     snapshot: Snapshot
     resources: Resources
     wanted: int = 0
@@ -40,23 +40,27 @@ class Pool:
         settings: PoolSettings,
         boot: Callable[[Snapshot, Resources], Awaitable[Instance]],
         end: Callable[[Instance], object],
-        has_room: Callable[[Snapshot, Resources, int], bool],
+        has_room: Callable[[Snapshot, Resources], bool],
     ) -> None:
-        """`has_room` says whether the node can take one more, beside that many from the pool."""
+        """`has_room` says whether the node can take one more, beside all in the pool."""
         self._settings = settings
         self._boot = boot
         self._end = end
         self._has_room = has_room
-        self._shelves: dict[tuple[str, Resources], _Shelf] = {}
+        self._shelves: dict[tuple[str, Resources], Shelf] = {}
         self._changed = asyncio.Event()
         self._tasks = Tasks()
         self._tasks.spawn(self._keep_stocked())
+
+    @property
+    def shelves(self) -> Collection[Shelf]:
+        return self._shelves.values()
 
     async def take(self, snapshot: Snapshot, resources: Resources) -> Instance:
         """A ready instance, or else a new one."""
         if not (self._settings.max_total and self._settings.max_per_template):
             return await self._boot(snapshot, resources)
-        shelf = self._shelves.setdefault((snapshot.id, resources), _Shelf(snapshot, resources))
+        shelf = self._shelves.setdefault((snapshot.id, resources), Shelf(snapshot, resources))
         shelf.last_demand = time.monotonic()
         instance = shelf.ready.popleft() if shelf.ready else None
         if instance:
@@ -83,11 +87,11 @@ class Pool:
         for key in [key for key in self._shelves if key[0] == snapshot_id]:
             self._empty(self._shelves.pop(key))
 
-    def _give_up_one(self, shelf: _Shelf) -> None:
+    def _give_up_one(self, shelf: Shelf) -> None:
         self._end(shelf.ready.pop())
         shelf.wanted = len(shelf.ready)
 
-    def _empty(self, shelf: _Shelf) -> None:
+    def _empty(self, shelf: Shelf) -> None:
         shelf.wanted = 0
         while shelf.ready:
             self._end(shelf.ready.pop())
@@ -116,13 +120,13 @@ class Pool:
                         return
                     self._give_up_one(older[-1])
                     stock -= 1
-                if not self._has_room(shelf.snapshot, shelf.resources, stock):
+                if not self._has_room(shelf.snapshot, shelf.resources):
                     return
                 shelf.refilling += 1
                 refills, stock = refills + 1, stock + 1
                 self._tasks.spawn(self._refill(shelf))
 
-    async def _refill(self, shelf: _Shelf) -> None:
+    async def _refill(self, shelf: Shelf) -> None:
         try:
             instance = await self._boot(shelf.snapshot, shelf.resources)
         except AenvError as error:

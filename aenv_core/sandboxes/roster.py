@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.sandboxes import PlacedSandbox
 from aenv_core.host.tasks import Tasks
-from aenv_core.model.errors import AenvError, SandboxNotFoundError
+from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxPausedError
 from aenv_core.model.sandbox import LifecycleEvent, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.admission import Load
@@ -22,6 +23,7 @@ from aenv_core.sandboxes.resident import Resident
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 10
+_RETRY_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +104,16 @@ class Roster:
             lost = resident.instance.lost if resident.instance else None
             raise SandboxNotFoundError(resident.record.id, lost)
 
+    async def set_expiry(self, resident: Resident, lifetime: timedelta) -> Sandbox:
+        async def move_expiry() -> Sandbox:
+            if resident.record.pause:
+                raise SandboxPausedError(resident.record.id)
+            record = replace(resident.record, expires_at=datetime.now(UTC) + lifetime)
+            await self.change(resident, record)
+            return record
+
+        return await self.operate(resident, move_expiry)
+
     async def change(self, resident: Resident, record: Sandbox) -> None:
         await self.move(resident, record, resident.snapshot, resident.instance)
 
@@ -150,29 +162,38 @@ class Roster:
         resident.set_errand(self.errands, None)
         error = SandboxNotFoundError(resident.record.id, cause)
         resident.stop_running(error)
-        if instance := resident.instance:
-            instance.abandon(error)
-            if resident.changing.locked():
-                self.operations.spawn(self._end_in_turn(resident, instance))
-            else:
-                self._instances.end(instance)
+        if resident.instance:
+            self._instances.end(resident.instance, error)
         self.announce(resident.record, cause)
 
-    async def _end_in_turn(self, resident: Resident, instance: Instance) -> None:
-        async with resident.changing:
-            self._instances.end(instance)
+    async def kill(self, sandbox_id: str, owner: str) -> None:
+        resident = self.find(sandbox_id, owner)
+        if resident.instance:
+            self.end(resident, "it was killed")
+            return await self.forget(resident.record.id)
+        # Its row alone would bring it back.
+        await self._catalog.run(queries.remove, resident.record.id)
+        if not resident.has_ended:
+            self.end(resident, "it was killed")
+        with suppress(AenvError):
+            await self._catalog.sync()
+        return None
 
     def end_unasked(self, resident: Resident, cause: str) -> None:
         if not resident.has_ended:
             self.end(resident, cause)
             self.operations.spawn(self.forget(resident.record.id))
 
-    async def forget(self, sandbox_id: str) -> None:
+    async def forget(self, sandbox_id: str, delay: float = 0) -> None:
         """A kill must work on a full disk. The next start removes a row whose machine has gone."""
+        if delay:
+            await asyncio.sleep(delay)
         try:
             await self._catalog.run(queries.remove, sandbox_id)
         except AenvError as error:
-            logger.warning("Cannot record the end of sandbox %s: %s", sandbox_id, error)
+            if not delay:
+                logger.warning("Cannot record the end of sandbox %s: %s", sandbox_id, error)
+            self.errands.spawn(self.forget(sandbox_id, _RETRY_SECONDS))
 
     def announce(self, sandbox: Sandbox, cause: str | None = None) -> None:
         self._notify(LifecycleEvent(sandbox, datetime.now(UTC), cause))

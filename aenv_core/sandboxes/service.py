@@ -172,16 +172,7 @@ class SandboxService:
 
     async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
         lifetime = self._lifetime(seconds)
-        resident = self._roster.find(sandbox_id, owner)
-
-        async def move_expiry() -> Sandbox:
-            if resident.record.pause:
-                raise SandboxPausedError(sandbox_id)
-            record = replace(resident.record, expires_at=datetime.now(UTC) + lifetime)
-            await self._roster.change(resident, record)
-            return record
-
-        return await self._roster.operate(resident, move_expiry)
+        return await self._roster.set_expiry(self._roster.find(sandbox_id, owner), lifetime)
 
     def _time_is_up(self, resident: Resident) -> None:
         self._roster.errands.spawn(self._expire(resident, resident.record.expires_at))
@@ -208,8 +199,7 @@ class SandboxService:
         return None
 
     async def kill(self, owner: str, sandbox_id: str) -> None:
-        self._roster.end(self._roster.find(sandbox_id, owner), "it was killed")
-        await self._roster.operations.finish(self._roster.forget(sandbox_id))
+        await self._roster.operations.finish(self._roster.kill(sandbox_id, owner))
 
     async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
         resident = self._roster.find(sandbox_id, owner)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.machine import Resources
@@ -54,8 +55,9 @@ class Supply:
     ) -> AsyncIterator[Instance]:
         """The block gives it to the roster, or ends it. Raises CapacityError."""
         snapshot = self._fitted(snapshot, resources)
-        own = _load_of_start(snapshot, resources)
-        await self._make_room(snapshot, resources, own - replacing)
+        own = _load_of_start(snapshot, resources) - replacing
+        own = replace(own, promised_mb=max(own.promised_mb, 0))
+        await self._make_room(snapshot, resources, own)
         self._starting += own
         try:
             # In the pool, a sandbox's processes would run on from the state that was saved.
@@ -85,14 +87,29 @@ class Supply:
         return self._roster.load + self._starting
 
     async def _make_room(self, snapshot: Snapshot, resources: Resources, added: Load) -> None:
-        while refusal := self._admission.refusal(snapshot, resources, self._load + added):
+        while True:
+            load = self._load + added + self._refills()
+            if not (refusal := self._admission.refusal(snapshot, resources, load)):
+                return
             if self.pool.shrink(0):
                 await self._instances.wait_for_endings()
             elif not (self._admission.has_disk() and await self._evict_frozen()):
                 raise refusal
 
-    def _has_room(self, snapshot: Snapshot, resources: Resources, pooled: int) -> bool:
-        load = self._load + _load_of_start(snapshot, resources) + Load(pooled)
+    def _refills(self) -> Load:
+        """The memory that the pool is restoring."""
+        sizes = (
+            shelf.refilling * _load_of_start(shelf.snapshot, shelf.resources).incoming_mb
+            for shelf in self.pool.shelves
+            if shelf.refilling
+        )
+        return Load(incoming_mb=sum(sizes))
+
+    def _has_room(self, snapshot: Snapshot, resources: Resources) -> bool:
+        load = self._load + _load_of_start(snapshot, resources) + self._refills()
+        for shelf in self.pool.shelves:
+            count = len(shelf.ready) + shelf.refilling
+            load += Load(count, count * shelf.resources.memory_mb)
         refusal = self._admission.refusal(snapshot, resources, load)
         return not refusal and not self._admission.is_short_of_memory()
 

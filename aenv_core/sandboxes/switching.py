@@ -75,7 +75,8 @@ class Switching:
         return True
 
     async def _undo_pause(self, resident: Resident) -> None:
-        if pause := resident.record.pause:
+        pause = resident.record.pause
+        if pause and (pause.keeps_memory or resident.instance):  # or only a boot is left
             record = _running(resident.record, resident.record.expires_at - pause.since)
             await self._continue(resident, record, memory=True)
 

@@ -190,8 +190,7 @@ class TemplateService:
                 if isinstance(outcome, BuildFailure):
                     await self._catalog.run(queries.fail_build, build.id, outcome)
                     return outcome
-                await self._catalog.run(queries.finish_build, build, outcome.id)
-                self._resolved.clear()
+                self._forget(await self._catalog.run(queries.finish_build, build, outcome.id))
                 self._publisher.wake()
                 return None
             except AenvError as error:

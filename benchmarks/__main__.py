@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import (
@@ -48,7 +49,8 @@ def _measure(bench: Bench, name: str) -> None:
     bench.restless = 0
     try:
         for row in MEASURES[name](bench):
-            print(row, flush=True)
+            doubt = " (BUSY HOST)" if bench.restless else ""
+            print(replace(row, measure=row.measure + doubt), flush=True)
     except Exception as error:
         error.add_note(f"The server's log ends:\n{bench.server.log()[-3000:]}")
         raise

@@ -23,6 +23,8 @@ POOL_OFF = {"AENV_POOL__MAX_TOTAL": "0"}
 _MIN_FREE_MIB = 2048
 _WAIT_SECONDS = 300
 _REST_SECONDS = 30
+# After so many waits in vain, more would only make a spoilt measure take hours.
+_PATIENCE = 3
 
 
 class Bench:
@@ -75,7 +77,8 @@ class Bench:
     def rest(self) -> None:
         """Lets either side's background work end: teardown, publishing, refills and writes."""
         self.require_room()
-        self.restless += not host.wait_for_quiet(self.count(_REST_SECONDS))
+        limit = self.count(_REST_SECONDS) if self.restless < _PATIENCE else 1
+        self.restless += not host.wait_for_quiet(limit)
 
     def rested(self, action: Callable[[], object]) -> float:
         self.rest()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aenv_container.criu import build, source
+from aenv_container.criu import build, changes, source
 from aenv_container.criu.binary import built_path, find_criu
 from aenv_container.criu.trial import working_criu
 from aenv_container.probe import probe
@@ -56,6 +56,7 @@ def offer(tmp_path, monkeypatch, on_path):
                 member.size = len(text)
                 tar.addfile(member, io.BytesIO(text.encode()))
         places = [path.as_uri() for path in (tmp_path / "absent", on_path, archive)]
+        monkeypatch.setattr(changes, "INSERTIONS", ())
         monkeypatch.setattr(source, "_PLACES", places)
         monkeypatch.setattr(source, "_DEBIAN", (tmp_path / "absent").as_uri())
         monkeypatch.setattr(source, "_SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
@@ -70,10 +71,10 @@ def set_up(host, settings=DEFAULTS):
     return "\n".join(said)
 
 
-def test_the_setting_comes_before_the_cache_and_that_before_the_path(host, on_path, tmp_path):
-    with pytest.raises(SetupError, match="or newer is not installed"):
+def test_the_setting_comes_before_the_cache_and_the_path_never(host, on_path, tmp_path):
+    install(on_path, "4.10")
+    with pytest.raises(SetupError, match="has not been built"):
         find_criu(host.cache)
-    assert install(on_path, "4.10") == find_criu(host.cache)
     assert install(built_path(host.cache), "4.2.1") == find_criu(host.cache)
     assert install(tmp_path / "own", "5.0") == find_criu(host.cache, tmp_path / "own")
     with pytest.raises(SetupError, match=r"plugins\.container\.criu"):
@@ -93,6 +94,14 @@ def test_a_source_that_is_not_verified_is_not_built(host, offer):
     archive = offer("install -D script criu/criu")
     archive.write_bytes(archive.read_bytes() + bytes(4))
     assert "cannot be downloaded" in set_up(host)
+    assert not built_path(host.cache).exists()
+
+
+def test_a_source_that_our_fixes_do_not_fit_is_not_built(host, offer, monkeypatch):
+    insertions = changes.INSERTIONS
+    offer("install -D script criu/criu")
+    monkeypatch.setattr(changes, "INSERTIONS", insertions)
+    assert "fixes do not fit" in set_up(host)
     assert not built_path(host.cache).exists()
 
 

@@ -1,10 +1,10 @@
 """Finds a CRIU that is new enough."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
+from aenv_container.criu import changes
 from aenv_core.model.errors import SetupError
 
 OLDEST = "4.2.1"
@@ -15,8 +15,8 @@ def as_numbers(version: str) -> tuple[int, ...]:
 
 
 def built_path(cache: Path) -> Path:
-    """A higher `OLDEST` leads to a new build."""
-    return cache / "criu" / f"criu-{OLDEST}-or-newer"
+    """A higher `OLDEST`, or other changes, lead to a new build."""
+    return cache / "criu" / f"criu-{OLDEST}-{changes.digest()}"
 
 
 def is_new_enough(program: Path) -> bool:
@@ -30,12 +30,11 @@ def is_new_enough(program: Path) -> bool:
 
 
 def find_criu(cache: Path, configured: Path | None = None) -> Path:
-    """The configured one, else the one that `aenv setup` built, else the one on PATH."""
+    """The configured one, else the one that `aenv setup` built. The host's lacks our fixes."""
     if configured:
         if is_new_enough(configured):
             return configured
         raise SetupError(f"plugins.container.criu ({configured}) is not CRIU {OLDEST} or newer")
-    for program in (built_path(cache), shutil.which("criu")):
-        if program and is_new_enough(Path(program)):
-            return Path(program).absolute()
-    raise SetupError(f"CRIU {OLDEST} or newer is not installed")
+    if is_new_enough(program := built_path(cache)):
+        return program.absolute()
+    raise SetupError("CRIU has not been built")

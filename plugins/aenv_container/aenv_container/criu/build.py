@@ -1,4 +1,4 @@
-"""Builds CRIU into the cache, where the host has none that is new enough."""
+"""Builds CRIU into the cache, with our changes."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from aenv_container.criu import source
+from aenv_container.criu import changes, source
 from aenv_container.criu.binary import built_path, find_criu, is_new_enough
 from aenv_container.settings import ContainerSettings
 from aenv_core.interfaces.provider import Host
@@ -75,12 +75,9 @@ def _build(program: Path, say: Callable[[str], None]) -> None:
     tree.mkdir(parents=True)
     try:
         archive = source.download(folder, say)
-        commands = (
-            ["tar", "--extract", "--strip-components=1", "--no-same-owner", f"--file={archive}"],
-            ["make", f"-j{len(os.sched_getaffinity(0))}", "criu", "WERROR=0", "NO_GNUTLS=1"],
-        )
         with log.open("wb") as output:
-            for command in commands:
+
+            def run(*command: str) -> None:
                 result = subprocess.run(
                     command,
                     cwd=tree,
@@ -92,6 +89,10 @@ def _build(program: Path, say: Callable[[str], None]) -> None:
                 )
                 if result.returncode:
                     raise SetupError(f"CRIU did not build, and {log} says why")
+
+            run("tar", "--extract", "--strip-components=1", "--no-same-owner", f"--file={archive}")
+            changes.apply(tree)
+            run("make", f"-j{len(os.sched_getaffinity(0))}", "criu", "WERROR=0", "NO_GNUTLS=1")
         with open(tree / "criu/criu", "rb") as built:
             os.fsync(built.fileno())
         (tree / "criu/criu").replace(program)

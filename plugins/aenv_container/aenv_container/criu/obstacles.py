@@ -9,10 +9,12 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import CannotSaveError
 
 _ERROR = re.compile(r"^(?:\([\d.]+\) +)?(?:\d+: |pie: \d+: )?Error \([^)]*\): (.*)", re.MULTILINE)
+_HARMLESS = re.compile(r"RLIMIT_NOFILE|criu\.kdat")
 _PID = re.compile(r"\(pid: (\d+)\)")
 _REASONS = {
     r"io_uring": "it uses io_uring",
     r"Can't dump ghost file (.*) of \d+ size": r"it holds the deleted file \1, of more than 1 GiB",
+    r"ctty inheritance": "a process holds the /dev/tty of a session that it has left",
     r"Zombies with threads": "its main thread has ended while others run",
     r"The socket has data to read": "it has a netlink socket with unread data",
     r"Can't lookup mount=.* path=(.*)": r"it holds \1, a POSIX message queue or the like",
@@ -73,7 +75,7 @@ def _is_stranded(pid: int, family: Mapping[int, tuple[int, int]]) -> bool:
 
 def first_error(log: str) -> str:
     """CRIU's own words."""
-    errors = [error for error in _ERROR.findall(log) if "RLIMIT_NOFILE" not in error]
+    errors = [error for error in _ERROR.findall(log) if not _HARMLESS.search(error)]
     return _printable(errors[0] if errors else log.strip().rpartition("\n")[2] or "CRIU crashed")
 
 

@@ -1,6 +1,6 @@
 """Warm templates, snapshots, forks and rollback, beside runc's checkpoint and restore."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import add
 
@@ -103,20 +103,24 @@ def fork(bench: Bench) -> Iterator[Row]:
 
     with LoadedPeer(bench) as peer, ThreadPoolExecutor(_CHILDREN) as threads:
 
-        def checkpoint_and_restore() -> None:
-            peer.checkpoint(leave_running=True)  # unsynced, as our fork is
-            list(threads.map(lambda _: peer.restore(), range(_CHILDREN)))
+        def theirs(for_each: Callable[..., Iterable[object]]) -> float:
+            def checkpoint_and_restore() -> None:
+                peer.checkpoint(leave_running=True)  # unsynced, as our fork is
+                list(for_each(lambda _: peer.restore(), range(_CHILDREN)))
 
-        def theirs() -> float:
             taken = bench.rested(checkpoint_and_restore)
             peer.delete(keep=1)
             peer.discard_checkpoint()
             return taken
 
-        forks, copies = in_turns(bench.count(12), ours, theirs)
+        forks, in_turn, at_once = in_turns(
+            bench.count(12), ours, lambda: theirs(map), lambda: theirs(threads.map)
+        )
     parent.kill()
-    name = f"`runc checkpoint`, {_CHILDREN} restores at once"
-    yield Row(f"Fork into {_CHILDREN}, until all reply", forks, name, copies, "ms", 0.4)
+    measure = f"Fork into {_CHILDREN}, until all reply"
+    name = f"`runc checkpoint`, {_CHILDREN} restores"
+    yield Row(measure, forks, f"{name} in turn", in_turn, "ms", 0.4)
+    yield Row(measure, forks, f"{name} at once", at_once, "ms")
 
 
 def rollback(bench: Bench) -> Iterator[Row]:

@@ -76,6 +76,7 @@ def check():
 )
 async def test_a_deleted_folder_in_use_leaves_the_files_as_they_are(rig, tmp_path, folder, change):
     code = f"""
+os.dup2(os.open("/dev/null", os.O_WRONLY), 2)  # shells complain of the folder
 os.makedirs("{folder}", exist_ok=True); os.chdir("{folder}")
 held = open("log", "w+"); held.write("kept"); held.flush()
 os.system("{change.format(host=tmp_path)}")

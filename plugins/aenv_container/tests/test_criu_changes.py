@@ -1,7 +1,6 @@
 """States that CRIU, without our changes, refuses or restores wrongly."""
 
 import asyncio
-from pathlib import Path
 
 import pytest
 
@@ -86,13 +85,3 @@ def check(): return os.pread(held.fileno(), 9, 0), listing() == earlier"""
     touched = tmp_path.stat().st_mtime_ns
     assert await result(*await second_copy(rig, code)) == "(b'kept', True)"
     assert tmp_path.stat().st_mtime_ns == touched
-
-
-async def test_a_full_heap_is_whole_and_in_huge_pages_where_the_host_has_them(rig):
-    code = """
-import hashlib, mmap
-heap = mmap.mmap(-1, 32 << 20, mmap.MAP_PRIVATE); heap.write(os.urandom(len(heap)))
-digest = hashlib.md5(heap).digest()
-def check(): return hashlib.md5(heap).digest() == digest, " hg" in open("/proc/self/smaps").read()"""
-    has_them = Path("/sys/kernel/mm/transparent_hugepage").exists()
-    assert await result(*await second_copy(rig, code)) == str((True, has_them))

@@ -127,3 +127,5 @@ def test_only_a_criu_that_restores_passes_and_it_is_tried_once(host):
     settings = ContainerSettings(criu=find_criu(Settings().cache_path))
     passed = working_criu(settings, host).kernel_facts.stat()
     assert working_criu(settings, host).kernel_facts.stat() == passed
+    _, criu = probe(settings, host)
+    assert (criu.level, "lacks aenv's fixes" in criu.message) == ("warning", True)

@@ -211,26 +211,7 @@ _DELETED_FILES = (
     ),
 )
 
-# Huge pages fill several times faster. Only `images.populate_full_mappings` sets MAP_POPULATE.
-# Merging would split them again. The numbers are those that old headers lack.
-_HUGE_PAGES = Insertion(
-    "pie/restorer.c",
-    "\taddr = sys_mmap(decode_pointer(vma_entry->start), vma_entry_len(vma_entry), prot, flags,",
-    """
-    if (flags == (MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_POPULATE) &&
-        !(vma_entry->madv & 1ul << MADV_NOHUGEPAGE) &&
-        sys_prctl(68 /* PR_GET_MEMORY_MERGE */, 0, 0, 0, 0) <= 0) {
-        unsigned long size = vma_entry_len(vma_entry);
-
-        addr = sys_mmap(decode_pointer(vma_entry->start), size, prot, flags & ~MAP_POPULATE, -1, 0);
-        sys_madvise(vma_entry->start, size, MADV_HUGEPAGE);
-        sys_madvise(vma_entry->start, size, 23 /* MADV_POPULATE_WRITE */);
-        return addr;
-    }
-    """,
-)
-
-INSERTIONS = (*_LOCKS, *_TERMINALS, *_DELETED_FILES, _HUGE_PAGES)
+INSERTIONS = (*_LOCKS, *_TERMINALS, *_DELETED_FILES)
 
 
 def digest() -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import signal
 import sys
 from contextlib import AsyncExitStack
@@ -33,6 +34,20 @@ async def acquire_again(network, wanted):
         await network.release(slot)
         await asyncio.sleep(0.02)
     return slot
+
+
+async def test_slots_work_with_more_descriptors_open_than_select_takes(world, serve, start_guest):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    peer = world.outside.listen(9, SOCK_DGRAM)
+    async with AsyncExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1100):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        network = await stack.enter_async_context(serve())
+        guest = await start_guest(network)
+        guest.listen(4000, SOCK_DGRAM).sendto(b"hello", (PUBLIC, 9))
+        assert peer.recv(10) == b"hello"
 
 
 @pytest.mark.parametrize("link_lingers", [False, True])

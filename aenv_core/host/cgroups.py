@@ -249,6 +249,12 @@ class Cgroup:
                     raise TimeoutError(f"the processes in {folder} do not end")
                 time.sleep(0.002)
 
+    def remove_children(self, prefix: str, keep: Collection[str] = ()) -> None:
+        """Those whose names have the prefix, unless what follows it is in `keep`."""
+        for name in self.children():
+            if name.startswith(prefix) and name.removeprefix(prefix) not in keep:
+                self.child(name).remove()
+
     def _try_remove(self, folder: str) -> bool:
         try:
             os.rmdir(folder)

@@ -2,12 +2,16 @@
 
 import ctypes
 import fcntl
+import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from aenv_core.host.syscalls import checked, libc
 
 FICLONE = 0x40049409
 _START_WRITING = 2
+_PUNCH_HOLE = 1 | 2
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:
@@ -20,3 +24,26 @@ def clone(source: Path, destination: Path) -> None:
     """Make a new file by reflink. Blocks, and first flushes the source."""
     with open(source, "rb", buffering=0) as old, open(destination, "xb", buffering=0) as new:
         fcntl.ioctl(new, FICLONE, old.fileno())
+
+
+def punch_hole(fd: int, offset: int, size: int) -> None:
+    span = ctypes.c_int64(offset), ctypes.c_int64(size)
+    checked(libc().fallocate(fd, _PUNCH_HOLE, *span), "punch a hole")
+
+
+def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Make a folder unless it exists. It appears only when `fill` has ended."""
+    if folder.exists():
+        return
+    folder.parent.mkdir(0o755, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as scratch:
+        (draft := Path(scratch, "whole")).mkdir()
+        fill(draft)
+        for path in filter(Path.is_file, draft.iterdir()):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # or another process was quicker
+                raise

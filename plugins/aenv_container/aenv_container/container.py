@@ -55,6 +55,12 @@ class Container:
         with entered_network(self.pidfd):
             return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
+    def why_it_ended(self) -> str:
+        with suppress(OSError):
+            if self.cgroup.usage().oom_kills:
+                return "it ran out of memory"
+        return "its PID 1 was killed from the host"
+
     def usage(self) -> Usage:
         return replace(self.cgroup.usage(), unsaved_bytes=processes.unsaved_bytes(self.cgroup))
 
@@ -81,6 +87,9 @@ class Container:
     def freeze(self) -> None:
         processes.freeze(self.cgroup)
 
+    def thaw(self) -> None:
+        self.cgroup.thaw()
+
     def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
         def keep_disk() -> None:
             # Only the guest writes to it, and it has no journal, so a sync leaves it consistent.
@@ -100,6 +109,9 @@ class Container:
             raise OSError(errno.EBUSY, "it is not frozen")
         return self.saver.save(self.id, self.pid, self.cgroup, folder, keep_disk)
 
+    def let_go(self) -> None:
+        self.handles.close()
+
     def stop(self, *, keep_disk: bool) -> OSError | None:
         """Returns what kept the disk from being saved."""
         with self.handles, self.traces:
@@ -110,8 +122,8 @@ class Container:
                         self._kill()
                         sync_filesystem(root)
                         trim_filesystem(root)
-            except OSError as error:
-                return error
+            except OSError as error:  # a full host shows as any error of the device
+                return OSError(errno.ENOSPC, f"the host cannot store it ({error})")
             finally:
                 self._kill()
         return None

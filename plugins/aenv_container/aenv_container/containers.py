@@ -126,7 +126,7 @@ class Containers:
     def recover(self, wanted: Collection[str]) -> dict[str, Container]:
         self._saver.recover(self._cgroup)
         found = {name: container for name in wanted if (container := self._adopt(name))}
-        _remove_cgroups(self._parent, keep=found)
+        self._parent.remove_children(_CGROUP_PREFIX, keep=found)
         for record in self._records.iterdir():
             if record.name not in found:
                 record.unlink()
@@ -161,15 +161,9 @@ def _folder(host: Host) -> Path:
     return host.home / "container"
 
 
-def _remove_cgroups(parent: Cgroup, keep: Collection[str] = ()) -> None:
-    for name in parent.children():
-        if name.startswith(_CGROUP_PREFIX) and name.removeprefix(_CGROUP_PREFIX) not in keep:
-            parent.child(name).remove()
-
-
 def remove_all(host: Host) -> None:
     parent = Cgroup.of_home(host.instance)
     parent.child(_SAVERS).remove()  # a process cannot end while CRIU holds it
-    _remove_cgroups(parent)
+    parent.remove_children(_CGROUP_PREFIX)
     merging.leave(host)
     shutil.rmtree(_folder(host), ignore_errors=True)

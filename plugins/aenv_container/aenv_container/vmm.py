@@ -5,11 +5,11 @@ import logging
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
-from aenv_container.container import Container
 from aenv_container.containers import Containers, remove_all
 from aenv_container.criu.trial import working_criu
-from aenv_container.machine import ContainerMachine, failure
+from aenv_container.machine import ContainerMachine
 from aenv_container.settings import ContainerSettings
+from aenv_core.host.machines import Fleet
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.vmm import Machine
@@ -22,41 +22,27 @@ logger = logging.getLogger(__name__)
 
 
 class ContainerVmm:
-    def __init__(self, settings: ContainerSettings, host: Host, tasks: Tasks) -> None:
+    def __init__(self, settings: ContainerSettings, host: Host) -> None:
         """Blocks."""
         found = working_criu(settings, host)
         if isinstance(found, Finding):
             criu, self.capabilities = None, Capabilities(f"{found.message}; {found.cure}")
         else:
             criu, self.capabilities = found, Capabilities()
-        self._tasks = tasks
-        self._live: set[ContainerMachine] = set()
+        self._fleet = Fleet(ContainerMachine)
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
 
     async def start(self, spec: MachineSpec) -> Machine:
-        starting = asyncio.ensure_future(asyncio.to_thread(self.containers.start, spec))
-        try:
-            return ContainerMachine(await asyncio.shield(starting), self._live)
-        except asyncio.CancelledError:
-            await self._tasks.finish(_discard(starting))
-            raise
-        except OSError as error:
-            raise failure("start", error) from error
+        return await self._fleet.start(lambda: self.containers.start(spec))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
         found = await asyncio.to_thread(self.containers.recover, wanted)
-        return {name: ContainerMachine(container, self._live) for name, container in found.items()}
+        return {name: self._fleet.adopt(container) for name, container in found.items()}
 
     async def aclose(self) -> None:
         """Its machines run on."""
-        running = [machine.let_go() for machine in list(self._live)]
-
-        def close() -> None:
-            for container in running:
-                container.handles.close()
-            self.containers.disks.close_idle(0)
-
-        await asyncio.to_thread(close)
+        await self._fleet.aclose()
+        await asyncio.to_thread(self.containers.disks.close_idle, 0)
 
     async def keep_up(self, idle_disk_seconds: float) -> None:
         def upkeep() -> None:
@@ -71,16 +57,10 @@ class ContainerVmm:
                 logger.warning("cannot rebalance the sandboxes' cores: %s", error)
 
 
-async def _discard(starting: asyncio.Future[Container]) -> None:
-    await asyncio.wait([starting])
-    if not starting.exception():
-        await ContainerMachine(starting.result(), set()).stop()
-
-
 @asynccontextmanager
 async def open_vmm(settings: ContainerSettings, host: Host) -> AsyncIterator[ContainerVmm]:
     tasks = Tasks()
-    vmm = await asyncio.to_thread(ContainerVmm, settings, host, tasks)
+    vmm = await asyncio.to_thread(ContainerVmm, settings, host)
     tasks.spawn(vmm.keep_up(settings.idle_disk_seconds))
     try:
         yield vmm

@@ -188,7 +188,7 @@ _DELETED_FILES = (
     ),
     Insertion(
         "files-reg.c",
-        "\t\t} else if (ret < 0) {\n\t\t\tpr_perror(\"Can't link %s -> %s\"",
+        '\t\t} else if (ret < 0) {\n\t\t\tpr_perror("Can\'t link %s -> %s"',
         """
         } else if (ret < 0) {
             static char beside[PATH_MAX];

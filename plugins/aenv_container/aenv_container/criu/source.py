@@ -3,23 +3,23 @@
 import hashlib
 import http.client
 import re
-import subprocess
+import shutil
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
 from aenv_container.criu.binary import OLDEST, as_numbers
+from aenv_core.host.debian import MIRROR, debian_suite
 from aenv_core.model.errors import SetupError
 
 _FILE = f"criu_{OLDEST}.orig.tar.xz"
 _SHA256 = "29ec0ee09e296479fe7048c80980e8ef1d0684d0b0204c2b101dfea19f6725b9"
-_DEBIAN = "http://deb.debian.org/debian"
+_DEBIAN = MIRROR
 _PLACES = (
     f"{_DEBIAN}/pool/main/c/criu/{_FILE}",
     "https://snapshot.debian.org/file/943aa42a53e9678fee0c8cb85c544afa2d331229",
     f"http://archive.ubuntu.com/ubuntu/pool/universe/c/criu/{_FILE}",
 )
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _MAX_BYTES = 32 << 20
 
 
@@ -38,27 +38,14 @@ def download(folder: Path, say: Callable[[str], None]) -> Path:
         say(f"{url} does not have the expected SHA-256")
     try:
         return _newest_in_debian(folder)
-    except (OSError, subprocess.SubprocessError) as error:
-        raise SetupError("CRIU's source cannot be downloaded") from error
+    except (OSError, SetupError) as error:
+        raise SetupError(f"CRIU's source cannot be downloaded ({error})") from error
 
 
 def _newest_in_debian(folder: Path) -> Path:
-    """apt checks it against Debian's signed index. The host's own lists are left alone."""
-    (folder / "lists/partial").mkdir(parents=True)
-    (folder / "sources.list").write_text(f"deb-src [signed-by={_KEYRING}] {_DEBIAN} sid main\n")
-    options = {
-        "Dir::Etc::SourceList": folder / "sources.list",
-        "Dir::Etc::SourceParts": "-",
-        "Dir::State::Lists": folder / "lists",
-        "Dir::Cache": folder,
-        "APT::Get::AllowUnauthenticated": "false",
-        "Acquire::AllowInsecureRepositories": "false",
-    }
-    apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in options.items())]
-    for action in (["update"], ["source", "--tar-only", "--download-only", "criu"]):
-        subprocess.run([*apt, *action], cwd=folder, capture_output=True, timeout=600, check=True)
-    for file in folder.iterdir():
-        found = re.fullmatch(r"criu_(\d+(?:\.\d+)*)\.orig\.tar\.[gx]z", file.name)
-        if found and as_numbers(found[1]) >= as_numbers(OLDEST):
-            return file
+    with debian_suite("sid", "source", _DEBIAN) as suite:
+        for file in suite.download_source("criu"):
+            found = re.fullmatch(r"criu_(\d+(?:\.\d+)*)\.orig\.tar\.[gx]z", file.name)
+            if found and as_numbers(found[1]) >= as_numbers(OLDEST):
+                return Path(shutil.copy(file, folder))
     raise SetupError(f"Debian has no source of CRIU {OLDEST} or newer")

@@ -7,7 +7,6 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from ipaddress import IPv4Interface
 from pathlib import Path
 
 from aenv_container.containers import Containers
@@ -16,14 +15,12 @@ from aenv_container.criu.build import how_to_build
 from aenv_container.criu.worker import Criu
 from aenv_container.settings import ContainerSettings
 from aenv_core.host.cgroups import Cgroup
-from aenv_core.host.namespaces import new_network
 from aenv_core.host.processes import boot_id
+from aenv_core.host.trials import empty_disks, lone_slot
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError, SetupError
-from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
+from aenv_core.model.machine import MachineSpec, Resources
 from aenv_core.model.node import Finding
-
-_GATEWAY, _GUEST = IPv4Interface("192.0.2.1/30"), IPv4Interface("192.0.2.2/30")
 
 
 def working_criu(settings: ContainerSettings, host: Host) -> Criu | Finding:
@@ -53,29 +50,16 @@ def working_criu(settings: ContainerSettings, host: Host) -> Criu | Finding:
 
 
 def _round_trip(criu: Criu, host: Host) -> None:
-    tree, memory = host.home / "tree", host.home / "memory"
-    for folder in (tree / "upper", tree / "work", memory):
-        folder.mkdir(parents=True)
-    disks = Disks(host.home / "image", host.home / "template", host.home / "private")
-    for disk in vars(disks).values():
-        command = ["mke2fs", "-qtext4", "-b4096", "-O^has_journal", f"-d{tree}", str(disk), "1M"]
-        subprocess.run(command, env={"PATH": "/usr/sbin:/sbin"}, capture_output=True, check=True)
+    (memory := host.home / "memory").mkdir()
+    disks = empty_disks(host.home)
     with ExitStack() as stack:
         stack.callback(Cgroup.of_home(host.instance).remove)
         containers = Containers(host, criu, merge_memory=False)
         stack.callback(containers.disks.close_idle, 0)
-        spec = MachineSpec("saved", Resources(1, 128, 1), 16, disks, _lone_slot(stack))
+        spec = MachineSpec("saved", Resources(1, 128, 1), 16, disks, lone_slot(stack))
         with containers.start(spec) as original:
             original.freeze()
             files = {name: memory / name for name in original.save_memory(memory, lambda: None)}
-        spec = replace(spec, id="restored", network=_lone_slot(stack), memory=files)
+        spec = replace(spec, id="restored", network=lone_slot(stack), memory=files)
         with containers.start(spec) as copy, copy.open_socket() as connection:
             connection.connect(copy.AGENT_ADDRESS)
-
-
-def _lone_slot(stack: ExitStack) -> NetworkSlot:
-    namespace = new_network()
-    stack.callback(os.close, namespace)
-    return NetworkSlot(
-        0, Path(f"/proc/self/fd/{namespace}"), _GUEST.ip, "in", _GATEWAY, _GUEST, 1500
-    )

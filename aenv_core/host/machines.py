@@ -1,0 +1,166 @@
+"""The event loop's side of a VMM whose work blocks, and whose machines are detached processes."""
+
+import asyncio
+import errno
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError, DiskFullError
+from aenv_core.model.machine import Usage
+
+T = TypeVar("T")
+
+
+class BlockingMachine(Protocol):
+    """`Machine`'s calls, which here block and raise OSError."""
+
+    @property
+    def pidfd(self) -> int:
+        """Becomes readable when the machine ends."""
+
+    def why_it_ended(self) -> str: ...
+
+    def usage(self) -> Usage: ...
+
+    def has_lost_writes(self) -> bool: ...
+
+    def flush(self) -> object: ...
+
+    def freeze(self) -> None: ...
+
+    def thaw(self) -> None: ...
+
+    def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]: ...
+
+    def stop(self, *, keep_disk: bool) -> OSError | None:
+        """Returns what kept the disk from being saved."""
+
+    def let_go(self) -> None:
+        """Close what this process holds of it. It runs on."""
+
+
+BlockingT = TypeVar("BlockingT", bound=BlockingMachine)
+
+
+def _failure(action: str, error: OSError) -> AenvError:
+    kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else AenvError
+    return kind(f"cannot {action} the sandbox: {error}")
+
+
+class ThreadedMachine(ABC, Generic[BlockingT]):
+    """A `Machine`, once it has `connect`."""
+
+    def __init__(self, blocking: BlockingT, live: set[Any]) -> None:
+        """It is in `live` until it is stopped or let go."""
+        self.blocking = blocking
+        self._live = live
+        live.add(self)
+        self._ended = asyncio.Event()
+        self._stopping: asyncio.Future[OSError | None] | None = None
+        asyncio.get_running_loop().add_reader(blocking.pidfd, self._note_end)
+
+    def _note_end(self) -> None:
+        if not self._ended.is_set():
+            asyncio.get_running_loop().remove_reader(self.blocking.pidfd)
+            self._ended.set()
+
+    def let_go(self) -> BlockingT:
+        """It runs on for a later VMM to recover. This object can do no more with it."""
+        self._live.discard(self)
+        asyncio.get_running_loop().remove_reader(self.blocking.pidfd)
+        return self.blocking
+
+    @property
+    def is_gone(self) -> bool:
+        return self._ended.is_set() or self not in self._live
+
+    @abstractmethod
+    async def connect(self) -> socket.socket: ...
+
+    async def console(self) -> str:
+        return ""
+
+    async def wait(self) -> str:
+        await self._ended.wait()
+        return "it was stopped" if self._stopping else self.blocking.why_it_ended()
+
+    async def usage(self) -> Usage:
+        return await self._do("measure", self.blocking.usage)
+
+    async def has_lost_writes(self) -> bool:
+        return not self.is_gone and await asyncio.to_thread(self.blocking.has_lost_writes)
+
+    async def flush(self) -> None:
+        await self._do("flush", self.blocking.flush)
+
+    async def freeze(self) -> None:
+        await self._do("freeze", self.blocking.freeze)
+
+    async def thaw(self) -> None:
+        await self._do("thaw", self.blocking.thaw)
+
+    async def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]:
+        return await self._do("save", lambda: self.blocking.save(disk, memory))
+
+    async def _do(self, action: str, work: Callable[[], T]) -> T:
+        if self.is_gone:  # its pid and its devices may be another's by now
+            raise AenvError(f"cannot {action} the sandbox: it has ended")
+        try:
+            return await asyncio.to_thread(work)
+        except OSError as error:
+            raise _failure(action, error) from error
+
+    async def stop(self, *, keep_disk: bool = False) -> None:
+        if not self._stopping:
+            if self not in self._live:
+                return
+            self._live.remove(self)
+            self._note_end()
+            stopping = asyncio.to_thread(self.blocking.stop, keep_disk=keep_disk)
+            self._stopping = asyncio.ensure_future(stopping)
+        error = await asyncio.shield(self._stopping)
+        if error and keep_disk:
+            raise _failure("keep the disk of", error) from error
+
+
+class Fleet(Generic[BlockingT]):
+    """One VMM's machines."""
+
+    def __init__(self, kind: type[ThreadedMachine[BlockingT]]) -> None:
+        self.live: set[ThreadedMachine[BlockingT]] = set()
+        self._kind = kind
+        self._tasks = Tasks()
+
+    def adopt(self, blocking: BlockingT) -> ThreadedMachine[BlockingT]:
+        return self._kind(blocking, self.live)
+
+    async def start(self, work: Callable[[], BlockingT]) -> ThreadedMachine[BlockingT]:
+        """If the caller leaves, what was started is stopped."""
+        starting = asyncio.ensure_future(asyncio.to_thread(work))
+        try:
+            return self.adopt(await asyncio.shield(starting))
+        except asyncio.CancelledError:
+            await self._tasks.finish(self._discard(starting))
+            raise
+        except OSError as error:
+            raise _failure("start", error) from error
+
+    async def _discard(self, starting: asyncio.Future[BlockingT]) -> None:
+        await asyncio.wait([starting])
+        if not starting.exception():
+            await self.adopt(starting.result()).stop()
+
+    async def aclose(self) -> None:
+        """Its machines run on."""
+        await self._tasks.aclose()
+        running = [machine.let_go() for machine in list(self.live)]
+
+        def let_go() -> None:
+            for blocking in running:
+                blocking.let_go()
+
+        await asyncio.to_thread(let_go)

@@ -75,7 +75,7 @@ async def open_node(
         vmm = backends.vmm_name
         admission = Admission(settings.sandboxes, backends.scheduler, volume, NODE, vmm)
 
-        instances = Instances(backends.vmm, vmm, network, library, settings.sandboxes.max_processes)
+        instances = Instances(settings.sandboxes, backends.vmm, vmm, network, library)
         stack.push_async_callback(instances.aclose)
         parallel = settings.templates.max_parallel_builds
         capture = Capture(library, admission, instances.capabilities)

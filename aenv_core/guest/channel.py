@@ -32,6 +32,10 @@ class Channel:
         return next((stream for stream in self._streams.values() if stream.pid == pid), None)
 
     @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
+
+    @property
     def is_closed(self) -> bool:
         return self._closed is not None
 

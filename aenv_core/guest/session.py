@@ -57,6 +57,10 @@ class Session(asyncio.Protocol):
         finally:
             self.disconnect()
 
+    @property
+    def received(self) -> int:
+        return self._received
+
     def disconnect(self) -> None:
         if self._transport:
             self._transport.abort()

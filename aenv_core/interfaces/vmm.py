@@ -21,6 +21,9 @@ class Machine(Protocol):
     async def wait(self) -> str:
         """Wait until the machine has ended, and say why."""
 
+    async def console(self) -> str:
+        """The end of what its own kernel printed, if it has one, as one printable line."""
+
     async def usage(self) -> Usage: ...
 
     async def has_lost_writes(self) -> bool:
@@ -60,7 +63,8 @@ class Vmm(Protocol):
     async def start(self, spec: MachineSpec) -> Machine:
         """Boot a machine, or restore one from `spec.memory`. A failure leaves nothing behind.
 
-        Files that cannot be restored raise CorruptDataError. They never lead to a boot.
+        Files that cannot be restored raise CorruptDataError. They never lead to a boot. Those from
+        an unlike host raise UnsupportedError. Read-only files may be made readable to all users.
         """
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:

@@ -67,6 +67,12 @@ class MachineSpec:
 class Capabilities:
     cannot_save_memory: str | None = None
     """The cause and its cure, on a host where only disks can be saved."""
+    maps_memory: bool = False
+    """A restore takes the host's memory only for the pages that the guest then touches."""
+    template_format: str | None = None
+    """Set where a restore is quicker than a boot: the format of one saved file of a machine that
+    booted on this host as it is now. Every template is then saved once it has booted, and again for
+    each other size or format that is needed."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +82,7 @@ class Usage:
     oom_kills: int
     unsaved_bytes: int = 0
     """About how much a save of its memory would write."""
+
+
+def with_console(cause: str, console: str) -> str:
+    return f"{cause}; its console ends: {console}" if console else cause

@@ -11,9 +11,10 @@ from typing import TypeVar
 from aenv_core.guest.client import Guest
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
-from aenv_core.model.machine import NetworkSlot
+from aenv_core.model.machine import NetworkSlot, with_console
 from aenv_core.model.sandbox import StartedBy
 from aenv_core.model.snapshot import Snapshot, StartSettings
+from aenv_core.sandboxes.watchdog import until_silent
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class Instance:
         slot: NetworkSlot,
         disk: Path,
         held: AsyncExitStack,
+        silence_seconds: float,
     ) -> None:
         self.id = machine_id
         self.machine = machine
@@ -50,6 +52,7 @@ class Instance:
         self.guest = Guest(machine.connect, defaults)
         self._defaults = defaults
         self._held = held
+        self._silence_seconds = silence_seconds
         self._is_wanted = True
         self._steering = asyncio.Lock()
         self._session: asyncio.Task[None] | None = None
@@ -58,7 +61,16 @@ class Instance:
         self._watcher = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
-        self.lose(await self.machine.wait())
+        await self._lose_with_console(await self.machine.wait())
+
+    async def _lose_with_console(self, cause: str) -> None:
+        self.lose(with_console(cause, await self.machine.console()))
+
+    async def _watch_agent(self) -> None:
+        # Between a freeze and its thaw, a question would start the commands' clock again.
+        await until_silent(self.guest, self._silence_seconds, self._reachable.is_set)
+        seconds = self._silence_seconds
+        await self._lose_with_console(f"its agent has not answered for {seconds:g} seconds")
 
     def connect(self) -> None:
         """Open the session, or go on with it."""
@@ -66,13 +78,16 @@ class Instance:
             self._session = asyncio.create_task(self._converse())
 
     async def _converse(self) -> None:
+        watchdog = asyncio.create_task(self._watch_agent())
         try:
             await self.guest.channel.session.run()
         except AenvError as error:
             self.lose(str(error))
         except OSError as error:
             await asyncio.sleep(_LAST_WORDS_SECONDS)  # if the machine has ended, it says why
-            self.lose(f"its agent cannot be reached: {error}")
+            await self._lose_with_console(f"its agent cannot be reached: {error}")
+        finally:
+            watchdog.cancel()
 
     async def _hang_up(self) -> None:
         session, self._session = self._session, None

@@ -21,6 +21,7 @@ from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, 
 from aenv_core.network import Network
 from aenv_core.sandboxes.guest_files import boot_files, boot_variables
 from aenv_core.sandboxes.instance import Instance
+from aenv_core.settings.workloads import SandboxSettings
 from aenv_core.snapshots.library import Library
 
 _GREETING_SECONDS = 120
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 class Instances:
     def __init__(
-        self, vmm: Vmm, vmm_name: str, network: Network, library: Library, max_processes: int
+        self, settings: SandboxSettings, vmm: Vmm, vmm_name: str, network: Network, library: Library
     ) -> None:
         self._vmm = vmm
         self.vmm_name = vmm_name
@@ -42,7 +43,8 @@ class Instances:
         self.network = network
         self._library = library
         self._volume = library.volume
-        self._max_processes = max_processes
+        self._max_processes = settings.max_processes
+        self._silence_seconds = settings.agent_timeout_seconds
         self._tasks = Tasks()
         self._starting = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._ending = asyncio.Semaphore(_PARALLEL_ENDINGS)
@@ -155,7 +157,16 @@ class Instances:
         disk = self._volume.private / machine_id
         env = {**boot_variables(self.network.guest_setup), **snapshot.start.env}
         defaults = replace(snapshot.start, env=env)
-        instance = Instance(machine_id, machine, snapshot, defaults, slot, disk, held.pop_all())
+        instance = Instance(
+            machine_id,
+            machine,
+            snapshot,
+            defaults,
+            slot,
+            disk,
+            held.pop_all(),
+            self._silence_seconds,
+        )
         self._live.add(instance)
         return instance
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -14,6 +15,7 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
 from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxPausedError
+from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import (
     MAX_FORKS,
     LifecycleEvent,
@@ -49,6 +51,10 @@ logger = logging.getLogger(__name__)
 
 class Origins(Protocol):
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]: ...
+
+    async def fitted(
+        self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
+    ) -> Snapshot: ...
 
     async def keep_snapshot(
         self, name: str, tag: str, sandbox: Sandbox, snapshot: Snapshot
@@ -109,8 +115,9 @@ class SandboxService:
             raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} characters")
         build, snapshot = await self._origins.resolve(owner, request.template)
         resources = self._admission.shape(build.resources, request.cpus, request.memory_mb)
-        supplied = self._supply.instance(snapshot, resources, request.egress, pooled=True)
-        with self._library.hold(snapshot):
+        with ExitStack() as held:
+            snapshot = await self._origins.fitted(owner, snapshot, resources, held)
+            supplied = self._supply.instance(snapshot, resources, request.egress, pooled=True)
             async with supplied as instance:
                 now = datetime.now(UTC)
                 sandbox = Sandbox(
@@ -237,5 +244,6 @@ class SandboxService:
         resident = self._roster.find(sandbox_id, owner)
         build, state = await self._origins.resolve(owner, snapshot)
         lifetime = self._waking_lifetime(resident.record)
-        with self._library.hold(state):
+        with ExitStack() as held:
+            state = await self._origins.fitted(owner, state, build.resources, held)
             return await self._switching.rollback(resident, state, build.resources, lifetime)

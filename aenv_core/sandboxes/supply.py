@@ -21,11 +21,6 @@ _WATCH_SECONDS = 0.5
 _NOTHING = Load()
 
 
-def _load_of_start(snapshot: Snapshot, resources: Resources) -> Load:
-    saved_mb = sum(file.size for file in snapshot.memory.values()) >> 20
-    return Load(1, resources.memory_mb, min(saved_mb, resources.memory_mb))
-
-
 class Supply:
     def __init__(
         self,
@@ -55,7 +50,7 @@ class Supply:
     ) -> AsyncIterator[Instance]:
         """The block gives it to the roster, or ends it. Raises CapacityError."""
         snapshot = self._fitted(snapshot, resources)
-        own = _load_of_start(snapshot, resources) - replacing
+        own = self._load_of_start(snapshot, resources) - replacing
         own = replace(own, promised_mb=max(own.promised_mb, 0))
         await self._make_room(snapshot, resources, own)
         self._starting += own
@@ -69,6 +64,12 @@ class Supply:
             yield instance
         finally:
             self._starting -= own
+
+    def _load_of_start(self, snapshot: Snapshot, resources: Resources) -> Load:
+        if self._instances.capabilities.maps_memory:
+            return Load(1, resources.memory_mb)
+        saved_mb = sum(file.size for file in snapshot.memory.values()) >> 20
+        return Load(1, resources.memory_mb, min(saved_mb, resources.memory_mb))
 
     def _fitted(self, snapshot: Snapshot, resources: Resources) -> Snapshot:
         saved = snapshot.resources
@@ -99,14 +100,14 @@ class Supply:
     def _refills(self) -> Load:
         """The memory that the pool is restoring."""
         sizes = (
-            shelf.refilling * _load_of_start(shelf.snapshot, shelf.resources).incoming_mb
+            shelf.refilling * self._load_of_start(shelf.snapshot, shelf.resources).incoming_mb
             for shelf in self.pool.shelves
             if shelf.refilling
         )
         return Load(incoming_mb=sum(sizes))
 
     def _has_room(self, snapshot: Snapshot, resources: Resources) -> bool:
-        load = self._load + _load_of_start(snapshot, resources) + self._refills()
+        load = self._load + self._load_of_start(snapshot, resources) + self._refills()
         for shelf in self.pool.shelves:
             count = len(shelf.ready) + shelf.refilling
             load += Load(count, count * shelf.resources.memory_mb)

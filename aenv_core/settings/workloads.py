@@ -16,6 +16,7 @@ class SandboxSettings(Section):
     max_processes: int = Field(4096, ge=16)
     max_count: int = Field(1024, ge=1, le=8192)
     max_timeout_seconds: PositiveInt = 7 * 24 * 3600
+    agent_timeout_seconds: PositiveFloat = 300
     reserved_memory_mb: NonNegativeInt = 512
     memory_overcommit: PositiveFloat = 64
     max_memory_pressure: float = Field(20, gt=0, le=100)

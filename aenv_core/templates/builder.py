@@ -10,7 +10,6 @@ from typing import Literal
 from aenv_core.guest.client import Guest, archive_entry, once
 from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
 from aenv_core.model.template import Build, FromImage, Recipe
-from aenv_core.sandboxes.scripts import start_template
 from aenv_core.templates.accounts import STANDARD_USER, ensure_account
 from aenv_core.templates.logs import BuildLog
 from aenv_core.templates.steps import Change, change_of, describe, make_workdir
@@ -56,7 +55,8 @@ class Builder:
         self._log.say("Finishing")
         provide_user = Change(snapshot.start, lambda guest: ensure_account(guest, STANDARD_USER))
         snapshot = await self._apply(snapshot, "account", provide_user, force=False)
-        if recipe.start_command or recipe.ready_command or snapshot.start.start_command:
+        starts = recipe.start_command or recipe.ready_command or snapshot.start.start_command
+        if starts or self._workshop.template_format:
             snapshot = await self._with_start(snapshot, ready_seconds)
         return snapshot
 
@@ -95,22 +95,17 @@ class Builder:
         start = replace(start, ready_command=recipe.ready_command or start.ready_command)
         cold = replace(parent, start=start)
 
-        async def run_commands(guest: Guest) -> None:
-            self._log.say("Running the start and ready commands")
-            await start_template(guest, start, ready_seconds, self._log.output)
+        workshop, log = self._workshop, self._log
+        warn = functools.partial(log.say, level="warn")
 
-        def warn(message: str) -> None:
-            self._log.say(message, "warn")
+        async def make() -> Snapshot:
+            async with workshop.bench():
+                log.say("Running the start and ready commands" if any(commands) else "Booting")
+                return await workshop.warm_up(
+                    self._owner, cold, self._resources, ready_seconds, self._held, warn, log.output
+                )
 
-        make = functools.partial(
-            self._workshop.warm_up,
-            self._owner,
-            cold,
-            self._resources,
-            run_commands,
-            warn,
-            self._held,
-        )
         commands = start.start_command, start.ready_command
-        key = digest(parent.id, commands, self._resources, self._workshop.saves_memory)
+        saving = workshop.template_format or workshop.saves_memory
+        key = digest(parent.id, commands, self._resources, saving)
         return await self._cached(key, make, self._is_forced(len(recipe.steps)))

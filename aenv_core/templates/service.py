@@ -9,6 +9,7 @@ from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
+from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import (
@@ -97,6 +98,14 @@ class TemplateService:
             self._resolved[owner, reference] = build
         assert build.snapshot_id
         return build, await self._library.snapshot(build.snapshot_id)
+
+    async def fitted(
+        self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
+    ) -> Snapshot:
+        """What to start a sandbox of this size from. It is held until `held` closes."""
+        held.enter_context(self._library.hold(snapshot))
+        seconds = self._settings.ready_timeout_seconds
+        return await self._workshop.fitted(owner, snapshot, resources, seconds, held)
 
     async def get(self, owner: str, template: str) -> Template:
         return await self._catalog.run(queries.get_template, owner, template)

@@ -2,28 +2,32 @@
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.flights import Flights
-from aenv_core.guest.client import Guest
 from aenv_core.ids import new_id
 from aenv_core.images import Image, Images
-from aenv_core.model.errors import CannotSaveError, UnsupportedError
+from aenv_core.model.errors import AenvError, CannotSaveError, UnsupportedError
 from aenv_core.model.machine import Resources
 from aenv_core.model.snapshot import PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
-from aenv_core.sandboxes.scripts import Log
+from aenv_core.sandboxes.scripts import Log, run_script, start_template
 from aenv_core.snapshots.library import Draft, Library
 from aenv_core.templates.steps import Change
 
 Make = Callable[[], Awaitable[Snapshot]]
+
+_SHELL_SECONDS = 30
+
+logger = logging.getLogger(__name__)
 
 
 def digest(*parts: object) -> str:
@@ -48,7 +52,10 @@ class Workshop:
         self._admission = admission
         self._capture = capture
         self.saves_memory = not capture.cannot_save_memory
+        self.template_format = instances.capabilities.template_format
         self._benches = asyncio.Semaphore(parallel)
+        # A create must not wait behind builds.
+        self._fittings = asyncio.Semaphore(parallel)
         self._pulls: Flights[StoredFile] = Flights()
         self._steps: Flights[Snapshot] = Flights()
         self.vmm = instances.vmm_name
@@ -61,8 +68,7 @@ class Workshop:
                 await self._catalog.run(queries.forget_image, image.key)
             draft = self._library.volume.private / new_id()
             try:
-                async with self._benches:
-                    self._admission.require_disk()
+                async with self.bench():
                     await self.images.write_disk(image, draft, log)
                 return await self._library.seal(draft, image.key)
             finally:
@@ -97,12 +103,16 @@ class Workshop:
         return snapshot
 
     @asynccontextmanager
-    async def guest(
-        self, snapshot: Snapshot, resources: Resources, *, building: bool
-    ) -> AsyncIterator[Instance]:
+    async def bench(self) -> AsyncIterator[None]:
+        """A build's turn to work."""
         async with self._benches:
             self._admission.require_disk()
-            instance = await self._instances.start(snapshot, resources, building=building)
+            yield
+
+    @asynccontextmanager
+    async def _guest(self, snapshot: Snapshot, resources: Resources) -> AsyncIterator[Instance]:
+        async with self.bench():
+            instance = await self._instances.start(snapshot, resources, building=True)
             try:
                 yield instance
             finally:
@@ -115,7 +125,7 @@ class Workshop:
         result = replace(parent, start=change.start)
         if not change.work:
             return await self._library.add(owner, result, {}, held, parents=[parent.id])
-        async with self.guest(parent, resources, building=True) as instance:
+        async with self._guest(parent, resources) as instance:
             await change.work(instance.guest)
             instance.abandon()
             await instance.machine.stop(keep_disk=True)
@@ -130,18 +140,50 @@ class Workshop:
         owner: str,
         cold: Snapshot,
         resources: Resources,
-        start: Callable[[Guest], Awaitable[None]],
-        warn: Log,
+        ready_seconds: float,
         held: ExitStack,
+        warn: Log,
+        output: Log | None = None,
     ) -> Snapshot:
-        """With the memory that `start` leaves, where that can be saved."""
-        async with self.guest(cold, resources, building=False) as instance:
-            await start(instance.guest)
+        """With the memory that its start command leaves, where that can be saved."""
+        instance = await self._instances.start(cold, resources)
+        try:
+            await start_template(instance.guest, cold.start, ready_seconds, output)
+            if self.template_format:  # so that clones share a shell's pages, and read none
+                with suppress(AenvError, TimeoutError):
+                    async with asyncio.timeout(_SHELL_SECONDS):
+                        await run_script(instance.guest, "/bin/true", "a shell")
             try:
-                if cold.start.start_command:
+                if cold.start.start_command or self.template_format:
                     return await self._capture.take(
                         instance, owner, cold, held, memory_of=resources, disk_role=STARTED
                     )
             except (CannotSaveError, UnsupportedError) as error:
                 warn(f"The start command will run at every boot, because {error}")
+        finally:
+            self._instances.end(instance)
         return await self._library.add(owner, cold, {}, held, parents=[cold.id])
+
+    async def fitted(
+        self,
+        owner: str,
+        template: Snapshot,
+        resources: Resources,
+        ready_seconds: float,
+        held: ExitStack,
+    ) -> Snapshot:
+        """A warm template as this node can restore it at this size, where that beats a boot."""
+        formats = {file.format for file in template.memory.values()}
+        fits = template.resources == resources and self.template_format in formats
+        if fits or not (self.template_format and template.is_warm_template):
+            return template
+
+        async def boot_and_save() -> Snapshot:
+            async with self._fittings:
+                cold = template.without_memory()
+                return await self.warm_up(
+                    owner, cold, resources, ready_seconds, held, logger.warning
+                )
+
+        key = digest(template.id, resources, self.template_format)
+        return await self.cached(owner, key, boot_and_save, logger.debug, held, force=False)

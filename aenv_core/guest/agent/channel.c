@@ -4,6 +4,8 @@
 
 #include <sys/socket.h>
 
+#include <linux/vm_sockets.h>
+
 enum { ACK_AFTER = 256 << 10, MAX_UNSENT = 1 << 20 };
 
 struct hello { uint32_t magic, version; uint64_t session; uint32_t received, resumed; };
@@ -23,13 +25,19 @@ static void disconnect(void) {
     buffer_drop(&incoming, buffer_size(&incoming));
 }
 
+static bool is_host(int fd) {
+    struct sockaddr_vm address;
+    if (getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address})) return false;
+    if (address.svm_family == AF_VSOCK) return address.svm_cid == VMADDR_CID_HOST;
+    // Only a peer outside our pid namespace has no pid in it.
+    struct ucred peer;
+    return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && peer.pid == 0;
+}
+
 void channel_accept(int listener) {
     int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (fd < 0) return;
-    // Only a peer outside our pid namespace has no pid in it.
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.pid != 0) {
+    if (!is_host(fd)) {
         close(fd);
         return;
     }

@@ -1,0 +1,1 @@
+"""aenv sandboxes that are Firecracker microVMs. Nothing in this package is public."""

@@ -1,0 +1,78 @@
+"""Takes back the memory that idle guests have freed, or only cache in. All calls block.
+
+The balloon is inflated over that memory, which makes the host drop it, and deflated at once.
+"""
+
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aenv_firecracker.vm import Vm
+
+_IDLE_CORES = 0.1
+# Inflating writes to the guest's table of pages, a 64th of its memory, which a clone must copy.
+_WORTHWHILE_BYTES, _WORTHWHILE_SHARE = 64 << 20, 1 / 16
+_LEFT_BYTES = 32 << 20
+_STEP_SECONDS, _ANSWER_SECONDS = 0.25, 5
+
+
+@dataclass
+class _Seen:
+    at: float
+    cpu_seconds: float
+    settled_bytes: int = 0
+    """What the host held when the guest was last asked, or less since."""
+
+
+class Reclaimer:
+    def __init__(self) -> None:
+        self.closing = threading.Event()
+        self._seen: dict[Vm, _Seen] = {}
+
+    def visit(self, vms: Iterable[Vm]) -> None:
+        earlier, self._seen = self._seen, {}
+        for vm in vms:
+            if not vm.is_paused and not self.closing.is_set():
+                with suppress(OSError):  # it has just ended, or does not answer
+                    self._visit(vm, earlier.get(vm))
+
+    def _visit(self, vm: Vm, last: _Seen | None) -> None:
+        now = self._seen[vm] = _Seen(time.monotonic(), vm.cgroup.cpu_seconds())
+        if not last:
+            return
+        held = vm.cgroup.anonymous_bytes()
+        now.settled_bytes = min(last.settled_bytes, held)
+        cores = (now.cpu_seconds - last.cpu_seconds) / (now.at - last.at)
+        if cores > _IDLE_CORES:
+            now.settled_bytes = 0  # it may have freed some
+        elif held - now.settled_bytes > _WORTHWHILE_BYTES:
+            now.settled_bytes = held
+            self._reclaim(vm, held)
+
+    def _reclaim(self, vm: Vm, held: int) -> None:
+        with vm.steering:
+            if vm.is_paused:
+                return
+            guest = vm.control.status(_ANSWER_SECONDS)
+            spare = held - (guest.total_bytes - guest.available_bytes)
+            wanted = min(guest.available_bytes, vm.memory_mb << 20) - _LEFT_BYTES
+            if min(spare, wanted) < max(_WORTHWHILE_BYTES, guest.total_bytes * _WORTHWHILE_SHARE):
+                return
+            vm.size_balloon(wanted >> 20)
+        try:
+            self._await_inflation(vm)
+        finally:
+            with vm.steering:
+                vm.size_balloon(0)
+
+    def _await_inflation(self, vm: Vm) -> None:
+        size, deadline = 0, time.monotonic() + vm.control.timeout_seconds
+        while not self.closing.wait(_STEP_SECONDS) and time.monotonic() < deadline:
+            with vm.steering:
+                if not vm.balloon_mb:  # it has been frozen
+                    return
+                before, size = size, vm.control.status(_ANSWER_SECONDS).balloon_bytes
+                if size <= before or size >> 20 >= vm.balloon_mb:
+                    return

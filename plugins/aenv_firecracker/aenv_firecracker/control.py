@@ -1,0 +1,106 @@
+"""The ways into a guest: to its agent, and to its init (`native/control.c`). All calls block."""
+
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+from aenv_firecracker.jail import Jail
+from aenv_firecracker.requests import VSOCK
+
+T = TypeVar("T")
+
+_AGENT_PORT, _CONTROL_PORT = 1, 2
+_REQUEST, _REPLY = struct.Struct("<IIq32s"), struct.Struct("<II")
+_MAX_NUMBERS = 1 << 16
+_MAX_GREETING = 32
+_NUDGE_SECONDS = 0.25
+_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.0005, 0.2
+
+
+class Operation(IntEnum):
+    WAKE = 0
+    THAW = 1
+    FREEZE = 2
+    FLUSH = 3
+    FREEZE_AND_FLUSH = 4
+    STATUS = 5
+    SEAL = 6
+
+
+class Status(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+    balloon_bytes: int
+    lost_writes: int
+
+
+class Control:
+    def __init__(self, jail: Jail, timeout_seconds: float) -> None:
+        self._jail = jail
+        self.timeout_seconds = timeout_seconds
+
+    def dial_agent(self) -> socket.socket:
+        return self._persist(lambda deadline: self._dial(_AGENT_PORT, deadline))
+
+    def ask(self, operation: Operation, *, mtu: int = 0, seconds: float | None = None) -> list[int]:
+        """Raises TimeoutError, ProcessLookupError, or the OSError that it met in the guest."""
+
+        def attempt(deadline: float) -> tuple[int, bytes]:
+            with self._dial(_CONTROL_PORT, deadline) as connection:
+                connection.sendall(_REQUEST.pack(operation, mtu, time.time_ns(), os.urandom(32)))
+                error, count = _REPLY.unpack(_receive(connection, _REPLY.size, deadline))
+                return error, _receive(connection, 8 * min(count, _MAX_NUMBERS), deadline)
+
+        error, numbers = self._persist(attempt, seconds)
+        if error := error & 0xFFFF:
+            # Not OSError(error, ...), by which a guest could choose the exception's class.
+            failure = OSError(f"the guest's kernel says: {os.strerror(error)}")
+            failure.errno = error
+            raise failure
+        return list(memoryview(numbers).cast("Q"))
+
+    def status(self, seconds: float | None = None) -> Status:
+        return Status(*[*self.ask(Operation.STATUS, seconds=seconds), 0, 0, 0, 0][:4])
+
+    def _persist(self, attempt: Callable[[float], T], seconds: float | None = None) -> T:
+        """A guest refuses while it boots, and resets connections once after each snapshot."""
+        began, seconds = time.monotonic(), seconds or self.timeout_seconds
+        while (now := time.monotonic()) < began + seconds:
+            try:
+                return attempt(began + seconds)
+            except TimeoutError:
+                break
+            except (ConnectionError, BlockingIOError):
+                time.sleep(min(max((now - began) / 20, _FIRST_PAUSE_SECONDS), _LAST_PAUSE_SECONDS))
+        raise TimeoutError(f"the guest did not answer within {seconds:g} seconds")
+
+    def _dial(self, port: int, deadline: float) -> socket.socket:
+        connection = self._jail.connect(VSOCK, max(deadline - time.monotonic(), 0.001))
+        try:
+            connection.sendall(b"CONNECT %d\n" % port)
+            # The guest never speaks first, so this is all that there is to read.
+            if not connection.recv(_MAX_GREETING).startswith(b"OK "):
+                raise ConnectionRefusedError
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+def _receive(connection: socket.socket, size: int, deadline: float) -> bytes:
+    received = b""
+    connection.settimeout(_NUDGE_SECONDS)
+    while len(received) < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        try:
+            if not (more := connection.recv(size - len(received))):
+                raise ConnectionResetError
+            received += more
+        except TimeoutError:
+            connection.send(b"\0")  # a guest that has reset the connection says so only when asked
+    return received

@@ -1,0 +1,170 @@
+"""A jailed Firecracker and its warden, as any server process can reach them. All calls block."""
+
+import errno
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Interface
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.links import GATEWAY_MAC, GUEST_MAC
+from aenv_core.host.processes import ProcessIdentity, identify, open_process
+from aenv_core.model.errors import AenvError
+from aenv_core.model.machine import MachineSpec, NetworkSlot
+from aenv_firecracker.assets import Assets, native_program
+from aenv_firecracker.requests import API_SOCKET, Request
+
+_FIRST_UID, _UIDS = 0x3F00_0000, 1 << 24
+_API_SECONDS = 900
+_MAX_REPLY = 1 << 16
+_OS_ERROR = re.compile(r"os error (\d+)|code: (\d+)")
+
+
+def link_arguments(slot: NetworkSlot, *, in_guest: bool) -> list[str]:
+    ends: list[tuple[IPv4Interface, str]] = [(slot.gateway, GATEWAY_MAC), (slot.guest, GUEST_MAC)]
+    (own, mac), (peer, peer_mac) = reversed(ends) if in_guest else ends
+    ours = [f"address={own.ip}", f"netmask={own.netmask}", f"mac={mac}", f"mtu={slot.mtu}"]
+    return [*ours, f"peer={peer.ip}", f"peer_mac={peer_mac}"]
+
+
+@dataclass(frozen=True)
+class Jail:
+    warden: ProcessIdentity
+    vmm: ProcessIdentity
+    uid: int
+
+    @contextmanager
+    def _root(self) -> Iterator[int]:
+        try:
+            root = os.open(f"/proc/{self.vmm.pid}/root", os.O_PATH)
+        except FileNotFoundError:
+            raise ProcessLookupError("Firecracker has ended") from None
+        try:
+            if not self.is_alive():  # so the root may be a later process's
+                raise ProcessLookupError("Firecracker has ended")
+            yield root
+        finally:
+            os.close(root)
+
+    def is_alive(self) -> bool:
+        with suppress(OSError):
+            return identify(self.vmm.pid) == self.vmm
+        return False
+
+    @contextmanager
+    def _entry(self, name: str, *kinds: int) -> Iterator[str]:
+        """A path to it. Firecracker owns the jail, so its links are not followed."""
+        with self._root() as root:
+            entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
+        try:
+            if stat.S_IFMT(os.fstat(entry).st_mode) not in kinds:
+                raise OSError(errno.EINVAL, f"the jail's {name} is of the wrong kind")
+            yield f"/proc/self/fd/{entry}"
+        finally:
+            os.close(entry)
+
+    def open(self, name: str, *, writable: bool = False) -> BinaryIO:
+        with self._entry(name, stat.S_IFREG) as path:
+            return open(path, "r+b", buffering=0) if writable else open(path, "rb", buffering=0)
+
+    def add_file(self, name: str, content: bytes) -> None:
+        with self._root() as root:
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=root)
+        with open(fd, "wb") as file:
+            os.fchown(fd, self.uid, self.uid)
+            file.write(content)
+
+    def connect(self, name: str, timeout_seconds: float) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(timeout_seconds)
+            with self._entry(name, stat.S_IFSOCK) as path:
+                connection.connect(path)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def send(self, *requests: Request) -> Any:
+        """Returns the last reply. Raises OSError, with the errno that Firecracker names."""
+        with closing(http.client.HTTPConnection("localhost")) as api:
+            api.sock = self.connect(API_SOCKET, _API_SECONDS)
+            try:
+                return [_exchange(api, request) for request in requests][-1]
+            except (http.client.HTTPException, ValueError) as error:
+                raise ConnectionError(f"Firecracker's reply is broken: {error!r}") from error
+
+    def received_packets(self, link_name: str) -> int:
+        """By the guest."""
+        table = Path(f"/proc/{self.vmm.pid}/net/dev").read_text()
+        return int(table.partition(f" {link_name}:")[2].split()[9])
+
+    def kill(self) -> None:
+        if (pidfd := open_process(self.vmm)) is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            os.close(pidfd)
+
+
+def _exchange(api: http.client.HTTPConnection, request: Request) -> Any:
+    body = json.dumps(request.body).encode() if request.body else None
+    api.request(request.method, request.path, body)
+    response = api.getresponse()
+    content = response.read(_MAX_REPLY)
+    if response.status < 300:
+        return json.loads(content) if content else None
+    fault = " ".join(content.decode(errors="replace").split())
+    number = _OS_ERROR.search(fault)
+    message = f"Firecracker refused {request.method} {request.path}: {fault[:500]}"
+    raise OSError(int(number[1] or number[2]), message) if number else OSError(message)
+
+
+def launch(
+    assets: Assets,
+    spec: MachineSpec,
+    cgroup: Cgroup,
+    stage: Path,
+    journal: Path,
+    readable: Mapping[str, Path],
+    writable: Mapping[str, Path],
+) -> Jail:
+    """Only the jailer sees its mount at `stage`. After a failure, `cgroup` must be killed."""
+    uid = _FIRST_UID + int(spec.network.address) % _UIDS  # unique among all homes
+    arguments = [
+        str(native_program()),
+        *(f"join={file}" for file in cgroup.v1_join_files),
+        *([f"cgroup2={cgroup.v2}"] if cgroup.v2 else []),
+        *(f"uid={uid}", f"journal={journal}", f"socket={API_SOCKET}"),
+        *(f"jail={stage}", f"root={assets.firecracker.name}/{spec.id}/root"),
+        *(f"tap={spec.network.link_name}", *link_arguments(spec.network, in_guest=False)),
+        *(f"read={name}:{path}" for name, path in readable.items()),
+        *(f"write={name}:{path}" for name, path in writable.items()),
+        *("--", str(assets.jailer), "--id", spec.id, "--uid", str(uid), "--gid", str(uid)),
+        *("--exec-file", str(assets.firecracker), "--chroot-base-dir", str(stage)),
+        *("--", "--api-sock", API_SOCKET, "--level", "Warn"),
+    ]
+    with spec.network.namespace.open("rb", buffering=0) as network:
+        result = subprocess.run(
+            arguments,
+            stdin=network,
+            capture_output=True,
+            env={},
+            start_new_session=True,
+            timeout=_API_SECONDS,
+            check=False,
+        )
+    if not result.stdout:
+        words = " ".join(result.stderr.decode(errors="replace").split())
+        raise AenvError(f"Firecracker's jailer failed: {words or 'it did not say why'}")
+    warden, vmm = (identify(int(pid)) for pid in result.stdout.split())
+    return Jail(warden, vmm, uid)

@@ -1,0 +1,46 @@
+"""What a warden keeps: Firecracker's exit status, and the end of the guest's console."""
+
+import os
+import re
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from aenv_core.model.machine import with_console
+
+_STILL_RUNS = -1
+_TAIL = 1500
+_LAST_WORDS = re.compile(r"(?:Kernel panic - not syncing|aenv): .*")
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        content = b""
+        with suppress(OSError):
+            content = path.read_bytes()
+        self._status = (
+            int.from_bytes(content[:4], "little", signed=True) if content else _STILL_RUNS
+        )
+        # The guest wrote it, and it goes into logs and terminals.
+        text = re.sub(r"[^\n -~]", "", content[4:].decode(errors="replace"))
+        self._lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+
+    @property
+    def console(self) -> str:
+        return " | ".join(self._lines)[-_TAIL:]
+
+    def with_console(self, cause: str) -> str:
+        return with_console(cause, self.console)
+
+    def cause(self) -> str:
+        if self._status == _STILL_RUNS:
+            return "its warden was killed from the host"
+        if os.WIFSIGNALED(self._status):
+            number = os.WTERMSIG(self._status)
+            return f"Firecracker was killed by signal {number} ({signal.strsignal(number)})"
+        if code := os.WEXITSTATUS(self._status):
+            return f"Firecracker failed with status {code}"
+        for line in reversed(self._lines):
+            if words := _LAST_WORDS.search(line):
+                return words[0].removeprefix("aenv: ")[:300]
+        return "its kernel stopped"

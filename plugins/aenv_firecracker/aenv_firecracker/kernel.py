@@ -1,0 +1,101 @@
+"""A guest kernel and its modules, from Debian's cloud kernel."""
+
+import gzip
+import lzma
+import re
+import struct
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import zstandard
+
+from aenv_core.host.debian import debian_suite, unpack
+from aenv_core.model.errors import SetupError
+from aenv_firecracker import cpio
+
+KERNEL, MODULES = "vmlinux", "modules.cpio"
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+# Both have Linux 6.12. An older host's keyring may lack the key of the first.
+_SUITES = ("trixie", "bookworm-backports")
+_NEEDED = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport")
+_NEEDED_TOO = ("virtio_balloon", "ext4", "crc32c_generic", "overlay", "tcp_diag")
+_FOR_USERS = ("unix_diag", "udp_diag", "loop", "fuse", "tun")
+_DECOMPRESSORS: Mapping[bytes, Callable[[bytes], bytes]] = {
+    b"\x28\xb5\x2f\xfd": lambda data: zstandard.ZstdDecompressor().decompressobj().decompress(data),
+    b"\xfd7zXZ": lambda data: lzma.LZMADecompressor().decompress(data),
+    b"\x1f\x8b": gzip.decompress,
+}
+
+
+def _plain(data: bytes) -> bytes:
+    for magic, decompress in _DECOMPRESSORS.items():
+        if data.startswith(magic):
+            return decompress(data)
+    return data
+
+
+def bootable(image: bytes) -> bytes:
+    """What Firecracker takes: the ELF file on x86_64, and the plain Image on aarch64."""
+    if image[0x202:0x206] == b"HdrS":  # a bzImage
+        offset, length = struct.unpack_from("<II", image, 0x248)
+        start = (image[0x1F1] + 1) * 512 + offset
+        is_gzip = image.startswith(b"\x1f\x8b", start)  # only its format ends with the size
+        image = image[start : start + length - (0 if is_gzip else 4)]
+    elif image[4:8] == b"zimg":  # an EFI decompressor
+        start, length = struct.unpack_from("<II", image, 8)
+        image = image[start : start + length]
+    image = _plain(image)
+    if image[:4] != b"\x7fELF" and image[0x38:0x3C] != b"ARMd":
+        raise SetupError("it is no Linux kernel, or not compressed with gzip, xz or zstd")
+    return image
+
+
+def modules_in_order(tree: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """From an unpacked kernel package, each after those that it needs, unless built in."""
+
+    def name_of(path: str) -> str:
+        return Path(path).name.partition(".")[0].replace("-", "_")
+
+    files = {name_of(path.name): path for path in tree.rglob("*.ko*")}
+    built_in = set(map(name_of, next(tree.rglob("modules.builtin")).read_text().split()))
+    ordered: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in ordered or name in built_in:
+            return
+        if name not in files:
+            raise SetupError(f"Debian's kernel has no module {name}")
+        code = _plain(files[name].read_bytes())
+        needs = re.search(rb"\0depends=([\w,-]+)\0", code)
+        for other in needs[1].decode().split(",") if needs else ():
+            add(name_of(other))
+        ordered[name] = code
+
+    for name in names:
+        add(name)
+    return {f"modules/{n:02}-{name}.ko": code for n, (name, code) in enumerate(ordered.items())}
+
+
+def unpack_cloud_kernel(machine: str, tree: Path) -> None:
+    architecture, failures = ARCHITECTURES[machine], []
+    for name in _SUITES:
+        try:
+            with debian_suite(name, architecture) as suite:
+                pointer = f"linux-image-cloud-{architecture}"
+                parts = [p for p in suite.dependencies(pointer) if p.startswith("linux-")]
+                return unpack(suite.download(parts), tree)
+        except SetupError as error:
+            failures.append(f"{name}: {error}")
+    raise SetupError(
+        f"cannot get Debian's cloud kernel ({'; '.join(failures)}): set plugins.firecracker.kernel"
+    )
+
+
+def download(machine: str, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        unpack_cloud_kernel(machine, tree := Path(scratch))
+        (folder / KERNEL).write_bytes(bootable(next(tree.rglob("vmlinuz*")).read_bytes()))
+        modules = modules_in_order(tree, (*_NEEDED, *_NEEDED_TOO, *_FOR_USERS))
+        (folder / MODULES).write_bytes(cpio.archive(modules))

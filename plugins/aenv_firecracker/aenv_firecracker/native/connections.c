@@ -1,0 +1,44 @@
+// A copy's peers know nothing of it, so a process that waits for one would wait for ever.
+#include "vm.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+
+static void request(int fd, int type, int flags, struct inet_diag_req_v2 body) {
+    struct { struct nlmsghdr header; struct inet_diag_req_v2 body; } message = {{sizeof message, type, NLM_F_REQUEST | flags, 0, 0}, body};
+    send(fd, &message, sizeof message, 0);
+}
+
+static bool is_inside(const struct inet_diag_msg *socket) {
+    const uint32_t *peer = socket->id.idiag_dst;
+    if (!memcmp(peer, socket->id.idiag_src, sizeof socket->id.idiag_src)) return true;
+    if (socket->idiag_family == AF_INET) return ntohl(peer[0]) >> 24 == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_V4MAPPED(peer) ? ntohl(peer[3]) >> 24 == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(peer);
+}
+
+static void abort_family(int family, int lister, int aborter) {
+    static char replies[8192] __attribute__((aligned(8)));
+    unsigned states = 1 << TCP_ESTABLISHED | 1 << TCP_FIN_WAIT1 | 1 << TCP_FIN_WAIT2 | 1 << TCP_CLOSE_WAIT;
+    struct inet_diag_req_v2 body = {.sdiag_family = family, .sdiag_protocol = IPPROTO_TCP, .idiag_states = states};
+    request(lister, SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, body);
+    for (ssize_t size; (size = recv(lister, replies, sizeof replies, MSG_DONTWAIT)) > 0;) {
+        for (struct nlmsghdr *each = (struct nlmsghdr *)replies; NLMSG_OK(each, size); each = NLMSG_NEXT(each, size)) {
+            if (each->nlmsg_type != SOCK_DIAG_BY_FAMILY) return;
+            const struct inet_diag_msg *socket = NLMSG_DATA(each);
+            body.id = socket->id;
+            if (!is_inside(socket)) request(aborter, SOCK_DESTROY, 0, body);
+        }
+    }
+}
+
+void abort_outside_connections(void) {
+    int lister = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG), aborter = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
+    abort_family(AF_INET, lister, aborter);
+    abort_family(AF_INET6, lister, aborter);
+    close(lister);
+    close(aborter);
+}

@@ -1,0 +1,164 @@
+// What the host asks of the guest's init, one request a connection. Each is safe to repeat. Saved
+// guests hold this code, so the requests never change their meaning.
+#include "vm.h"
+
+#include <linux/fsmap.h>
+#include <linux/random.h>
+#include <linux/vm_sockets.h>
+#include <time.h>
+
+enum operation { WAKE, THAW, FREEZE, FLUSH, FREEZE_AND_FLUSH, STATUS, SEAL };
+enum { FREEZE_MS = 2000, REQUEST_SECONDS = 5, CLOCK_SLACK_NS = 100000000 };
+enum { MAX_NUMBERS = 1 << 16, EXTENTS_AT_ONCE = 256, SMALLEST_HOLE = 64 << 10 };
+
+struct request { uint32_t operation, mtu; int64_t wall_ns; char seed[32]; };
+static struct { uint32_t error, count; uint64_t numbers[MAX_NUMBERS]; } reply;
+
+static void tell(uint64_t number) { reply.numbers[reply.count++] = number; }
+
+// The number after `label` in a small file, or 0.
+static uint64_t read_number(const char *path, const char *label) {
+    static char content[16 << 10];
+    size_t length = 0;
+    int fd = open(path, O_RDONLY);
+    for (ssize_t count; (count = read(fd, content + length, sizeof content - 1 - length)) > 0;) length += count;
+    close(fd);
+    content[length] = 0;
+    char *found = strstr(content, label);
+    return found ? strtoull(found + strlen(label), NULL, 10) : 0;
+}
+
+static int64_t now_ns(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static int set_clock(int64_t wall_ns) {
+    return clock_settime(CLOCK_REALTIME, &(struct timespec){wall_ns / 1000000000, wall_ns % 1000000000});
+}
+
+static int reseed(const struct request *request) {
+    struct { int bits, size; char seed[32]; } entropy = {256, 32, ""};
+    memcpy(entropy.seed, request->seed, sizeof entropy.seed);
+    int fd = open("/dev/urandom", O_RDONLY);
+    int result = ioctl(fd, RNDADDENTROPY, &entropy) | ioctl(fd, RNDRESEEDCRNG);
+    close(fd);
+    return result;
+}
+
+// A process that waits in the kernel, as for a frozen FUSE server, is not waited for long.
+static int freeze(void) {
+    if (put(SANDBOX_CGROUP "/cgroup.freeze", "1") < 0) return -1;
+    int64_t deadline = now_ns(CLOCK_MONOTONIC) + FREEZE_MS * 1000000LL;
+    for (int pause = 50; !read_number(SANDBOX_CGROUP "/cgroup.events", "frozen ") && now_ns(CLOCK_MONOTONIC) < deadline; pause += pause / 2)
+        usleep(pause);
+    return 0;
+}
+
+static int thaw(void) { return put(SANDBOX_CGROUP "/cgroup.freeze", "0"); }
+
+// ext4 counts a write that its device refused as a warning, and bad metadata as an error.
+static uint64_t lost_writes(void) {
+    char warnings[64], errors[64];
+    snprintf(warnings, sizeof warnings, "/sys/fs/ext4%s/warning_count", strrchr(private_device, '/'));
+    snprintf(errors, sizeof errors, "/sys/fs/ext4%s/errors_count", strrchr(private_device, '/'));
+    return read_number(warnings, "") + read_number(errors, "");
+}
+
+static int flush(void) {
+    int fd = open("/private", O_RDONLY), result = syncfs(fd);
+    close(fd);
+    if (!lost_writes()) return result;
+    errno = ENOSPC;
+    return -1;
+}
+
+// Firecracker's disks take no discards, so the host punches these holes itself.
+static void tell_free_space(void) {
+    struct fsmap_head *map = calloc(1, fsmap_sizeof(EXTENTS_AT_ONCE));
+    map->fmh_count = EXTENTS_AT_ONCE;
+    map->fmh_keys[1] = (struct fsmap){.fmr_device = UINT_MAX, .fmr_flags = UINT_MAX, .fmr_physical = ULLONG_MAX, .fmr_owner = ULLONG_MAX, .fmr_offset = ULLONG_MAX};
+    int fd = open("/private", O_RDONLY);
+    while (!ioctl(fd, FS_IOC_GETFSMAP, map) && map->fmh_entries) {
+        struct fsmap *extent = map->fmh_recs, *last = extent + map->fmh_entries - 1;
+        for (; extent <= last && reply.count < MAX_NUMBERS; extent++) {
+            if (!(extent->fmr_flags & FMR_OF_SPECIAL_OWNER) || extent->fmr_owner != FMR_OWN_FREE || extent->fmr_length < SMALLEST_HOLE) continue;
+            tell(extent->fmr_physical);
+            tell(extent->fmr_length);
+        }
+        if (last->fmr_flags & FMR_OF_LAST) break;
+        fsmap_advance(map);
+    }
+    close(fd);
+    free(map);
+}
+
+// Ends the sandbox, whose overlay goes with it, and leaves the disk clean.
+static int seal(pid_t *agent) {
+    if (*agent && (kill(*agent, SIGKILL) || waitpid(*agent, NULL, 0) < 0)) return -1;
+    *agent = 0;
+    if (flush() || mount(NULL, "/private", NULL, MS_REMOUNT | MS_RDONLY, NULL)) return -1;
+    tell_free_space();
+    return flush();
+}
+
+static int carry_out(const struct request *request, pid_t *agent) {
+    switch (request->operation) {
+    case WAKE:  // after a boot or a restore, before anything else runs
+        if (set_clock(request->wall_ns) || reseed(request)) return -1;
+        set_mtu(GUEST_LINK, request->mtu);
+        abort_outside_connections();
+        return thaw();
+    case THAW:
+        if (request->wall_ns - now_ns(CLOCK_REALTIME) > CLOCK_SLACK_NS) set_clock(request->wall_ns);
+        return thaw();
+    case FREEZE:
+        return freeze();
+    case FLUSH:
+        return flush();
+    case FREEZE_AND_FLUSH:
+        return freeze() ? -1 : flush();
+    case STATUS:
+        tell(read_number("/proc/meminfo", "MemTotal:") << 10);
+        tell(read_number("/proc/meminfo", "MemAvailable:") << 10);
+        tell((read_number("/proc/vmstat", "balloon_inflate ") - read_number("/proc/vmstat", "balloon_deflate ")) * getpagesize());
+        tell(lost_writes());
+        return 0;
+    case SEAL:
+        return seal(agent);
+    }
+    errno = ENOSYS;
+    return -1;
+}
+
+static void answer(int listener, pid_t *agent) {
+    struct sockaddr_vm peer;
+    struct request request;
+    int fd = accept(listener, (struct sockaddr *)&peer, &(socklen_t){sizeof peer});
+    if (fd < 0) return;
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){REQUEST_SECONDS, 0}, sizeof(struct timeval));
+    if (peer.svm_cid == VMADDR_CID_HOST && recv(fd, &request, sizeof request, MSG_WAITALL) == sizeof request) {
+        reply.count = 0;
+        reply.error = carry_out(&request, agent) < 0 ? errno : 0;
+        send(fd, &reply, 8 + 8 * reply.count, MSG_NOSIGNAL);
+    }
+    close(fd);
+}
+
+_Noreturn void serve_host(int listener, pid_t agent) {
+    int ended = must(syscall(SYS_pidfd_open, agent, 0), "watch the agent");
+    for (;;) {
+        struct pollfd waits[] = {{listener, POLLIN, 0}, {agent ? ended : -1, POLLIN, 0}};
+        poll(waits, 2, -1);
+        if (waits[1].revents) {
+            int status;
+            waitpid(agent, &status, 0);
+            if (WIFEXITED(status)) give_up("the agent exited with status %d", WEXITSTATUS(status));
+            // The kernel's way of telling that a pid namespace called reboot.
+            if (WTERMSIG(status) == SIGINT || WTERMSIG(status) == SIGHUP) give_up("the sandbox shut itself down");
+            give_up("the agent was killed by signal %d", WTERMSIG(status));
+        }
+        if (waits[0].revents) answer(listener, &agent);
+    }
+}

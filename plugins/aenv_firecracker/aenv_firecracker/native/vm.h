@@ -1,0 +1,56 @@
+// One static program for both sides of a microVM. On the host it is the warden, which starts the
+// jailer and stays with it. In the guest it is the kernel's init, which starts the agent.
+#pragma once
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { AGENT_PORT = 1, CONTROL_PORT = 2 };
+
+// main.c. Arguments are `key=value`. `nth` counts the uses of a key, and gives NULL past the last.
+const char *argument(const char *key, int nth);
+const char *needed(const char *key);
+// Ends the program with a one-line message if the result is negative.
+long must(long result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+_Noreturn void give_up(const char *format, ...) __attribute__((format(printf, 1, 2)));
+int put(const char *path, const char *content);
+// Like fork, into a cgroup v2 folder, if one is given, and new namespaces.
+pid_t fork_into(const char *cgroup, uint64_t namespaces);
+
+// links.c: both ends of the guest's link.
+void bring_up(const char *name);
+int set_mtu(const char *name, int mtu);
+void configure_link(const char *name);
+void add_default_route(void);
+
+// warden.c
+_Noreturn void warden_main(char **command);
+
+// boot.c
+#define SANDBOX_CGROUP "/cgroup/sandbox"
+#define GUEST_LINK "eth0"
+extern const char *private_device;
+int listen_on(unsigned port);
+_Noreturn void init_main(void);
+
+// control.c
+_Noreturn void serve_host(int listener, pid_t agent);
+
+// connections.c
+void abort_outside_connections(void);

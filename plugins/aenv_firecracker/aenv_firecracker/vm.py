@@ -1,0 +1,208 @@
+"""One microVM. All calls block.
+
+It is frozen in two steps. The guest's init freezes the sandbox's processes, and then Firecracker
+pauses the VM. So the VM can run for a moment to write back its disk, while the sandbox does not.
+"""
+
+import os
+import select
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.files import clone, punch_hole
+from aenv_core.model.machine import Usage
+from aenv_firecracker import requests
+from aenv_firecracker.control import Control, Operation
+from aenv_firecracker.jail import Jail
+from aenv_firecracker.journal import Journal
+from aenv_firecracker.memory import PAGES_FORMAT, Saver
+from aenv_firecracker.origin import Origin
+
+# A guest that starves its init must not keep itself from being paused.
+_FREEZE_SECONDS = 5
+# Gigabytes may be waiting for the disk.
+_FLUSH_TIMEOUTS = 10
+_EXIT_WAIT_MS = 30_000
+
+
+class Record(BaseModel):
+    """What a later server needs to take a VM over."""
+
+    version: int = 1
+    jail: Jail
+    origin: Origin
+    state_format: str
+    disk: Path
+    link_name: str
+    memory_mb: int
+    is_tracked: bool
+    is_restored: bool
+
+
+class Vm:
+    def __init__(
+        self,
+        record: Record,
+        stem: Path,
+        cgroup: Cgroup,
+        pidfd: int,
+        traces: ExitStack,
+        timeout_seconds: float,
+    ) -> None:
+        """`pidfd` is the warden's. `traces` removes the cgroup, and the files named like `stem`."""
+        self.pidfd = pidfd
+        self.cgroup = cgroup
+        self.jail = record.jail
+        self.memory_mb = record.memory_mb
+        self.control = Control(record.jail, timeout_seconds)
+        self.steering = threading.Lock()
+        """Held to change `is_paused` or the balloon."""
+        self.is_paused = False
+        self.balloon_mb = 0
+        self._record = record
+        self._journal = stem.with_suffix(".journal")
+        self._saver = Saver(
+            record.jail, stem.with_suffix(".saved"), record.link_name, record.origin
+        )
+        self._traces = traces
+        self._is_flushed = False
+        self._has_lost_writes = False
+
+    def take_over(self) -> None:
+        """The last server may have died while the balloon was inflated."""
+        reply = self.jail.send(requests.to_size_balloon(0), requests.to_describe())
+        self.is_paused = reply["state"] == "Paused"
+
+    def journal(self) -> Journal:
+        return Journal(self._journal)
+
+    def why_it_ended(self) -> str:
+        with suppress(OSError):
+            if self.cgroup.usage().oom_kills:
+                return "the host ran out of memory, and killed Firecracker"
+        return self.journal().cause()
+
+    def wait_for_end(self) -> None:
+        """Once the warden has gone, the journal is whole and the tap is removed."""
+        ended = select.poll()
+        ended.register(self.pidfd, select.POLLIN)
+        ended.poll(_EXIT_WAIT_MS)
+
+    def usage(self) -> Usage:
+        is_diff = self._record.is_tracked and self._saver.is_in_step()
+        unsaved = self.cgroup.anonymous_bytes() if is_diff else self._record.memory_mb << 20
+        return replace(self.cgroup.usage(), unsaved_bytes=unsaved)
+
+    def has_lost_writes(self) -> bool:
+        """The host refuses a write at once, which the guest sees, or only as it writes it back."""
+        with suppress(FileNotFoundError), self._record.disk.open("rb", buffering=0) as disk:
+            try:
+                os.fdatasync(disk.fileno())
+            except OSError:  # which it tells only once
+                self._has_lost_writes = True
+        with suppress(OSError):
+            if not self.is_paused and self.control.status(_FREEZE_SECONDS).lost_writes:
+                self._has_lost_writes = True
+        return self._has_lost_writes
+
+    def size_balloon(self, size_mb: int) -> None:
+        """With `steering` held."""
+        if size_mb != self.balloon_mb:
+            self.jail.send(requests.to_size_balloon(size_mb))
+            self.balloon_mb = size_mb
+
+    def flush(self) -> None:
+        if not self.is_paused:
+            self._ask_patiently(Operation.FLUSH)
+
+    def _ask_patiently(self, operation: Operation) -> list[int]:
+        return self.control.ask(operation, seconds=self.control.timeout_seconds * _FLUSH_TIMEOUTS)
+
+    def freeze(self) -> None:
+        with self.steering:
+            if self.is_paused:
+                return
+            self.size_balloon(0)
+            try:
+                with suppress(TimeoutError):
+                    self.control.ask(Operation.FREEZE, seconds=_FREEZE_SECONDS)
+                self.jail.send(requests.to_pause())
+            except OSError:
+                with suppress(OSError):
+                    self.control.ask(Operation.THAW)
+                raise
+            self.is_paused = True
+
+    def thaw(self) -> None:
+        with self.steering:
+            self._is_flushed = False
+            if self.is_paused:
+                self.jail.send(requests.to_resume())
+                self.is_paused = False
+            self.control.ask(Operation.THAW)
+
+    @contextmanager
+    def _init_running(self) -> Iterator[None]:
+        if not self.is_paused:
+            raise OSError("it is not frozen")
+        self.jail.send(requests.to_resume())
+        try:
+            yield
+        finally:
+            self.jail.send(requests.to_pause())
+
+    def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
+        record = self._record
+        if not self._is_flushed:
+            with self._init_running():
+                self._ask_patiently(Operation.FREEZE_AND_FLUSH)
+            self._is_flushed = True
+        clone(record.disk, disk)
+        if not memory:
+            return {}
+        self._saver.save(
+            memory, record.state_format, tracked=record.is_tracked, restored=record.is_restored
+        )
+        return {requests.STATE: record.state_format, requests.PAGES: PAGES_FORMAT}
+
+    def let_go(self) -> None:
+        os.close(self.pidfd)
+
+    def stop(self, *, keep_disk: bool) -> OSError | None:
+        """Returns what kept the disk from being saved."""
+        with self._traces:
+            self._traces.callback(self.let_go)
+            try:
+                try:
+                    free = self._seal() if keep_disk else None
+                finally:
+                    self.jail.kill()
+                    self.wait_for_end()
+                if free is not None:
+                    _keep(self._record.disk, free)
+            except OSError as error:
+                return error
+        return None
+
+    def _seal(self) -> list[int]:
+        with self.steering:
+            if self.is_paused:
+                self.jail.send(requests.to_resume())
+            return self._ask_patiently(Operation.SEAL)
+
+
+def _keep(disk: Path, free: list[int]) -> None:
+    """`free` is the guest's word for the offset and length of each unused range."""
+    with disk.open("r+b", buffering=0) as file:
+        size = os.fstat(fd := file.fileno()).st_size
+        for offset, length in zip(free[::2], free[1::2], strict=False):
+            if 0 < length <= size - offset:
+                punch_hole(fd, offset, length)
+        os.fchown(fd, 0, 0)
+        os.fdatasync(fd)  # tells of writes that the host has lost

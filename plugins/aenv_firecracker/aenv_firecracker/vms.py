@@ -1,0 +1,185 @@
+"""Starts microVMs, and finds them again after a restart. All calls block."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.processes import open_process
+from aenv_core.interfaces.provider import Host
+from aenv_core.model.errors import AenvError, UnsupportedError
+from aenv_core.model.machine import HOSTNAME, MachineSpec, Resources
+from aenv_firecracker import requests
+from aenv_firecracker.assets import Assets
+from aenv_firecracker.control import Operation
+from aenv_firecracker.jail import Jail, launch, link_arguments
+from aenv_firecracker.journal import Journal
+from aenv_firecracker.memory import read_state
+from aenv_firecracker.origin import Origin
+from aenv_firecracker.settings import FirecrackerSettings
+from aenv_firecracker.vm import Record, Vm
+
+_CGROUP_PREFIX = "firecracker-"
+_SUFFIXES = (".json", ".journal", ".saved")
+_MAX_CPUS, _MIN_MEMORY_MB = 32, 128
+# For Firecracker itself, the host's page tables, and writes on their way to the disk.
+_SPARE_MEMORY_MB, _SPARE_THREADS = 256, 32
+_CLOCK_ERROR_SECONDS = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class Vms:
+    def __init__(self, settings: FirecrackerSettings, host: Host, assets: Assets) -> None:
+        self._settings = settings
+        self._assets = assets
+        self._records, self._stage = _folder(host) / "machines", _folder(host) / "jail"
+        for own in (self._records, self._stage):
+            own.mkdir(0o700, parents=True, exist_ok=True)
+        self._parent = Cgroup.of_home(host.instance)
+        self._parent.create_parent()
+        self._origin = Origin.of_this_host(assets.version)
+        reporting = "r" if settings.free_page_reporting else ""
+        self.state_format = f"firecracker-{self._origin.digest()}{reporting}-{assets.boot.name}"
+        """Of a VM that boots now. It changes with the CPU, Firecracker, kernel and agent."""
+
+    def start(self, spec: MachineSpec) -> Vm:
+        _require_possible(spec.resources)
+        state, state_format = None, self.state_format
+        files = {name: self._assets.boot / name for name in (requests.KERNEL, requests.INITRAMFS)}
+        if spec.memory:
+            origin, state_format, state = read_state(spec.memory, spec.resources.memory_mb)
+            origin.require_fit(self._origin)
+            files = {requests.PAGES: spec.memory[requests.PAGES]}
+        is_build = not spec.disks.template
+        tracked = not is_build and self._assets.version.makes_diffs_of(spec.resources.memory_mb)
+        with ExitStack() as traces:
+            cgroup = self._own(traces, spec.id)
+            record = Record(
+                jail=self._launch(spec, cgroup, files),
+                origin=self._origin,
+                state_format=state_format,
+                disk=spec.disks.private,
+                link_name=spec.network.link_name,
+                memory_mb=spec.resources.memory_mb,
+                is_tracked=tracked,
+                is_restored=state is not None,
+            )
+            vm = self._vm(spec.id, record, os.pidfd_open(record.jail.warden.pid), traces)
+        try:
+            self._run(vm, spec, state, tracked)
+            (self._records / f"{spec.id}.json").write_text(record.model_dump_json())
+        except BaseException as error:
+            failure = _explained(vm, error)
+            vm.stop(keep_disk=False)
+            raise failure from error.__cause__
+        return vm
+
+    def _launch(self, spec: MachineSpec, cgroup: Cgroup, files: Mapping[str, Path]) -> Jail:
+        size, disks = spec.resources, spec.disks
+        cgroup.create()
+        cgroup.limit_memory((size.memory_mb + size.memory_mb // 32 + _SPARE_MEMORY_MB) << 20)
+        cgroup.limit(cpus=size.cpus + 1, processes=size.cpus + _SPARE_THREADS)
+        readable = {**files, requests.IMAGE: disks.image}
+        if disks.template:
+            readable[requests.TEMPLATE] = disks.template
+        # Beside the disk, where files can be cloned. The jail's mount of it outlasts its name.
+        next_pages = disks.private.with_name(f"{disks.private.name}.pages")
+        writable = {requests.PRIVATE: disks.private, requests.NEXT_PAGES: next_pages}
+        next_pages.touch(0o600)
+        try:
+            journal = self._records / f"{spec.id}.journal"
+            return launch(self._assets, spec, cgroup, self._stage, journal, readable, writable)
+        finally:
+            next_pages.unlink()
+
+    def _run(self, vm: Vm, spec: MachineSpec, state: bytes | None, tracked: bool) -> None:
+        version, reporting = self._assets.version, self._settings.free_page_reporting
+        if state is None:
+            for_init = [f"name={HOSTNAME}", f"processes={spec.max_processes}"]
+            for_init += link_arguments(spec.network, in_guest=True)
+            for_init += [] if spec.disks.template else ["building=1"]
+            boot = requests.to_boot(spec, version, for_init, tracked=tracked, reporting=reporting)
+            vm.jail.send(*boot)
+        else:
+            vm.jail.add_file(requests.STATE, state)
+            vm.jail.send(requests.to_restore(version, tracked=tracked))
+        began = time.monotonic()
+        vm.control.ask(Operation.WAKE, mtu=spec.network.mtu)
+        if time.monotonic() - began > _CLOCK_ERROR_SECONDS:  # the time was old when it arrived
+            vm.control.ask(Operation.THAW)
+
+    def _vm(self, machine_id: str, record: Record, pidfd: int, traces: ExitStack) -> Vm:
+        stem, seconds = self._records / machine_id, self._settings.guest_timeout_seconds
+        return Vm(record, stem, self._cgroup(machine_id), pidfd, traces.pop_all(), seconds)
+
+    def _cgroup(self, machine_id: str) -> Cgroup:
+        return self._parent.child(_CGROUP_PREFIX + machine_id)
+
+    def _own(self, traces: ExitStack, machine_id: str) -> Cgroup:
+        for suffix in _SUFFIXES:
+            traces.callback((self._records / f"{machine_id}{suffix}").unlink, missing_ok=True)
+        traces.callback((cgroup := self._cgroup(machine_id)).remove)
+        return cgroup
+
+    def recover(self, wanted: Collection[str]) -> dict[str, Vm]:
+        found = {name: vm for name in wanted if (vm := self._adopt(name))}
+        self._parent.remove_children(_CGROUP_PREFIX, keep=found)
+        for file in self._records.iterdir():
+            if file.stem not in found:
+                file.unlink()
+        return found
+
+    def _adopt(self, machine_id: str) -> Vm | None:
+        try:
+            record = Record.model_validate_json((self._records / f"{machine_id}.json").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        if (pidfd := open_process(record.jail.warden)) is None:
+            journal = Journal(self._records / f"{machine_id}.journal")
+            logger.warning("VM %s has ended: %s", machine_id, journal.with_console(journal.cause()))
+            return None
+        self._own(traces := ExitStack(), machine_id)
+        vm = self._vm(machine_id, record, pidfd, traces)
+        try:
+            vm.take_over()
+        except OSError as error:
+            logger.error("cannot take over VM %s: %s", machine_id, error)
+            vm.stop(keep_disk=False)
+            return None
+        return vm
+
+
+def _require_possible(size: Resources) -> None:
+    if size.cpus > _MAX_CPUS or size.memory_mb < _MIN_MEMORY_MB:
+        raise UnsupportedError(
+            f"a microVM has at most {_MAX_CPUS} CPUs and at least {_MIN_MEMORY_MB} MB, "
+            f"not {size.cpus} and {size.memory_mb} MB"
+        )
+
+
+def _explained(vm: Vm, error: BaseException) -> BaseException:
+    """A failure of a start, with what the guest said of it."""
+    cause = str(error)
+    if isinstance(error, ProcessLookupError | ConnectionError):
+        vm.jail.kill()
+        vm.wait_for_end()
+        cause = vm.why_it_ended()
+    elif not isinstance(error, TimeoutError):
+        return error
+    return AenvError(f"the microVM did not start: {vm.journal().with_console(cause)}")
+
+
+def _folder(host: Host) -> Path:
+    return host.home / "firecracker"
+
+
+def remove_all(host: Host) -> None:
+    Cgroup.of_home(host.instance).remove_children(_CGROUP_PREFIX)
+    shutil.rmtree(_folder(host), ignore_errors=True)

@@ -1,0 +1,110 @@
+"""Runs a command in QEMU's software emulation, whose emulated SVM gives it a working KVM."""
+
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.lab.vm.parts import Parts
+
+_MEMORY = "8G"
+_DISK_BYTES = 40 << 30
+_LIMIT_SECONDS = 3600
+# QEMU 7.2 crashes Linux 6.12 with cx16.
+_CPU = "max,la57=off,cx16=off"
+# The serial ports are the kernel's console, the command's output, and its exit status.
+_SCRIPT = """\
+run() (
+    set -e
+    export {environment}
+    mkdir -p /lib/modules
+    mount --bind {modules} /lib/modules
+    modprobe -a kvm_amd tun loop virtio_blk xfs
+    mount /dev/vda /var/tmp
+    ip link set lo up
+    cd {folder}
+    exec {command}
+)
+stty -F /dev/ttyS1 raw
+run </dev/null 2>&1 | cat >/dev/ttyS1
+echo "${{PIPESTATUS[0]}}" >/dev/ttyS2
+echo b >/proc/sysrq-trigger
+"""
+
+
+def _script(parts, command):
+    settings = {
+        "FIRECRACKER": parts.programs / "firecracker",
+        "JAILER": parts.programs / "jailer",
+        "PROBE_SECONDS": 120,
+        "GUEST_TIMEOUT_SECONDS": 120,
+    }
+    kept = ("PATH", "HOME", "LANG", "PYTHONPATH", "AENV_")
+    environment = {name: value for name, value in os.environ.items() if name.startswith(kept)}
+    environment |= {f"AENV_PLUGINS__FIRECRACKER__{name}": value for name, value in settings.items()}
+    environment["PYTHONUNBUFFERED"] = "1"
+    return _SCRIPT.format(
+        environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
+        modules=shlex.quote(str(parts.kernel / "lib/modules")),
+        folder=shlex.quote(os.getcwd()),
+        command=shlex.join(command),
+    )
+
+
+def _started(stack, command, **options):
+    # With us, however we end.
+    guarded = ["setpriv", "--pdeathsig=KILL", *map(str, command)]
+    process = stack.enter_context(subprocess.Popen(guarded, stdin=subprocess.DEVNULL, **options))
+    stack.callback(process.kill)
+    return process
+
+
+def _share_root(stack, path):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        listener.listen()
+        fd = listener.fileno()
+        if Path("/usr/libexec/virtiofsd").exists():
+            options = ["--shared-dir=/", "--cache=always", "--sandbox=none", "--log-level=error"]
+            command = ["/usr/libexec/virtiofsd", *options]
+        else:
+            options = "source=/,cache=always,sandbox=chroot,log_level=err"
+            command = ["/usr/lib/qemu/virtiofsd", "-o", options]
+        _started(stack, [*command, f"--fd={fd}"], pass_fds=[fd])
+
+
+def run(command):
+    """Returns its exit status."""
+    parts = Parts()
+    with ExitStack() as stack:
+        own = Path(stack.enter_context(tempfile.TemporaryDirectory("", "aenv-lab-", "/var/tmp")))
+        (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command)))
+        with open(own / "disk", "wb") as disk:
+            disk.truncate(_DISK_BYTES)
+        subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
+        _share_root(stack, own / "share")
+        qemu = [
+            *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),
+            *("-cpu", _CPU, "-smp", os.environ.get("LAB_CPUS", "1"), "-m", _MEMORY),
+            *("-nodefaults", "-no-reboot", "-display", "none"),
+            *("-object", f"memory-backend-memfd,id=ram,size={_MEMORY},share=on"),
+            *("-chardev", f"socket,id=share,path={own}/share"),
+            *("-device", "vhost-user-fs-pci,chardev=share,tag=host"),
+            *("-drive", f"file={own}/disk,format=raw,if=virtio,cache=unsafe"),
+            *("-serial", f"file:{own}/console", "-serial", "stdio"),
+            *("-serial", f"file:{own}/status"),
+            *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
+            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off"),
+        ]
+        try:
+            _started(stack, qemu).wait(_LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            print(f"The lab was stopped after {_LIMIT_SECONDS} seconds.")
+        if status := (own / "status").read_text().strip():
+            return int(status)
+        print("The lab ended before its command. Its console:")
+        print((own / "console").read_text(errors="replace")[-6000:])
+        return 1

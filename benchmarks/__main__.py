@@ -14,6 +14,7 @@ from benchmarks import (
     clones,
     density,
     growth,
+    microvms,
     pauses,
     starts,
     transfers,
@@ -40,6 +41,7 @@ MEASURES = {
     "bursts": bursts.bursts,
     "clones": clones.clones,
     "density": density.density,
+    "microvm": microvms.microvm,
 }
 
 
@@ -70,7 +72,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, {runc}\n")
     with Server() as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         bench = Bench(server, Path(folder), arguments.scale)
-        print(HEADER, flush=True)
+        print(f"Sandboxes run on {bench.vmm}.\n\n{HEADER}", flush=True)
         for name in arguments.measures or MEASURES:
             _measure(bench, name)
 

@@ -13,6 +13,7 @@ from typing import Any
 from e2b import Template
 from e2b.template.main import TemplateClass
 
+from aenv_core.plugins.vmm_choice import recorded_vmm
 from benchmarks import host
 from benchmarks.clients import TEMPLATE, PlainClient
 from benchmarks.peers import Runc
@@ -35,6 +36,7 @@ class Bench:
         self.scale = scale
         self.restless = 0
         """How often a sample had to begin on a host that was busy."""
+        self.vmm = recorded_vmm(server.home)
         self._defaults = dict(server.settings)
         as_root = Template().from_template("base").set_user("root").set_workdir("/")
         self.build(TEMPLATE, as_root)

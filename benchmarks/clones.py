@@ -34,7 +34,7 @@ def _wait_for_merging(limit_seconds: float) -> tuple[float, bool]:
     return limit_seconds, False
 
 
-def _clones(bench: Bench, count: int, *, merging: bool) -> Iterator[Row]:
+def _clones(bench: Bench, count: int, target: float | None, *, merging: bool) -> Iterator[Row]:
     bench.restart(**POOL_OFF, AENV_PLUGINS__CONTAINER__MERGE_MEMORY=str(merging).lower())
     before = bench.settled_available_mib()
     client, states = PlainClient(bench.server), {}
@@ -61,12 +61,12 @@ def _clones(bench: Bench, count: int, *, merging: bool) -> Iterator[Row]:
         resident += int(ask(client, "resident"))
         client.kill()
     bench.wait_for_teardown()
-    ours, target = [resident / 2**20], 10 if merging else None
-    peer = "what the host gave up"
+    ours, peer = [resident / 2**20], "what the host gave up"
     yield Row(f"{measure}: resident memory", ours, peer, [given_up], "MiB", target, at_least=True)
 
 
 def clones(bench: Bench) -> Iterator[Row]:
     build_loaded(bench)
-    yield from _clones(bench, bench.count(10), merging=False)
-    yield from _clones(bench, bench.count(100), merging=True)
+    if bench.vmm == "container":
+        yield from _clones(bench, bench.count(10), None, merging=False)
+    yield from _clones(bench, bench.count(100), 10, merging=bench.vmm == "container")

@@ -42,7 +42,7 @@ def _creates(bench: Bench, started_by: str) -> Sequence[float]:
 
 def _creates_by_pool(bench: Bench) -> dict[str, Sequence[float]]:
     """Begins and ends with the pool off."""
-    without_pool = _creates(bench, "boot")
+    without_pool = _creates(bench, "boot" if bench.vmm == "container" else "restore")
     bench.restart()
     with_pool = _creates(bench, "pool")
     bench.restart(**POOL_OFF)

@@ -172,7 +172,7 @@ async def read_to_exit(reader: ProcessReader) -> tuple[bytes, Exit]:
 async def shell(guest: Guest, script: str) -> str:
     reader = await guest.processes.start(Command(["bash", "-c", script]))
     output, ending = await read_to_exit(reader)
-    assert ending.code == 0, output.decode()
+    assert ending.code == 0, f"{ending}: {output.decode()}"
     return output.decode()
 
 

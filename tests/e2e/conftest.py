@@ -17,7 +17,8 @@ _SHOWN_LOG_CHARACTERS = 20_000
 @contextmanager
 def _running(config: pytest.Config, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     servers = config.stash.setdefault(_SERVERS, {})
-    with Server(env) as server:
+    # Also on a host with KVM. tests/lab has the tests of microVMs.
+    with Server({"AENV_BACKENDS__VMM": "container", **(env or {})}) as server:
         servers[server] = 0
         try:
             yield server

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
-from aenv_firecracker.jail import Jail
 from aenv_firecracker.requests import VSOCK
 
 T = TypeVar("T")
@@ -39,8 +38,11 @@ class Status(NamedTuple):
 
 
 class Control:
-    def __init__(self, jail: Jail, timeout_seconds: float) -> None:
-        self._jail = jail
+    def __init__(
+        self, connect: Callable[[str, float], socket.socket], timeout_seconds: float
+    ) -> None:
+        """`connect` takes the name of a socket in the jail, and a timeout."""
+        self._connect = connect
         self.timeout_seconds = timeout_seconds
 
     def dial_agent(self) -> socket.socket:
@@ -79,7 +81,7 @@ class Control:
         raise TimeoutError(f"the guest did not answer within {seconds:g} seconds")
 
     def _dial(self, port: int, deadline: float) -> socket.socket:
-        connection = self._jail.connect(VSOCK, max(deadline - time.monotonic(), 0.001))
+        connection = self._connect(VSOCK, max(deadline - time.monotonic(), 0.001))
         try:
             connection.sendall(b"CONNECT %d\n" % port)
             # The guest never speaks first, so this is all that there is to read.

@@ -1,16 +1,13 @@
 """A jailed Firecracker and its warden, as any server process can reach them. All calls block."""
 
 import errno
-import http.client
-import json
 import os
-import re
 import signal
 import socket
 import stat
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Interface
 from pathlib import Path
@@ -21,13 +18,12 @@ from aenv_core.host.links import GATEWAY_MAC, GUEST_MAC
 from aenv_core.host.processes import ProcessIdentity, identify, open_process
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import MachineSpec, NetworkSlot
+from aenv_firecracker import api
 from aenv_firecracker.assets import Assets, native_program
 from aenv_firecracker.requests import API_SOCKET, Request
 
 _FIRST_UID, _UIDS = 0x3F00_0000, 1 << 24
 _API_SECONDS = 900
-_MAX_REPLY = 1 << 16
-_OS_ERROR = re.compile(r"os error (\d+)|code: (\d+)")
 
 
 def link_arguments(slot: NetworkSlot, *, in_guest: bool) -> list[str]:
@@ -96,13 +92,7 @@ class Jail:
         return connection
 
     def send(self, *requests: Request) -> Any:
-        """Returns the last reply. Raises OSError, with the errno that Firecracker names."""
-        with closing(http.client.HTTPConnection("localhost")) as api:
-            api.sock = self.connect(API_SOCKET, _API_SECONDS)
-            try:
-                return [_exchange(api, request) for request in requests][-1]
-            except (http.client.HTTPException, ValueError) as error:
-                raise ConnectionError(f"Firecracker's reply is broken: {error!r}") from error
+        return api.send(self.connect(API_SOCKET, _API_SECONDS), *requests)
 
     def received_packets(self, link_name: str) -> int:
         """By the guest."""
@@ -114,19 +104,6 @@ class Jail:
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
             os.close(pidfd)
-
-
-def _exchange(api: http.client.HTTPConnection, request: Request) -> Any:
-    body = json.dumps(request.body).encode() if request.body else None
-    api.request(request.method, request.path, body)
-    response = api.getresponse()
-    content = response.read(_MAX_REPLY)
-    if response.status < 300:
-        return json.loads(content) if content else None
-    fault = " ".join(content.decode(errors="replace").split())
-    number = _OS_ERROR.search(fault)
-    message = f"Firecracker refused {request.method} {request.path}: {fault[:500]}"
-    raise OSError(int(number[1] or number[2]), message) if number else OSError(message)
 
 
 def launch(

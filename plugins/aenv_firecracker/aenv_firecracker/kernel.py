@@ -5,6 +5,7 @@ import lzma
 import re
 import struct
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -38,6 +39,23 @@ def _plain(data: bytes) -> bytes:
 
 def bootable(image: bytes) -> bytes:
     """What Firecracker takes: the ELF file on x86_64, and the plain Image on aarch64."""
+    try:
+        image = _plain(_payload(image))
+    except (
+        struct.error,
+        OSError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        zstandard.ZstdError,
+    ) as error:
+        raise SetupError(f"it cannot be unpacked: {error}") from error
+    if image[:4] != b"\x7fELF" and image[0x38:0x3C] != b"ARMd":
+        raise SetupError("it is no Linux kernel, or not compressed with gzip, xz or zstd")
+    return image
+
+
+def _payload(image: bytes) -> bytes:
     if image[0x202:0x206] == b"HdrS":  # a bzImage
         offset, length = struct.unpack_from("<II", image, 0x248)
         start = (image[0x1F1] + 1) * 512 + offset
@@ -46,9 +64,6 @@ def bootable(image: bytes) -> bytes:
     elif image[4:8] == b"zimg":  # an EFI decompressor
         start, length = struct.unpack_from("<II", image, 8)
         image = image[start : start + length]
-    image = _plain(image)
-    if image[:4] != b"\x7fELF" and image[0x38:0x3C] != b"ARMd":
-        raise SetupError("it is no Linux kernel, or not compressed with gzip, xz or zstd")
     return image
 
 

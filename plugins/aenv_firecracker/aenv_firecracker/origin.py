@@ -1,6 +1,5 @@
 """The Firecracker and the CPU that a VM runs on, which a restore must match."""
 
-import hashlib
 import platform
 import re
 from dataclasses import dataclass
@@ -36,9 +35,6 @@ class Origin:
     @property
     def version(self) -> Version:
         return Version.found_in(self.firecracker)
-
-    def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:8]
 
     def require_fit(self, host: "Origin") -> None:
         if self.version.series != host.version.series:

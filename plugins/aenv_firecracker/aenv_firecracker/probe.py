@@ -23,13 +23,14 @@ from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.versions import NEWEST
 from aenv_firecracker.vms import Vms
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _USE_KVM = "use bare metal, or a VM with nested virtualization"
 
 
 def lack_of_kvm() -> Finding | None:
     if not native_program().exists():
         return Finding("failure", f"Firecracker does not run on {platform.machine()}")
-    flags = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    flags = set(_CPU_INFO.read_text().partition("\n\n")[0].split())
     if platform.machine() == "x86_64" and not flags & {"vmx", "svm"}:
         return Finding("failure", "the CPU has neither vmx nor svm, so KVM is unusable", _USE_KVM)
     if not os.path.exists("/dev/kvm"):

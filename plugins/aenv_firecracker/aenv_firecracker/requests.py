@@ -1,4 +1,4 @@
-"""Every request that we send to Firecracker. `scripts/check-firecracker-api` checks them all."""
+"""Every request that we send to Firecracker. Each `to_` function is checked against its API."""
 
 import platform
 from collections.abc import Mapping

@@ -20,6 +20,7 @@ class FirecrackerSettings(BaseModel):
     jailer: _File = None
     kernel: _File = None
     initramfs: _File = None
+    kernel_arguments: str = Field("", pattern=r"^[ -~]*$", max_length=1000)
     probe_seconds: PositiveFloat = 8
     guest_timeout_seconds: PositiveFloat = 60
     idle_seconds: PositiveFloat = 10

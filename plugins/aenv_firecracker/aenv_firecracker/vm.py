@@ -60,7 +60,7 @@ class Vm:
         self.cgroup = cgroup
         self.jail = record.jail
         self.memory_mb = record.memory_mb
-        self.control = Control(record.jail, timeout_seconds)
+        self.control = Control(record.jail.connect, timeout_seconds)
         self.steering = threading.Lock()
         """Held to change `is_paused` or the balloon."""
         self.is_paused = False

@@ -1,5 +1,6 @@
 """Starts microVMs, and finds them again after a restart. All calls block."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -45,8 +46,9 @@ class Vms:
         self._parent = Cgroup.of_home(host.instance)
         self._parent.create_parent()
         self._origin = Origin.of_this_host(assets.version)
-        reporting = "r" if settings.free_page_reporting else ""
-        self.state_format = f"firecracker-{self._origin.digest()}{reporting}-{assets.boot.name}"
+        chosen = settings.kernel_arguments, settings.free_page_reporting
+        made_of = repr((self._origin, assets.boot.name, chosen)).encode()
+        self.state_format = f"firecracker-{hashlib.sha256(made_of).hexdigest()[:16]}"
         """Of a VM that boots now. It changes with the CPU, Firecracker, kernel and agent."""
 
     def start(self, spec: MachineSpec) -> Vm:
@@ -105,6 +107,7 @@ class Vms:
             for_init = [f"name={HOSTNAME}", f"processes={spec.max_processes}"]
             for_init += link_arguments(spec.network, in_guest=True)
             for_init += [] if spec.disks.template else ["building=1"]
+            for_init += self._settings.kernel_arguments.split()
             boot = requests.to_boot(spec, version, for_init, tracked=tracked, reporting=reporting)
             vm.jail.send(*boot)
         else:

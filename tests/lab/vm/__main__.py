@@ -4,6 +4,7 @@ That is this host if its KVM is usable, and else the lab. With no command, it on
 """
 
 import platform
+import signal
 import subprocess
 import sys
 
@@ -24,4 +25,5 @@ def main(command):
     return emulator.run(command)
 
 
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its disk is removed
 sys.exit(main(sys.argv[1:]))

@@ -15,6 +15,7 @@ _DISK_BYTES = 40 << 30
 _LIMIT_SECONDS = 3600
 # QEMU 7.2 crashes Linux 6.12 with cx16.
 _CPU = "max,la57=off,cx16=off"
+_FOR_SPEED = "mitigations=off init_on_alloc=0"
 # The serial ports are the kernel's console, the command's output, and its exit status.
 _SCRIPT = """\
 run() (
@@ -39,6 +40,7 @@ def _script(parts, command):
     settings = {
         "FIRECRACKER": parts.programs / "firecracker",
         "JAILER": parts.programs / "jailer",
+        "KERNEL_ARGUMENTS": _FOR_SPEED,
         "PROBE_SECONDS": 120,
         "GUEST_TIMEOUT_SECONDS": 120,
     }
@@ -97,7 +99,7 @@ def run(command):
             *("-serial", f"file:{own}/console", "-serial", "stdio"),
             *("-serial", f"file:{own}/status"),
             *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off"),
+            *("-append", f"console=ttyS0 quiet panic=-1 {_FOR_SPEED}"),
         ]
         try:
             _started(stack, qemu).wait(_LIMIT_SECONDS)

@@ -1,0 +1,237 @@
+"""Real Firecracker: the conformance suite, and what only a microVM does."""
+
+import asyncio
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from aenv_core.model.errors import AenvError, DiskFullError, UnsupportedError
+from aenv_core.model.guest import Command
+from aenv_core.model.machine import Resources
+from aenv_core.testing.vmm import VmmSuite
+from aenv_core.testing.vmm_rig import connected, run, start_python
+from aenv_firecracker import memory, requests
+from aenv_firecracker.jail import Jail
+from aenv_firecracker.probe import probe
+from tests.support.rig import firecracker_settings, open_firecracker_rig
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def shared_rig():
+    async with open_firecracker_rig(idle_seconds=2) as rig:
+        yield rig
+
+
+class TestFirecracker(VmmSuite):
+    pass
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def rig(shared_rig):
+    yield shared_rig
+    await shared_rig.stop_all()
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def booted(shared_rig):
+    """Saved once, since a boot takes long in the lab."""
+    spec = await shared_rig.spec(await shared_rig.template("true"))
+    machine = await shared_rig.start(spec)
+    await run(machine, "true")
+    saved = await shared_rig.save(machine, spec)
+    await machine.stop()
+    return saved
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def clone(rig, booted):
+    async def clone(saved=booted):
+        spec = await rig.copy_of(saved)
+        return await rig.start(spec), spec
+
+    return clone
+
+
+def process_of(machine):
+    return Path("/proc", str(machine.blocking.jail.vmm.pid))
+
+
+async def test_each_vm_is_jailed_and_maps_the_one_memory_file(clone, booted):
+    pairs = [await clone(), await clone()]
+    uids = set()
+    for machine, spec in pairs:
+        process = process_of(machine)
+        for thread in (process / "task").iterdir():
+            status = dict(line.split(":", 1) for line in (thread / "status").open())
+            if not status["Name"].strip().startswith("kvm-"):  # the kernel's own
+                assert (status["Seccomp"].strip(), int(status["CapEff"], 16)) == ("2", 0)
+                uids.update(status["Uid"].split())
+        assert spec.id in (process / "cgroup").read_text()
+        assert not (process / "root/etc").exists()
+        assert os.statvfs(process / "root/image").f_flag & os.ST_RDONLY
+        assert (process / "ns/net").stat().st_ino == spec.network.namespace.stat().st_ino
+        assert (process / "ns/pid").stat().st_ino != os.stat("/proc/self/ns/pid").st_ino
+        maps = [line.split() for line in (process / "maps").open() if line.endswith("/pages\n")]
+        assert {(m[1], int(m[4])) for m in maps} == {("rw-p", booted.memory["pages"].stat().st_ino)}
+    assert len(uids - {"0"}) == 2
+
+
+async def test_root_has_its_own_kernel_but_not_the_agents_channel(clone):
+    machine, _ = await clone()
+    await run(machine, "mount -t tmpfs own /mnt; unshare -Urn true; sysctl -w kernel.pid_max=9999")
+    await run(machine, "kill -9 1; kill -STOP 1; kill -9 -1; test -c /dev/fuse -a -c /dev/net/tun")
+    dial = """
+import socket
+def reaches(cid, port):
+    with socket.socket(socket.AF_VSOCK) as connection: return not connection.connect_ex((cid, port))
+print([reaches(cid, port) for cid in (1, 2, 3) for port in (1, 2)].count(True))"""
+    assert await run(machine, f"python3 -c '{dial}'") == "0\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "console"),
+    [
+        ("echo c > /proc/sysrq-trigger", "Kernel panic - not syncing: sysrq", "Call Trace"),
+        ("python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'", "shut itself", "aenv"),
+    ],
+)
+async def test_a_guest_that_stops_says_why(rig, clone, script, cause, console):
+    machine, spec = await clone()
+    async with connected(machine.connect) as guest:
+        await guest.processes.start(Command(["sh", "-c", f"sleep 1; {script}"]))
+    assert cause in await machine.wait()
+    assert console in await machine.console()
+    await machine.stop()
+    assert rig.traces(spec) == []
+
+
+async def test_a_killed_vmm_says_so_and_its_console_is_bounded_and_printable(clone):
+    machine, _ = await clone()
+    await run(machine, r"printf '%9000s\033[2Jlast words\n' x | tr ' ' y > /dev/console")
+    while "last words" not in await machine.console():
+        await asyncio.sleep(0.1)
+    os.kill(machine.blocking.jail.vmm.pid, signal.SIGKILL)
+    assert "Firecracker was killed by signal 9" in await machine.wait()
+    console = await machine.console()
+    assert (console.isprintable(), len(console) < 2000) == (True, True)
+    with pytest.raises(AenvError, match="ended"):
+        await machine.freeze()
+
+
+async def test_a_failed_boot_names_its_cause_and_leaves_nothing(rig):
+    spec = await rig.spec()
+    spec.disks.private.write_bytes(bytes(1 << 20))
+    with pytest.raises(AenvError, match="did not start: cannot mount /private"):
+        await rig.start(spec)
+    with pytest.raises(UnsupportedError, match="at most 32 CPUs"):
+        await rig.start(replace(spec, resources=Resources(33, 512, 1024)))
+    assert rig.traces(spec) == os.listdir(rig.host.home / "firecracker/machines") == []
+
+
+async def test_a_probe_guest_that_never_answers_fails_the_probe(rig, tmp_path):
+    settings = firecracker_settings(probe_seconds=0.01)
+    host = replace(rig.host, cache=tmp_path)
+    (tmp_path / "firecracker").mkdir()
+    for folder in ("kernel", settings.version):
+        (tmp_path / "firecracker" / folder).symlink_to(rig.host.cache / "firecracker" / folder)
+    [finding] = await asyncio.to_thread(probe, settings, host)
+    assert (finding.level, "did not answer" in finding.message) == ("failure", True)
+    assert os.listdir(tmp_path / "firecracker/passed") == []
+
+
+async def test_a_snapshot_from_an_unlike_host_is_refused(rig, booted, tmp_path):
+    origin, state_format, state = memory.read_state(booted.memory, booted.of.resources.memory_mb)
+    other = replace(origin, features=[*origin.features, "avx9000"])
+    (tmp_path / "state").write_bytes(memory.pack_state(other, state_format, state))
+    spec = await rig.copy_of(replace(booted, memory={**booted.memory, "state": tmp_path / "state"}))
+    with pytest.raises(UnsupportedError, match="avx9000"):
+        await rig.start(spec)
+
+
+@pytest.fixture
+def snapshot_types(monkeypatch):
+    """Of the saves so far. One fails, after Firecracker has made it, for each `None` at the end."""
+    types, send = [], Jail.send
+
+    def watched(jail, *sent):
+        reply = send(jail, *sent)
+        if sent[0].path == requests.to_save(diff=True).path:
+            if types[-1:] == [None]:
+                types[-1] = "failed"
+                raise OSError(28, "No space left on device")
+            types.append(sent[0].body["snapshot_type"])
+        return reply
+
+    monkeypatch.setattr(Jail, "send", watched)
+    return types
+
+
+async def test_diffs_add_up_across_a_restart_and_a_failed_save(rig, clone, snapshot_types):
+    machine, spec = await clone()
+    sums = "cat /dev/shm/* | md5sum"
+
+    async def change_and_check():
+        await machine.thaw()
+        expected = await run(machine, f"head -c 2M /dev/urandom > $(mktemp -p /dev/shm); {sums}")
+        copy, _ = await clone(await rig.save(machine, spec))
+        assert await run(copy, sums) == expected
+        await copy.stop()
+
+    await change_and_check()
+    machine = (await rig.reopen([spec.id]))[spec.id]
+    await change_and_check()
+    snapshot_types.append(None)
+    with pytest.raises(DiskFullError):
+        await rig.save(machine, spec)
+    await change_and_check()
+    assert snapshot_types == ["Diff", "Diff", "failed", "Full"]
+
+
+async def test_packets_that_arrive_between_two_saves_are_in_the_second(rig, clone):
+    machine, spec = await clone()
+    code = "import socket, os, signal; inbox = socket.socket(2, 2); inbox.bind(('', 7000))\n"
+    code += "signal.signal(10, lambda *_: open('/dev/shm/got', 'wb').write(inbox.recv(2000)))\n"
+    pid = await start_python(machine, code + "print('ready'); signal.pause()")
+    await rig.save(machine, spec)
+    await machine.thaw()
+    text = os.urandom(600).hex()
+    await asyncio.create_subprocess_exec(
+        "bash", "-c", f"printf {text} > /dev/udp/{spec.network.address}/7000"
+    )
+    await run(machine, "until grep -qv ' 00000000:00000000 \\|sl' /proc/net/udp; do sleep .1; done")
+    copy, _ = await clone(await rig.save(machine, spec))
+    assert (
+        await run(copy, f"kill -10 {pid}; tail --pid={pid} -f /dev/null; cat /dev/shm/got") == text
+    )
+
+
+async def test_a_guest_above_3_gib_is_saved_whole(rig, booted, clone):
+    spec = replace(await rig.spec(booted.of.disks.template), resources=Resources(2, 3136, 1024))
+    machine = await rig.start(spec)
+    expected = await run(machine, "head -c 8M /dev/urandom | tee /dev/shm/data | md5sum; nproc")
+    saved = await rig.save(machine, spec)
+    await machine.stop()
+    copy, _ = await clone(saved)
+    assert await run(copy, "md5sum < /dev/shm/data; nproc") == expected
+    saved.memory["pages"].unlink()
+
+
+async def test_freed_memory_goes_back_to_the_host_and_can_be_used_again(clone):
+    machine, _ = await clone()
+    held = machine.blocking.cgroup.anonymous_bytes
+    kept = await run(machine, "head -c 2M /dev/urandom | tee /dev/shm/kept | md5sum")
+    await run(
+        machine, "fallocate -l 150M /dev/shm/a; dd if=/dev/zero of=/dev/shm/a bs=1M count=150"
+    )
+    full = held()
+    await run(machine, "rm /dev/shm/a")
+    async with asyncio.timeout(300):
+        while held() > full - (100 << 20) or machine.blocking.balloon_mb:
+            await asyncio.sleep(0.2)
+    assert await run(machine, "fallocate -l 200M /dev/shm/a && md5sum < /dev/shm/kept") == kept

@@ -1,0 +1,138 @@
+"""The official SDK against a server whose `auto` has chosen Firecracker."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, SandboxException, Template
+
+from tests.support import leaks
+from tests.support.client import (
+    NO_POOL,
+    Client,
+    fork,
+    output,
+    start_web,
+    succeeded,
+    websocket,
+)
+from tests.support.envd import wait_until
+from tests.support.server import AENV, Server
+
+EXAMPLES = Path(__file__).parents[2] / "examples/tasks"
+# A new id at each boot, and the same in every restore, once it has been read.
+BOOT = "cat /proc/sys/kernel/random/boot_id"
+
+
+@pytest.fixture(scope="module")
+def server():
+    settings = {
+        "AENV_SANDBOXES__CPUS": "1",
+        "AENV_SANDBOXES__MEMORY_MB": "256",
+        "AENV_SANDBOXES__AGENT_TIMEOUT_SECONDS": "40",
+        "AENV_PAUSE__FROZEN_SECONDS": "3600",
+    }
+    with Server(NO_POOL | settings) as server:
+        yield server
+    assert leaks.remains(server.home) == []
+
+
+@pytest.fixture
+def client(server):
+    client, earlier = Client(server), len(server.log())
+    yield client
+    print(log := server.log()[earlier:])
+    client.kill_all()
+    wait_until(lambda: not list((server.home / "firecracker/machines").iterdir()), 120)
+    assert "Traceback" not in log
+
+
+def test_a_built_template_is_restored_at_any_size(server, client):
+    assert json.loads((server.home / "vmm.json").read_text())["vmm"] == "firecracker"
+    recipe = Template().from_template("base").run_cmd("echo built > /tmp/word")
+    client.build(recipe.set_start_cmd(f"{BOOT} > /tmp/boot", "test -s /tmp/boot"), "built")
+
+    def start(**size):
+        reply = succeeded(client.http.post("/v2/sandboxes", json={"templateID": "built", **size}))
+        assert reply["startedBy"] == "restore"
+        sandbox = Sandbox.connect(reply["sandboxID"], **client.sdk)
+        return output(sandbox, "cat /tmp/word /tmp/boot; free -m | awk '/Mem/ {print $2}'").split()
+
+    usual, larger, again = start(), start(memoryMB=384), start(memoryMB=384)
+    assert usual[0] == larger[0] == "built"
+    assert usual[1] != larger[1] == again[1]
+    assert int(usual[2]) < 256 < int(larger[2])
+
+
+def test_an_example_task_earns_its_reward(server, client):
+    command = [AENV, "tasks", "check", EXAMPLES / "sum-orders", "--output", "json"]
+    result = subprocess.run(command, env=server.env, capture_output=True, text=True)
+    expected = {"task": "sum-orders", "solution_reward": 1, "empty_reward": 0, "error": None}
+    assert json.loads(result.stdout or "null") == [expected], result.stderr
+
+
+def test_memory_is_equal_after_pauses_forks_and_a_rollback(client):
+    sandbox = client.create(timeout=3000)
+    state = client.hold_state(sandbox)
+    for tier in ("frozen", "local", "store"):
+        client.pause(sandbox, tier)
+        sandbox.connect(timeout=3000)
+        assert client.ask(sandbox) == state
+    snapshot = sandbox.create_snapshot()
+    changed = client.ask(sandbox, "change")
+    children = fork(sandbox, 2)
+    assert [client.ask(child) for child in children] == [changed, changed]
+    assert client.ask(children[0], "change") != client.ask(children[1]) == changed
+    assert len({client.ask(each, "clocks")["random"] for each in (sandbox, *children)}) == 3
+    client.rollback(sandbox, snapshot)
+    assert client.ask(sandbox) == state != changed
+    before = time.time()
+    assert before - 1 < client.ask(sandbox, "clocks")["wall"] < time.time() + 1
+
+
+def test_a_stream_and_a_websocket_survive_a_snapshot_and_the_vm_a_restart(server, client):
+    sandbox = client.create(timeout=3000)
+    start_web(sandbox)
+    counting = "i=0; until [ -e /tmp/stop ]; do echo $((i++)); sleep 0.2; done"
+    stream = sandbox.commands.run(counting, background=True, timeout=0)
+    with websocket(server, sandbox) as socket:
+        assert socket.recv() == "hello"
+        sandbox.create_snapshot()
+        socket.send("after the snapshot")
+        assert socket.recv() == "after the snapshot"
+        sandbox.files.write("/tmp/stop", "")
+        numbers = list(map(int, stream.wait().stdout.split()))
+        assert numbers == list(range(len(numbers) or 1))
+        frozen = client.create(timeout=3000)
+        frozen.files.write("/dev/shm/word", "kept")
+        frozen.pause()
+        server.kill()
+        socket.send("with no server")
+        assert socket.recv() == "with no server"
+        server.start()
+    assert output(Sandbox.connect(sandbox.sandbox_id, **client.sdk), "pgrep -cf ^python3") == "1"
+    assert Sandbox.connect(frozen.sandbox_id, **client.sdk).files.read("/dev/shm/word") == "kept"
+
+
+def test_a_pause_without_memory_keeps_what_was_written(client):
+    sandbox = client.create(timeout=3000)
+    sandbox.commands.run("echo kept > ~/word; touch /dev/shm/gone")
+    client.pause(sandbox, "local", keep_memory=False)
+    sandbox.connect(request_timeout=600)
+    assert output(sandbox, "cat ~/word; ls /dev/shm") == "kept"
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("echo c > /proc/sysrq-trigger", "Kernel panic"),
+        ("echo 1 > /sys/fs/cgroup/cgroup.freeze", "its agent has not answered"),
+    ],
+)
+def test_a_dead_guest_ends_with_its_cause_and_console(client, script, cause):
+    sandbox = client.create(timeout=3000)
+    with pytest.raises(SandboxException, match=f"{cause}.*its console ends: "):
+        sandbox.commands.run(f"echo '<2>bye' > /dev/kmsg; {script}", user="root", timeout=0)
+    assert client.listed() == set()

@@ -115,8 +115,9 @@ async def open_node(
         interval = settings.snapshots.collect_seconds
         background.spawn(Collector(catalog, library, backends.store, NODE, interval).run())
         await templates.ensure_base(OWNER)
-        background.spawn(publisher.run())
-        background.spawn(guard_disk(volume, settings.sandboxes.reserved_disk_mb, instances.live))
+        background.spawn(publisher.run(settings.snapshots.store_after_seconds))
+        reserved_mb = settings.sandboxes.reserved_disk_mb
+        background.spawn(guard_disk(volume, reserved_mb, instances.live, background))
         yield Node(sandboxes, templates, settings.sandbox_proxy_domains, secret, api_key.encode())
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.model.errors import SetupError
 from aenv_core.node import setup_node
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.settings.sources import Sources
@@ -22,6 +23,14 @@ def setup(config: Path | None) -> None:
     host = host_of(settings)
     make_folders(host)
     setup_node(settings, host, click.echo)
+    failures = []
     for offer in (*selection.vmms, *selection.besides_vmms):
-        offer.setup(host, click.echo)
+        try:
+            offer.setup(host, click.echo)
+        except SetupError as error:  # the others may be all that this host needs
+            failures.append(error)
+    for other in failures[1:]:
+        click.echo(f"Error: {other}", err=True)
+    if failures:
+        raise failures[0]
     click.echo(f"Set up {host.home}.")

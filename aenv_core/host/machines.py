@@ -84,6 +84,9 @@ class ThreadedMachine(ABC, Generic[BlockingT]):
     async def console(self) -> str:
         return ""
 
+    def interrupt(self) -> None:
+        return
+
     async def wait(self) -> str:
         await self._ended.wait()
         return "it was stopped" if self._stopping else self.blocking.why_it_ended()

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,10 @@ from pathlib import Path
 @functools.cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 @dataclass(frozen=True)

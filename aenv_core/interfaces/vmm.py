@@ -48,6 +48,9 @@ class Machine(Protocol):
         Raises CannotSaveError for what the guest holds, and DiskFullError. Neither harms it.
         """
 
+    def interrupt(self) -> None:
+        """`stop` waits for one of those four. If the guest can hold that up, end the guest now."""
+
     async def stop(self, *, keep_disk: bool = False) -> None:
         """End the machine and release all that it holds. Safe to repeat.
 

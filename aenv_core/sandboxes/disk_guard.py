@@ -8,9 +8,11 @@ import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from aenv_core.host.tasks import Tasks
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.snapshots.volume import Volume
 
+_CAUSE = "the host's disk has no space left"
 _CHECK_SECONDS = 0.1
 _LOWEST_FLOOR_MB = 16
 _GROWING_BYTES = 1 << 20
@@ -24,12 +26,15 @@ def _sizes(instances: Collection[Instance]) -> dict[Instance, int]:
     return sizes
 
 
-async def guard_disk(volume: Volume, reserved_mb: int, live: Callable[[], list[Instance]]) -> None:
+async def guard_disk(
+    volume: Volume, reserved_mb: int, live: Callable[[], list[Instance]], tasks: Tasks
+) -> None:
     """Below half the reserve, end the fastest writer, and all that have lost a write.
 
     Idle sandboxes stay, since the space may have gone to something else.
     """
     sizes: dict[Instance, int] = {}
+    asking: dict[Instance, asyncio.Task[None]] = {}
     while True:
         await asyncio.sleep(_CHECK_SECONDS)
         free_mb = volume.free_mb()
@@ -41,7 +46,13 @@ async def guard_disk(volume: Volume, reserved_mb: int, live: Callable[[], list[I
             continue
         growth = {each: size - earlier.get(each, size) for each, size in sizes.items()}
         fastest = max(growth, key=growth.__getitem__, default=None)
-        for instance, grown in growth.items():
-            is_filling = instance is fastest and grown > _GROWING_BYTES
-            if is_filling or await instance.machine.has_lost_writes():
-                instance.lose("the host's disk has no space left")
+        if fastest and growth[fastest] > _GROWING_BYTES:
+            fastest.lose(_CAUSE)
+        asking = {instance: task for instance, task in asking.items() if not task.done()}
+        for instance in growth.keys() - asking.keys():  # a guest may be slow to answer
+            asking[instance] = tasks.spawn(_end_if_harmed(instance))
+
+
+async def _end_if_harmed(instance: Instance) -> None:
+    if await instance.machine.has_lost_writes():
+        instance.lose(_CAUSE)

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _DIAL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
+_LAST_CALL_SECONDS = 10
 # A guest that starves its agent must not keep itself from being frozen.
 _HOLD_SECONDS = 2
 
@@ -190,6 +191,10 @@ class Instance:
         """Stop the machine, and give back its disk, files and address."""
         self.abandon()
         # If this fails the machine may live on, so it keeps what it has until the next recovery.
+        impatience = asyncio.get_running_loop().call_later(
+            _LAST_CALL_SECONDS, self.machine.interrupt
+        )
         async with self._steering:
+            impatience.cancel()
             await self.machine.stop()
         await self._held.aclose()

@@ -177,11 +177,15 @@ class Instances:
         indexes = {name: index for name in machines if (index := wanted[name].network_slot)}
         slots = await self.network.recover(indexes.values())
         found = {}
-        for name, machine in machines.items():
+
+        async def take_over(name: str, machine: Machine) -> None:
             if not (slot := slots.get(indexes[name])):
                 await machine.stop()
             elif instance := await self._take_over(name, machine, slot, wanted[name]):
                 found[name] = instance
+
+        # At once, since a guest may be slow to answer.
+        await asyncio.gather(*(take_over(name, machine) for name, machine in machines.items()))
         await asyncio.to_thread(self._volume.sweep, self._volume.private, found)
         return found
 

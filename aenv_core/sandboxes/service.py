@@ -83,7 +83,7 @@ class SandboxService:
         self._admission = admission
         self._origins = origins
         self._roster = roster = Roster(catalog, instances, notify, self._time_is_up)
-        self._tiers = Tiers(settings.pause, catalog, roster, instances, capture, publisher)
+        self._tiers = Tiers(settings, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
         self._switching = Switching(roster, instances, capture, self._supply, self._tiers)
         self._branching = Branching(roster, library, capture, self._supply)

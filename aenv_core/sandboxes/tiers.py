@@ -20,11 +20,9 @@ from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
-from aenv_core.settings.workloads import PauseSettings
+from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.publisher import Publisher
 
-# A sandbox that is resumed at once costs the store nothing.
-_PUBLISH_AFTER_SECONDS = 2
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 120
 
 logger = logging.getLogger(__name__)
@@ -45,14 +43,15 @@ def _pause_of(resident: Resident) -> Pause:
 class Tiers:
     def __init__(
         self,
-        settings: PauseSettings,
+        settings: Settings,
         catalog: Catalog,
         roster: Roster,
         instances: Instances,
         capture: Capture,
         publisher: Publisher,
     ) -> None:
-        self._settings = settings
+        self._frozen_seconds = settings.pause.frozen_seconds
+        self._store_after_seconds = settings.snapshots.store_after_seconds
         self._catalog = catalog
         self._roster = roster
         self._instances = instances
@@ -66,10 +65,10 @@ class Tiers:
         errand = None
         if pause and pause.tier == Tier.FROZEN:
             waited = (datetime.now(UTC) - pause.since).total_seconds()
-            delay = self._settings.frozen_seconds - waited if pause.keeps_memory else 0
+            delay = self._frozen_seconds - waited if pause.keeps_memory else 0
             errand = self._advance(resident, Tier.LOCAL, delay)
         elif pause and pause.tier == Tier.LOCAL:
-            errand = self._advance(resident, Tier.STORE, _PUBLISH_AFTER_SECONDS)
+            errand = self._advance(resident, Tier.STORE, self._store_after_seconds)
         resident.set_errand(self._roster.errands, errand)
 
     async def _advance(self, resident: Resident, tier: Tier, delay: float) -> None:

@@ -36,6 +36,7 @@ class PauseSettings(Section):
 
 class SnapshotSettings(Section):
     wait_for: Literal["local", "store"] = "local"
+    store_after_seconds: NonNegativeFloat = 2
     collect_seconds: PositiveFloat = 60
 
 

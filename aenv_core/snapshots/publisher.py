@@ -54,7 +54,7 @@ class Publisher:
     def wake(self) -> None:
         self._work.set()
 
-    async def run(self) -> None:
+    async def run(self, delay_seconds: float = 0) -> None:
         retry_at: dict[str, float] = {}
         while True:
             self._work.clear()
@@ -65,13 +65,15 @@ class Publisher:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             earlier, retry_at = retry_at, {}
+            first_try_at = time.monotonic() + delay_seconds
             for build in sorted(builds, key=lambda build: build.created_at):
-                if earlier.get(build.id, 0) > time.monotonic():
-                    retry_at[build.id] = earlier[build.id]
+                if (due := earlier.get(build.id, first_try_at)) > time.monotonic():
+                    retry_at[build.id] = due
                 elif not await self._try_publish(build):
                     retry_at[build.id] = time.monotonic() + _RETRY_SECONDS
+            wait = min(retry_at.values()) - time.monotonic() if retry_at else None
             with suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_SECONDS if retry_at else None):
+                async with asyncio.timeout(wait):
                     await self._work.wait()
 
     async def _try_publish(self, build: Build) -> bool:

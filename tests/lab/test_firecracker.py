@@ -113,9 +113,11 @@ async def test_a_guest_that_stops_says_why(rig, clone, script, cause, console):
 
 async def test_a_killed_vmm_says_so_and_its_console_is_bounded_and_printable(clone):
     machine, _ = await clone()
-    await run(machine, r"printf '%9000s\033[2Jlast words\n' x | tr ' ' y > /dev/console")
-    while "last words" not in await machine.console():
-        await asyncio.sleep(0.1)
+    line = r"printf '<2>%0900d\n' 0 >/dev/kmsg"
+    await run(machine, f"for i in {{1..10}}; do {line}; done; echo -e '<2>\\e[2Jlast' >/dev/kmsg")
+    async with asyncio.timeout(60):
+        while "last" not in await machine.console():
+            await asyncio.sleep(0.1)
     os.kill(machine.blocking.jail.vmm.pid, signal.SIGKILL)
     assert "Firecracker was killed by signal 9" in await machine.wait()
     console = await machine.console()

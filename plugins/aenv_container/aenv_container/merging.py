@@ -2,13 +2,11 @@
 
 import fcntl
 import json
-import platform
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv_core.host.processes import boot_id
+from aenv_core.host.processes import boot_id, kernel_version
 from aenv_core.interfaces.provider import Host
 
 _CONTROLS = Path("/sys/kernel/mm/ksm")
@@ -16,10 +14,6 @@ _CONTROLS = Path("/sys/kernel/mm/ksm")
 _WANTED = {"pages_to_scan": "2000", "sleep_millisecs": "20", "run": "1"}
 # The first in which a process stays mergeable across exec.
 _OLDEST_KERNEL = (6, 7)
-
-
-def kernel_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 def can_merge() -> bool:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from aenv_container.criu.trial import working_criu
 from aenv_container.launch import launcher_path
-from aenv_container.merging import can_merge, kernel_version
+from aenv_container.merging import can_merge
 from aenv_container.seccomp import compile_filter
 from aenv_container.settings import ContainerSettings
 from aenv_core.host.cgroups import hierarchies
 from aenv_core.host.mounts import knows_filesystem
+from aenv_core.host.processes import kernel_version
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
 from aenv_core.model.node import Finding

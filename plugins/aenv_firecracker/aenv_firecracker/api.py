@@ -19,7 +19,7 @@ def send(connection: socket.socket, *requests: Request) -> Any:
         api.sock, api.auto_open = connection, False
         try:
             return [_exchange(api, request) for request in requests][-1]
-        except (http.client.HTTPException, ValueError) as error:
+        except (http.client.HTTPException, ValueError, RecursionError) as error:
             raise ConnectionError(f"Firecracker's reply is broken: {error!r}") from error
 
 

@@ -45,13 +45,13 @@ def download_missing(settings: FirecrackerSettings, host: Host, say: Callable[[s
         say(f"Getting Firecracker {settings.version}")
         fill_once(folder, partial(release.download, settings.releases_url, settings.version))
     if not settings.kernel:
-        download_kernel(host.cache, say)
+        download_kernel(host.cache, settings.debian_mirror, say)
 
 
-def download_kernel(cache: Path, say: Callable[[str], None]) -> None:
+def download_kernel(cache: Path, mirror: str, say: Callable[[str], None]) -> None:
     if not _kernel_folder(cache).exists():
         say("Getting Debian's cloud kernel for the guests")
-        fill_once(_kernel_folder(cache), partial(kernel.download, platform.machine()))
+        fill_once(_kernel_folder(cache), partial(kernel.download, platform.machine(), mirror))
 
 
 def _require_usable(version: Version) -> None:

@@ -3,19 +3,25 @@
 The balloon is inflated over that memory, which makes the host drop it, and deflated at once.
 """
 
+import mmap
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from aenv_firecracker.vm import Vm
+
+CAN_RECLAIM = mmap.PAGESIZE == 4096
+"""With larger pages, the host would also drop the live neighbours of a guest's page."""
 
 _IDLE_CORES = 0.1
 # Inflating writes to the guest's table of pages, a 64th of its memory, which a clone must copy.
 _WORTHWHILE_BYTES, _WORTHWHILE_SHARE = 64 << 20, 1 / 16
 _LEFT_BYTES = 32 << 20
-_STEP_SECONDS, _ANSWER_SECONDS = 0.25, 5
+_STEP_SECONDS, _STALL_SECONDS, _ANSWER_SECONDS = 0.1, 3, 5
+_SPARE_MAPPINGS = 5000
 
 
 @dataclass
@@ -60,19 +66,32 @@ class Reclaimer:
             wanted = min(guest.available_bytes, vm.memory_mb << 20) - _LEFT_BYTES
             if min(spare, wanted) < max(_WORTHWHILE_BYTES, guest.total_bytes * _WORTHWHILE_SHARE):
                 return
-            vm.size_balloon(wanted >> 20)
         try:
-            self._await_inflation(vm)
+            self._inflate(vm, wanted >> 20)
         finally:
             with vm.steering:
                 vm.size_balloon(0)
 
-    def _await_inflation(self, vm: Vm) -> None:
-        size, deadline = 0, time.monotonic() + vm.control.timeout_seconds
-        while not self.closing.wait(_STEP_SECONDS) and time.monotonic() < deadline:
+    def _inflate(self, vm: Vm, wanted_mb: int) -> None:
+        size_mb, asked_mb = 0, 0
+        deadline = time.monotonic() + vm.control.timeout_seconds / 2
+        grew_at = time.monotonic()
+        while size_mb < wanted_mb and time.monotonic() < min(deadline, grew_at + _STALL_SECONDS):
             with vm.steering:
-                if not vm.balloon_mb:  # it has been frozen
+                if vm.is_paused or vm.balloon_mb != asked_mb:  # it has been frozen
                     return
-                before, size = size, vm.control.status(_ANSWER_SECONDS).balloon_bytes
-                if size <= before or size >> 20 >= vm.balloon_mb:
-                    return
+                before, size_mb = size_mb, vm.control.status(_ANSWER_SECONDS).balloon_bytes >> 20
+                if size_mb > before:
+                    grew_at = time.monotonic()
+                if size_mb >= asked_mb:
+                    asked_mb = min(wanted_mb, asked_mb + _safe_step_mb(vm))
+                    vm.size_balloon(asked_mb)
+            if self.closing.wait(_STEP_SECONDS):
+                return
+
+
+def _safe_step_mb(vm: Vm) -> int:
+    """In a restored VM each page can add two mappings, and too many kill Firecracker."""
+    most = int(Path("/proc/sys/vm/max_map_count").read_text())
+    used = Path(f"/proc/{vm.jail.vmm.pid}/maps").read_bytes().count(b"\n")
+    return max(most - used - _SPARE_MAPPINGS, 0) // 2 * mmap.PAGESIZE >> 20

@@ -5,6 +5,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ _AGENT_PORT, _CONTROL_PORT = 1, 2
 _REQUEST, _REPLY = struct.Struct("<IIq32s"), struct.Struct("<II")
 _MAX_NUMBERS = 1 << 16
 _MAX_GREETING = 32
-_NUDGE_SECONDS = 0.25
+_FIRST_NUDGE_SECONDS, _LAST_NUDGE_SECONDS = 0.005, 1.0
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.0005, 0.2
 
 
@@ -94,15 +95,18 @@ class Control:
 
 
 def _receive(connection: socket.socket, size: int, deadline: float) -> bytes:
-    received = b""
-    connection.settimeout(_NUDGE_SECONDS)
+    received, patience = b"", _FIRST_NUDGE_SECONDS
     while len(received) < size:
         if time.monotonic() > deadline:
             raise TimeoutError
+        connection.settimeout(patience)
         try:
             if not (more := connection.recv(size - len(received))):
                 raise ConnectionResetError
             received += more
         except TimeoutError:
-            connection.send(b"\0")  # a guest that has reset the connection says so only when asked
+            # A guest that has reset the connection says so only when asked.
+            with suppress(ConnectionError):  # its reply may have come just now
+                connection.send(b"\0")
+            patience = min(patience * 4, _LAST_NUDGE_SECONDS)
     return received

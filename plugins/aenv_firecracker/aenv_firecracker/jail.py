@@ -23,7 +23,7 @@ from aenv_firecracker.assets import Assets, native_program
 from aenv_firecracker.requests import API_SOCKET, Request
 
 _FIRST_UID, _UIDS = 0x3F00_0000, 1 << 24
-_API_SECONDS = 900
+_API_SECONDS, _SNAPSHOT_SECONDS = 60, 900
 
 
 def link_arguments(slot: NetworkSlot, *, in_guest: bool) -> list[str]:
@@ -92,7 +92,9 @@ class Jail:
         return connection
 
     def send(self, *requests: Request) -> Any:
-        return api.send(self.connect(API_SOCKET, _API_SECONDS), *requests)
+        is_long = requests[0].path.startswith("/snapshot/")
+        connection = self.connect(API_SOCKET, _SNAPSHOT_SECONDS if is_long else _API_SECONDS)
+        return api.send(connection, *requests)
 
     def received_packets(self, link_name: str) -> int:
         """By the guest."""
@@ -117,6 +119,7 @@ def launch(
 ) -> Jail:
     """Only the jailer sees its mount at `stage`. After a failure, `cgroup` must be killed."""
     uid = _FIRST_UID + int(spec.network.address) % _UIDS  # unique among all homes
+    largest_file = max(spec.disks.private.stat().st_size, spec.resources.memory_mb << 20)
     arguments = [
         str(native_program()),
         *(f"join={file}" for file in cgroup.v1_join_files),
@@ -128,6 +131,7 @@ def launch(
         *(f"write={name}:{path}" for name, path in writable.items()),
         *("--", str(assets.jailer), "--id", spec.id, "--uid", str(uid), "--gid", str(uid)),
         *("--exec-file", str(assets.firecracker), "--chroot-base-dir", str(stage)),
+        *("--resource-limit", f"fsize={largest_file}"),
         *("--", "--api-sock", API_SOCKET, "--level", "Warn"),
     ]
     with spec.network.namespace.open("rb", buffering=0) as network:
@@ -137,7 +141,7 @@ def launch(
             capture_output=True,
             env={},
             start_new_session=True,
-            timeout=_API_SECONDS,
+            timeout=_SNAPSHOT_SECONDS,
             check=False,
         )
     if not result.stdout:

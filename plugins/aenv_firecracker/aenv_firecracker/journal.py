@@ -10,6 +10,8 @@ from aenv_core.model.machine import with_console
 
 _STILL_RUNS = -1
 _TAIL = 1500
+# The kernel's timestamps, and what a trace holds besides its calls: guesses, code and registers.
+_NOISE = re.compile(r"^\[ *[\d.]+\] +(?:(?:\? |Code: |(?!RIP)R\w\w: ).*)?", re.MULTILINE)
 _LAST_WORDS = re.compile(r"(?:Kernel panic - not syncing|aenv): .*")
 
 
@@ -23,6 +25,7 @@ class Journal:
         )
         # The guest wrote it, and it goes into logs and terminals.
         text = re.sub(r"[^\n -~]", "", content[4:].decode(errors="replace"))
+        text = _NOISE.sub("", text)
         self._lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
 
     @property

@@ -93,11 +93,11 @@ def modules_in_order(tree: Path, names: Iterable[str]) -> dict[str, bytes]:
     return {f"modules/{n:02}-{name}.ko": code for n, (name, code) in enumerate(ordered.items())}
 
 
-def unpack_cloud_kernel(machine: str, tree: Path) -> None:
+def unpack_cloud_kernel(machine: str, mirror: str, tree: Path) -> None:
     architecture, failures = ARCHITECTURES[machine], []
     for name in _SUITES:
         try:
-            with debian_suite(name, architecture) as suite:
+            with debian_suite(name, architecture, mirror) as suite:
                 pointer = f"linux-image-cloud-{architecture}"
                 parts = [p for p in suite.dependencies(pointer) if p.startswith("linux-")]
                 return unpack(suite.download(parts), tree)
@@ -108,9 +108,9 @@ def unpack_cloud_kernel(machine: str, tree: Path) -> None:
     )
 
 
-def download(machine: str, folder: Path) -> None:
+def download(machine: str, mirror: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        unpack_cloud_kernel(machine, tree := Path(scratch))
+        unpack_cloud_kernel(machine, mirror, tree := Path(scratch))
         (folder / KERNEL).write_bytes(bootable(next(tree.rglob("vmlinuz*")).read_bytes()))
         modules = modules_in_order(tree, (*_NEEDED, *_NEEDED_TOO, *_FOR_USERS))
         (folder / MODULES).write_bytes(cpio.archive(modules))

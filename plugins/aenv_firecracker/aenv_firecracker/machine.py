@@ -18,6 +18,9 @@ class VmMachine(ThreadedMachine[Vm]):
         connection.setblocking(False)
         return connection
 
+    def interrupt(self) -> None:
+        self.blocking.jail.kill()
+
     async def console(self) -> str:
         return self.blocking.journal().console
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from aenv_core.host.cgroups import Cgroup
-from aenv_core.host.processes import boot_id
+from aenv_core.host.processes import boot_id, kernel_version
 from aenv_core.host.trials import empty_disks, lone_slot
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
@@ -23,6 +23,7 @@ from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.versions import NEWEST
 from aenv_firecracker.vms import Vms
 
+_OLDEST_KERNEL = (5, 19)
 _CPU_INFO = Path("/proc/cpuinfo")
 _USE_KVM = "use bare metal, or a VM with nested virtualization"
 
@@ -48,6 +49,9 @@ def setup(settings: FirecrackerSettings, host: Host, say: Callable[[str], None])
 def probe(settings: FirecrackerSettings, host: Host) -> list[Finding]:
     if lack := lack_of_kvm():
         return [lack]
+    if kernel_version() < _OLDEST_KERNEL:
+        message = f"Linux {platform.release()} cannot clone a file from one mount to another"
+        return [Finding("failure", message, "boot Linux 5.19 or newer")]
     try:
         assets = find_assets(settings, host)
     except (AenvError, OSError) as error:

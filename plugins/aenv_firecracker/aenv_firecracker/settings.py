@@ -5,6 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
+from aenv_core.host.debian import MIRROR
+
 _File = Annotated[Path, AfterValidator(Path.absolute)] | None
 
 
@@ -16,6 +18,7 @@ class FirecrackerSettings(BaseModel):
         "https://github.com/firecracker-microvm/firecracker/releases/download",
         pattern=r"^(https?|file)://",
     )
+    debian_mirror: str = Field(MIRROR, pattern=r"^(https?|file)://\S+$")
     firecracker: _File = None
     jailer: _File = None
     kernel: _File = None

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone, punch_hole
+from aenv_core.model.errors import CannotSaveError
 from aenv_core.model.machine import Usage
 from aenv_firecracker import requests
 from aenv_firecracker.control import Control, Operation
@@ -26,9 +27,13 @@ from aenv_firecracker.origin import Origin
 
 # A guest that starves its init must not keep itself from being paused.
 _FREEZE_SECONDS = 5
-# Gigabytes may be waiting for the disk.
 _FLUSH_TIMEOUTS = 10
 _EXIT_WAIT_MS = 30_000
+
+
+def memory_limit(memory_mb: int) -> int:
+    """With room for Firecracker, the host's page tables, and writes on their way to the disk."""
+    return (memory_mb + memory_mb // 32 + 256) << 20
 
 
 class Record(BaseModel):
@@ -73,11 +78,13 @@ class Vm:
         self._traces = traces
         self._is_flushed = False
         self._has_lost_writes = False
+        self._may_have_given_back = record.origin.version.reports_free_pages
 
     def take_over(self) -> None:
         """The last server may have died while the balloon was inflated."""
         reply = self.jail.send(requests.to_size_balloon(0), requests.to_describe())
-        self.is_paused = reply["state"] == "Paused"
+        self.is_paused = isinstance(reply, dict) and reply.get("state") == "Paused"
+        self._may_have_given_back = True
 
     def journal(self) -> Journal:
         return Journal(self._journal)
@@ -85,7 +92,7 @@ class Vm:
     def why_it_ended(self) -> str:
         with suppress(OSError):
             if self.cgroup.usage().oom_kills:
-                return "the host ran out of memory, and killed Firecracker"
+                return "the host killed Firecracker for want of memory"
         return self.journal().cause()
 
     def wait_for_end(self) -> None:
@@ -95,8 +102,10 @@ class Vm:
         ended.poll(_EXIT_WAIT_MS)
 
     def usage(self) -> Usage:
-        is_diff = self._record.is_tracked and self._saver.is_in_step()
-        unsaved = self.cgroup.anonymous_bytes() if is_diff else self._record.memory_mb << 20
+        unsaved = self.memory_mb << 20
+        # A page that was given back still counts as changed, and a diff writes its zeros.
+        if self._record.is_tracked and not self._may_have_given_back and self._saver.is_in_step():
+            unsaved = self.cgroup.anonymous_bytes()
         return replace(self.cgroup.usage(), unsaved_bytes=unsaved)
 
     def has_lost_writes(self) -> bool:
@@ -115,14 +124,28 @@ class Vm:
         """With `steering` held."""
         if size_mb != self.balloon_mb:
             self.jail.send(requests.to_size_balloon(size_mb))
-            self.balloon_mb = size_mb
+            self.balloon_mb, self._may_have_given_back = size_mb, True
 
     def flush(self) -> None:
         if not self.is_paused:
-            self._ask_patiently(Operation.FLUSH)
+            self._write_back(Operation.FLUSH)
 
     def _ask_patiently(self, operation: Operation) -> list[int]:
-        return self.control.ask(operation, seconds=self.control.timeout_seconds * _FLUSH_TIMEOUTS)
+        """Init may be writing gigabytes back, so it gets more time while the disk changes."""
+        for _ in range(_FLUSH_TIMEOUTS - 1):
+            written_at = self._record.disk.stat().st_mtime_ns
+            try:
+                return self.control.ask(operation)
+            except TimeoutError:
+                if self._record.disk.stat().st_mtime_ns == written_at:
+                    raise
+        return self.control.ask(operation)
+
+    def _write_back(self, operation: Operation) -> None:
+        try:
+            self._ask_patiently(operation)
+        except TimeoutError as error:
+            raise CannotSaveError(f"the sandbox does not write back its disk: {error}") from error
 
     def freeze(self) -> None:
         with self.steering:
@@ -145,7 +168,7 @@ class Vm:
             if self.is_paused:
                 self.jail.send(requests.to_resume())
                 self.is_paused = False
-            self.control.ask(Operation.THAW)
+            self._ask_patiently(Operation.THAW)
 
     @contextmanager
     def _init_running(self) -> Iterator[None]:
@@ -161,14 +184,22 @@ class Vm:
         record = self._record
         if not self._is_flushed:
             with self._init_running():
-                self._ask_patiently(Operation.FREEZE_AND_FLUSH)
+                self._write_back(Operation.FREEZE_AND_FLUSH)
             self._is_flushed = True
         clone(record.disk, disk)
         if not memory:
             return {}
-        self._saver.save(
-            memory, record.state_format, tracked=record.is_tracked, restored=record.is_restored
-        )
+        # On cgroup v1, pages that wait for the disk could otherwise get Firecracker killed.
+        self.cgroup.limit_memory(memory_limit(self.memory_mb) + (self.memory_mb << 20))
+        try:
+            self._saver.save(
+                memory, record.state_format, tracked=record.is_tracked, restored=record.is_restored
+            )
+        finally:
+            with suppress(OSError):  # v1 refuses while they wait
+                self.cgroup.limit_memory(memory_limit(self.memory_mb))
+        if (memory / requests.PAGES).stat().st_size != self.memory_mb << 20:
+            raise OSError("Firecracker wrote a memory file of the wrong size")
         return {requests.STATE: record.state_format, requests.PAGES: PAGES_FORMAT}
 
     def let_go(self) -> None:

@@ -10,7 +10,7 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.machine import Capabilities, MachineSpec
 from aenv_firecracker.assets import find_assets
-from aenv_firecracker.balloon import Reclaimer
+from aenv_firecracker.balloon import CAN_RECLAIM, Reclaimer
 from aenv_firecracker.machine import VmMachine
 from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.vms import Vms, remove_all
@@ -40,7 +40,8 @@ class FirecrackerVmm:
 async def open_vmm(settings: FirecrackerSettings, host: Host) -> AsyncIterator[FirecrackerVmm]:
     vms = await asyncio.to_thread(lambda: Vms(settings, host, find_assets(settings, host)))
     vmm, reclaimer, tasks = FirecrackerVmm(vms), Reclaimer(), Tasks()
-    tasks.spawn(vmm.reclaim(reclaimer, settings.idle_seconds))
+    if CAN_RECLAIM:
+        tasks.spawn(vmm.reclaim(reclaimer, settings.idle_seconds))
     try:
         yield vmm
     finally:

@@ -18,19 +18,19 @@ from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.machine import HOSTNAME, MachineSpec, Resources
 from aenv_firecracker import requests
 from aenv_firecracker.assets import Assets
+from aenv_firecracker.balloon import CAN_RECLAIM
 from aenv_firecracker.control import Operation
 from aenv_firecracker.jail import Jail, launch, link_arguments
 from aenv_firecracker.journal import Journal
 from aenv_firecracker.memory import read_state
 from aenv_firecracker.origin import Origin
 from aenv_firecracker.settings import FirecrackerSettings
-from aenv_firecracker.vm import Record, Vm
+from aenv_firecracker.vm import Record, Vm, memory_limit
 
 _CGROUP_PREFIX = "firecracker-"
 _SUFFIXES = (".json", ".journal", ".saved")
 _MAX_CPUS, _MIN_MEMORY_MB = 32, 128
-# For Firecracker itself, the host's page tables, and writes on their way to the disk.
-_SPARE_MEMORY_MB, _SPARE_THREADS = 256, 32
+_SPARE_THREADS = 32
 _CLOCK_ERROR_SECONDS = 0.5
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Vms:
     def _launch(self, spec: MachineSpec, cgroup: Cgroup, files: Mapping[str, Path]) -> Jail:
         size, disks = spec.resources, spec.disks
         cgroup.create()
-        cgroup.limit_memory((size.memory_mb + size.memory_mb // 32 + _SPARE_MEMORY_MB) << 20)
+        cgroup.limit_memory(memory_limit(size.memory_mb))
         cgroup.limit(cpus=size.cpus + 1, processes=size.cpus + _SPARE_THREADS)
         readable = {**files, requests.IMAGE: disks.image}
         if disks.template:
@@ -102,7 +102,10 @@ class Vms:
             next_pages.unlink()
 
     def _run(self, vm: Vm, spec: MachineSpec, state: bytes | None, tracked: bool) -> None:
-        version, reporting = self._assets.version, self._settings.free_page_reporting
+        version, reporting = (
+            self._assets.version,
+            self._settings.free_page_reporting and CAN_RECLAIM,
+        )
         if state is None:
             for_init = [f"name={HOSTNAME}", f"processes={spec.max_processes}"]
             for_init += link_arguments(spec.network, in_guest=True)

@@ -113,7 +113,7 @@ def test_kernels_are_unpacked_from_each_wrapping():
 @pytest.mark.timeout(900)
 def test_debians_arm_kernel_has_all_that_a_guest_needs(tmp_path):
     """The lab boots the x86 one."""
-    kernel.download("aarch64", tmp_path)
+    kernel.download("aarch64", FirecrackerSettings().debian_mirror, tmp_path)
     assert (tmp_path / kernel.KERNEL).read_bytes()[0x38:0x3C] == b"ARMd"
     listing = subprocess.check_output(
         ["busybox", "cpio", "-tF", tmp_path / kernel.MODULES]

@@ -15,7 +15,9 @@ _DISK_BYTES = 40 << 30
 _LIMIT_SECONDS = 3600
 # QEMU 7.2 crashes Linux 6.12 with cx16.
 _CPU = "max,la57=off,cx16=off"
-_FOR_SPEED = "mitigations=off init_on_alloc=0"
+_FOR_SPEED = "mitigations=off norandmaps"
+# QEMU does not see virtiofsd's writes, and would run its translation of a page's earlier code.
+_FOR_THE_SHARE = "init_on_alloc=1"
 # The serial ports are the kernel's console, the command's output, and its exit status.
 _SCRIPT = """\
 run() (
@@ -40,7 +42,7 @@ def _script(parts, command):
     settings = {
         "FIRECRACKER": parts.programs / "firecracker",
         "JAILER": parts.programs / "jailer",
-        "KERNEL_ARGUMENTS": _FOR_SPEED,
+        "KERNEL_ARGUMENTS": f"{_FOR_SPEED} init_on_alloc=0",
         "PROBE_SECONDS": 120,
         "GUEST_TIMEOUT_SECONDS": 120,
     }
@@ -99,7 +101,7 @@ def run(command):
             *("-serial", f"file:{own}/console", "-serial", "stdio"),
             *("-serial", f"file:{own}/status"),
             *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
-            *("-append", f"console=ttyS0 quiet panic=-1 {_FOR_SPEED}"),
+            *("-append", f"console=ttyS0 quiet panic=-1 {_FOR_SPEED} {_FOR_THE_SHARE}"),
         ]
         try:
             _started(stack, qemu).wait(_LIMIT_SECONDS)

@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from aenv_core.host.debian import MIRROR
 from aenv_core.host.files import fill_once
 from aenv_core.settings.schema import Settings
 from aenv_firecracker import cpio, kernel
@@ -40,7 +41,7 @@ def _get_firecracker(folder):
 
 def _get_kernel(folder):
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        kernel.unpack_cloud_kernel("x86_64", tree := Path(scratch))
+        kernel.unpack_cloud_kernel("x86_64", MIRROR, tree := Path(scratch))
         next(tree.rglob("vmlinuz*")).rename(folder / "vmlinuz")
         early = kernel.modules_in_order(tree, _TO_FIND_THE_ROOT)
         (folder / "modules.cpio").write_bytes(cpio.archive(early))
@@ -56,7 +57,7 @@ class Parts:
         self.programs, self.kernel = cache / "lab/firecracker", cache / "lab/kernel"
         fill_once(self.programs, _get_firecracker)
         fill_once(self.kernel, _get_kernel)
-        download_kernel(cache, print)
+        download_kernel(cache, MIRROR, print)
 
     def initramfs(self, command_script):
         files = {

@@ -2,6 +2,7 @@
 // guests hold this code, so the requests never change their meaning.
 #include "vm.h"
 
+#include <linux/fs.h>
 #include <linux/fsmap.h>
 #include <linux/random.h>
 #include <linux/vm_sockets.h>
@@ -47,16 +48,27 @@ static int reseed(const struct request *request) {
     return result;
 }
 
+static bool is_frozen(void) { return read_number(SANDBOX_CGROUP "/cgroup.events", "frozen "); }
+
 // A process that waits in the kernel, as for a frozen FUSE server, is not waited for long.
 static int freeze(void) {
     if (put(SANDBOX_CGROUP "/cgroup.freeze", "1") < 0) return -1;
     int64_t deadline = now_ns(CLOCK_MONOTONIC) + FREEZE_MS * 1000000LL;
-    for (int pause = 50; !read_number(SANDBOX_CGROUP "/cgroup.events", "frozen ") && now_ns(CLOCK_MONOTONIC) < deadline; pause += pause / 2)
+    for (int pause = 50; !is_frozen() && now_ns(CLOCK_MONOTONIC) < deadline; pause += pause / 2)
         usleep(pause);
     return 0;
 }
 
-static int thaw(void) { return put(SANDBOX_CGROUP "/cgroup.freeze", "0"); }
+static int hold_disk(bool held) {
+    static bool is_held;
+    if (held == is_held) return 0;
+    int fd = open("/private", O_RDONLY), result = ioctl(fd, held ? FIFREEZE : FITHAW, 0);
+    close(fd);
+    if (!result) is_held = held;
+    return result;
+}
+
+static int thaw(void) { return hold_disk(false) ? -1 : put(SANDBOX_CGROUP "/cgroup.freeze", "0"); }
 
 // ext4 counts a write that its device refused as a warning, and bad metadata as an error.
 static uint64_t lost_writes(void) {
@@ -96,7 +108,7 @@ static void tell_free_space(void) {
 
 // Ends the sandbox, whose overlay goes with it, and leaves the disk clean.
 static int seal(pid_t *agent) {
-    if (*agent && (kill(*agent, SIGKILL) || waitpid(*agent, NULL, 0) < 0)) return -1;
+    if (*agent && (kill(*agent, SIGKILL) || hold_disk(false) || waitpid(*agent, NULL, 0) < 0)) return -1;
     *agent = 0;
     if (flush() || mount(NULL, "/private", NULL, MS_REMOUNT | MS_RDONLY, NULL)) return -1;
     tell_free_space();
@@ -118,7 +130,8 @@ static int carry_out(const struct request *request, pid_t *agent) {
     case FLUSH:
         return flush();
     case FREEZE_AND_FLUSH:
-        return freeze() ? -1 : flush();
+        // A process that is still in the kernel may be in the middle of a long write.
+        return freeze() || (!is_frozen() && hold_disk(true)) ? -1 : flush();
     case STATUS:
         tell(read_number("/proc/meminfo", "MemTotal:") << 10);
         tell(read_number("/proc/meminfo", "MemAvailable:") << 10);

@@ -1,10 +1,12 @@
 """The conformance suite for VMMs. It needs root, and the base image or a way to build it.
 
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def shared_rig():
+    async with open_rig(PROVIDER, settings) as rig:
+        yield rig
+
 class TestMyVmm(VmmSuite):
-    @pytest_asyncio.fixture(scope="module", loop_scope="module")
-    async def shared_rig(self):
-        async with open_rig(PROVIDER, settings) as rig:
-            yield rig
+    pass
 """
 
 import asyncio

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from aenv_container.machine import ContainerMachine
 from aenv_core.model.errors import (
     ConflictError,
     CorruptDataError,
@@ -120,3 +121,24 @@ async def test_a_build_replaces_a_snapshot_but_no_snapshot_a_build(node):
     await node.build("name", Recipe(FromTemplate("base")))
     with pytest.raises(NotFoundError):
         await node.templates.get_build(OWNER, snapshot.id)
+
+
+async def test_a_kill_interrupts_a_call_that_the_guest_holds_up(node, monkeypatch):
+    began, interrupted = asyncio.Event(), asyncio.Event()
+
+    async def stall(_):
+        began.set()
+        await interrupted.wait()
+        raise InjectedError("it has ended")
+
+    monkeypatch.setattr("aenv_core.sandboxes.instance._LAST_CALL_SECONDS", 0.1)
+    monkeypatch.setattr(ContainerMachine, "flush", stall)
+    monkeypatch.setattr(ContainerMachine, "interrupt", lambda _: interrupted.set())
+    sandbox = await node.sandboxes.create(OWNER, REQUEST)
+    snapshot = asyncio.create_task(node.sandboxes.snapshot(OWNER, sandbox.id))
+    await began.wait()
+    await node.sandboxes.kill(OWNER, sandbox.id)
+    with pytest.raises(SandboxNotFoundError):
+        await snapshot
+    while any(leaks.per_sandbox(node.home).values()):
+        await asyncio.sleep(0.02)

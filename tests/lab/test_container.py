@@ -6,8 +6,11 @@ from aenv_core.testing.vmm import VmmSuite
 from tests.support.rig import open_rig
 
 
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def shared_rig():
+    async with open_rig() as rig:
+        yield rig
+
+
 class TestContainer(VmmSuite):
-    @pytest_asyncio.fixture(scope="module", loop_scope="module")
-    async def shared_rig(self):
-        async with open_rig() as rig:
-            yield rig
+    pass

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from aenv_core.model.errors import AenvError, DiskFullError, UnsupportedError
+from aenv_core.model.errors import AenvError, CannotSaveError, DiskFullError, UnsupportedError
 from aenv_core.model.guest import Command
 from aenv_core.model.machine import Resources
 from aenv_core.testing.vmm import VmmSuite
@@ -124,6 +124,32 @@ async def test_a_killed_vmm_says_so_and_its_console_is_bounded_and_printable(clo
     assert (console.isprintable(), len(console) < 2000) == (True, True)
     with pytest.raises(AenvError, match="ended"):
         await machine.freeze()
+
+
+async def test_a_guest_that_stalls_cannot_be_saved_and_can_be_interrupted(clone):
+    machine, _ = await clone()
+    os.kill(machine.blocking.jail.vmm.pid, signal.SIGSTOP)
+    machine.blocking.control.timeout_seconds = 1
+    with pytest.raises(CannotSaveError, match="does not write back"):
+        await machine.flush()
+    machine.blocking.control.timeout_seconds = 3600
+    asyncio.get_running_loop().call_later(1, machine.interrupt)
+    with pytest.raises(AenvError, match="has ended"):
+        await machine.flush()
+
+
+async def test_a_process_that_cannot_be_frozen_does_not_stop_a_save(rig, clone):
+    machine, spec = await clone()
+    # A write to a frozen file system waits where the freezer cannot reach it.
+    stuck = """
+    truncate -s 4M /dev/shm/disk; mke2fs -q -t ext4 /dev/shm/disk; mount -o loop /dev/shm/disk /mnt
+    fsfreeze -f /mnt; touch /mnt/late >/dev/null 2>&1 & until grep -q '^State:.D' /proc/$!/status
+    do sleep 0.1; done; echo kept > /word"""
+    await run(machine, stuck)
+    copy, _ = await clone(await rig.save(machine, spec))
+    await machine.thaw()
+    for each in machine, copy:
+        assert await run(each, "fsfreeze -u /mnt; echo more >> /word; cat /word") == "kept\nmore\n"
 
 
 async def test_a_failed_boot_names_its_cause_and_leaves_nothing(rig):

@@ -155,3 +155,24 @@ def test_doctor_gives_cures_and_fails_only_if_no_vmm_is_left(aenv, tmp_path):
     assert re.search(r"warning +strong: no device\n +cure: plug it in", auto.stdout)
     assert "sandboxes run on the vmm 'weak'" in auto.stdout
     assert re.search(r"failure +strong: no device\n +cure: plug it in", named.stdout)
+
+
+def test_firecracker_by_name_says_why_it_cannot_run(aenv, home):
+    own = {f"AENV_PLUGINS__FIRECRACKER__{name}": "/absent" for name in ("FIRECRACKER", "JAILER")}
+    result = aenv("serve", "--listen", "127.0.0.1:0", AENV_BACKENDS__VMM="firecracker", **own)
+    assert re.search("'firecracker' cannot run here: .*(KVM|kvm|/absent)", error_of(result))
+    assert not (home / "vmm.json").exists()
+
+
+def test_a_failed_set_up_spares_the_other_plugins(aenv, tmp_path):
+    source = """
+    def fail(*_): raise OSError("no download")
+    @hookimpl
+    def aenv_vmm(): return provider(setup=fail)
+    @hookimpl
+    def aenv_scheduler(): return provider(setup=lambda settings, host, say: say("scheduler ready"))
+    """
+    install_plugin(tmp_path, "two", source)
+    result = aenv("setup", AENV_BACKENDS__VMM="two", AENV_BACKENDS__SCHEDULER="two")
+    assert "no download" in error_of(result)
+    assert "scheduler ready" in result.stdout

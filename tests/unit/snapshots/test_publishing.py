@@ -226,3 +226,18 @@ async def test_an_index_that_is_damaged_misplaced_or_newer_is_refused(depot):
     path.write_bytes(envelope + checksum + body)
     with pytest.raises(UnsupportedError, match="upgrade"):
         await depot.library.source.index(file)
+
+
+async def test_a_build_waits_out_the_delay_before_it_is_stored(depot):
+    await depot.name(await depot.add({HEAP: b"state"}))
+    patient = asyncio.create_task(depot.publisher.run(3600))
+    for _ in range(5):
+        depot.publisher.wake()
+        await asyncio.sleep(0.05)
+    patient.cancel()
+    assert depot.store.size() == 0
+    prompt = asyncio.create_task(depot.publisher.run(0.05))
+    while await depot.catalog.run(templates.unpublished, depot.node):
+        await asyncio.sleep(0.01)
+    prompt.cancel()
+    assert len(depot.store.blobs("manifests")) == 1

@@ -1,0 +1,75 @@
+"""What Firecracker and a guest say is not trusted. Socket pairs stand in for them."""
+
+import errno
+import socket
+import struct
+import threading
+
+import pytest
+
+from aenv_firecracker import api, requests
+from aenv_firecracker.control import Control, Operation
+from aenv_firecracker.journal import Journal
+
+
+def answering(status, body):
+    ours, theirs = socket.socketpair()
+    theirs.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
+    with theirs:
+        return api.send(ours, requests.to_describe())
+
+
+def test_a_fault_keeps_its_errno_and_garbage_is_a_broken_connection():
+    with pytest.raises(OSError, match="refused GET /") as caught:
+        answering(400, b'{"fault_message": "No space left on device (os error 28)"}')
+    assert caught.value.errno == errno.ENOSPC
+    for garbage in b"[" * 50_000, b"\xff":
+        with pytest.raises(ConnectionError):
+            answering(200, garbage)
+
+
+def guest(*behaviours):
+    """Each takes one connection, after its request."""
+    left = list(behaviours)
+
+    def connect(name, timeout):
+        ours, theirs = socket.socketpair()
+
+        def serve(behave):
+            with theirs:
+                theirs.recv(99)
+                theirs.sendall(b"OK 1\n")
+                theirs.recv(48, socket.MSG_WAITALL)
+                behave(theirs)
+
+        threading.Thread(target=serve, args=[left.pop(0)], daemon=True).start()
+        return ours
+
+    return connect
+
+
+def replying(error, *numbers, count=None):
+    reply = struct.pack(f"<II{len(numbers)}Q", error, count or len(numbers), *numbers)
+    return lambda connection: connection.sendall(reply)
+
+
+def test_a_request_is_repeated_after_a_reset_that_shows_only_when_nudged():
+    control = Control(guest(lambda connection: connection.recv(1), replying(0, 1, 2)), 60)
+    assert control.status() == (1, 2, 0, 0)
+
+
+def test_a_guest_chooses_neither_the_kind_of_error_nor_the_size_of_a_reply():
+    with pytest.raises(OSError, match="the guest's kernel says") as caught:
+        Control(guest(replying(errno.ESRCH)), 60).ask(Operation.FLUSH)
+    assert type(caught.value) is OSError
+    flood = replying(0, *range(1 << 16), count=1 << 31)
+    assert len(Control(guest(flood), 60).ask(Operation.SEAL)) == 1 << 16
+
+
+def test_a_panic_is_found_above_its_trace(tmp_path):
+    lines = ["Kernel panic - not syncing: why", " ? guess+0x1", "RAX: 0 RBX: 0", "call\x1b+0x2"]
+    console = "".join(f"[   1.000000] {line}\r\n" for line in lines)
+    (tmp_path / "journal").write_bytes(bytes(4) + console.encode())
+    journal = Journal(tmp_path / "journal")
+    assert journal.cause() == lines[0]
+    assert journal.console == f"{lines[0]} | call+0x2"

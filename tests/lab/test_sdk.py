@@ -1,8 +1,10 @@
 """The official SDK against a server whose `auto` has chosen Firecracker."""
 
 import json
+import os
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -41,10 +43,21 @@ def server():
     assert leaks.remains(server.home) == []
 
 
+@contextmanager
+def niceness(value):
+    earlier = os.getpriority(os.PRIO_PROCESS, 0)
+    os.setpriority(os.PRIO_PROCESS, 0, value)
+    try:
+        yield
+    finally:
+        os.setpriority(os.PRIO_PROCESS, 0, earlier)
+
+
 @pytest.fixture
 def client(server):
     client, earlier = Client(server), len(server.log())
-    yield client
+    with niceness(19):  # or clients that poll would take most of the lab's one slow core
+        yield client
     print(log := server.log()[earlier:])
     client.kill_all()
     wait_until(lambda: not list((server.home / "firecracker/machines").iterdir()), 120)
@@ -113,7 +126,8 @@ def test_a_stream_and_a_websocket_survive_a_snapshot_and_the_vm_a_restart(server
         server.kill()
         socket.send("with no server")
         assert socket.recv() == "with no server"
-        server.start()
+        with niceness(0):
+            server.start()
     assert output(Sandbox.connect(sandbox.sandbox_id, **client.sdk), "pgrep -cf ^python3") == "1"
     assert Sandbox.connect(frozen.sandbox_id, **client.sdk).files.read("/dev/shm/word") == "kept"
 

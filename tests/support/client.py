@@ -81,7 +81,7 @@ class Client:
         sandbox.files.write("/tmp/state.py", (SUPPORT / "guest_state.py").read_text())
         sandbox.commands.run(
             f"python3 /tmp/state.py {STATE_PORT} {megabytes} > /tmp/state.log 2>&1 &"
-            " until test -e /tmp/holding; do sleep 0.02; done"
+            " until test -e /tmp/holding; do sleep 0.1; done"
         )
         state = self.ask(sandbox)
         assert (state["locked"], state["deleted file"]) == (True, state["secret"])
@@ -136,7 +136,7 @@ def start_web(sandbox, address="0.0.0.0"):
     sandbox.files.write("/tmp/web.py", (SUPPORT / "guest_web.py").read_text())
     sandbox.commands.run(
         f"python3 /tmp/web.py {address} {WEB_PORT} > /tmp/web.log 2>&1 &"
-        " until grep -qs ready /tmp/web.log; do sleep 0.05; done"
+        " until grep -qs ready /tmp/web.log; do sleep 0.1; done"
     )
 
 

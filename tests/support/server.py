@@ -94,12 +94,13 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
-        deadline = time.monotonic() + _START_SECONDS
+        began = time.monotonic()
+        deadline = began + _START_SECONDS
         while wait and not self._is_healthy():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 raise RuntimeError(f"aenv serve did not start:\n{self.log()}")
-            time.sleep(0.02)
+            time.sleep(min(max((time.monotonic() - began) / 20, 0.02), 1))
 
     def stop(self) -> int | None:
         """Send SIGTERM, and give the exit status. Sandboxes keep running."""

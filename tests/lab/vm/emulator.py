@@ -101,7 +101,7 @@ def run(command):
             *("-serial", f"file:{own}/console", "-serial", "stdio"),
             *("-serial", f"file:{own}/status"),
             *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
-            *("-append", f"console=ttyS0 quiet panic=-1 {_FOR_SPEED} {_FOR_THE_SHARE}"),
+            *("-append", f"console=ttyS0 quiet panic=-1 noautogroup {_FOR_SPEED} {_FOR_THE_SHARE}"),
         ]
         try:
             _started(stack, qemu).wait(_LIMIT_SECONDS)

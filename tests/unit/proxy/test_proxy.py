@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +45,12 @@ class Peer:
             except TimeoutError:
                 return megabytes
         return 256
+
+
+def _abort(transport):
+    # Python 3.11 fails on a transport that finished closing as its last write went out.
+    with suppress(AttributeError):
+        transport.abort()
 
 
 class Rig:
@@ -89,7 +95,7 @@ class Rig:
 
     async def _peer(self, *address, **options):
         peer = Peer(*await asyncio.open_connection(*address, **options))
-        self.cleanup.callback(peer.writer.transport.abort)
+        self.cleanup.callback(_abort, peer.writer.transport)
         return peer
 
 

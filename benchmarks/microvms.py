@@ -99,7 +99,7 @@ class _BareFirecracker:
             "--api-sock",
             requests.API_SOCKET,
             "--level",
-            "Warn",
+            "Error",
         ]
         with ExitStack() as stack:
             loop, null = stack.enter_context(asyncio.Runner()), subprocess.DEVNULL

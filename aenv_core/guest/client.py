@@ -61,13 +61,13 @@ class Guest:
     def _hold(self, is_held: bool) -> Stream:
         return self.channel.open(Frame.HOLD, U32.pack(is_held), partial(explain_spawn, "0"))
 
-    async def settle(self, files: Sequence[SettledFile]) -> None:
-        """Make root's files hold what they should, replacing symlinks."""
+    async def settle(self, files: Sequence[SettledFile]) -> bool:
+        """Make root's files hold what they should, replacing symlinks. Says if any did not."""
         fields = b"".join(
             text(file.path) + wire.blob(file.content) + U32.pack(file.keep_rest) for file in files
         )
         with Helper(self.channel, "settle", "0", fields) as helper:
-            await helper.records()
+            return bool(await helper.records())
 
     async def unpack(self, archive: AsyncIterable[bytes], owner: str) -> None:
         with Helper(self.channel, "unpack", owner, flags=wire.WITH_STDIN | wire.BULK) as helper:

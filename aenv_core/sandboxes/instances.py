@@ -4,12 +4,14 @@ import asyncio
 import errno
 import logging
 import os
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from aenv_core.catalog.sandboxes import PlacedSandbox
+from aenv_core.guest.client import Guest
 from aenv_core.host.files import clone
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
@@ -29,6 +31,7 @@ _GREETING_SECONDS = 120
 _PARALLEL_ENDINGS = 16
 _MAX_UNFINISHED_ENDINGS = 64
 _CLOSING_SECONDS = 20
+_MAX_SETTLED = 1024
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,8 @@ class Instances:
         self._ending = asyncio.Semaphore(_PARALLEL_ENDINGS)
         self._endings: set[asyncio.Task[None]] = set()
         self._live: set[Instance] = set()
+        self._settled: deque[str] = deque(maxlen=_MAX_SETTLED)
+        """Warm templates whose `/etc/resolv.conf` and the like were found to be right."""
 
     def live(self) -> list[Instance]:
         return list(self._live)
@@ -93,16 +98,20 @@ class Instances:
         try:
             instance.connect()
             async with asyncio.timeout(_GREETING_SECONDS):
-                if snapshot.memory and not snapshot.is_warm_template:
-                    await instance.guest.ping()  # its files are its user's by now
-                else:
-                    await instance.guest.settle(boot_files(self.network.guest_setup))
+                await self._greet(instance.guest, snapshot)
         except BaseException as error:
             self.end(instance)
             if isinstance(error, TimeoutError):
                 raise AenvError("the sandbox's agent does not answer") from None
             raise
         return instance
+
+    async def _greet(self, guest: Guest, snapshot: Snapshot) -> None:
+        is_its_users = snapshot.memory and not snapshot.is_warm_template
+        if is_its_users or snapshot.id in self._settled:
+            await guest.ping()
+        elif not await guest.settle(boot_files(self.network.guest_setup)) and snapshot.memory:
+            self._settled.append(snapshot.id)
 
     def _end_unwanted(self, starting: asyncio.Task[Instance]) -> None:
         if not starting.cancelled() and not starting.exception():

@@ -213,3 +213,15 @@ def test_a_warm_template_runs_its_start_command_once_at_build(make_client):
     assert client.info(smaller)["startedBy"] == "boot"
     assert client.ask(smaller)["secret"] != state["secret"]
     assert smaller.files.read("/tmp/starts") == "\n"
+
+
+def test_a_warm_template_follows_the_nodes_resolver_every_time(make_client):
+    client = make_client()
+    client.build(Template().from_template("base").set_start_cmd("sleep 600", "true"), "warm")
+    client.server.stop()
+    client.server.settings["AENV_NETWORK__DNS_SERVERS"] = '["192.0.2.53"]'
+    client.server.start()
+    for _ in range(2):
+        sandbox = client.create("warm")
+        assert client.info(sandbox)["startedBy"] == "restore"
+        assert "192.0.2.53" in sandbox.files.read("/etc/resolv.conf")

@@ -53,7 +53,7 @@ static void read_file(const char *path, struct buffer *content) {
     close(fd);
 }
 
-// Makes each file hold the given text, alone or before what it has. One that does is not touched.
+// Makes each file hold the given text, alone or before what it has. Tells of those that it changed.
 void help_settle(const struct user *user, struct cursor *fields) {
     struct buffer old = {0};
     while (fields->at < fields->end) {
@@ -68,5 +68,6 @@ void help_settle(const struct user *user, struct cursor *fields) {
         int fd = open(path, O_WRONLY | O_CREAT | O_EXCL, 0644);
         if (fd < 0 || !write_all(fd, text, size) || !write_all(fd, old.data, keep_rest ? old.end : 0) || close(fd))
             fail(path);
+        emit_info(path);
     }
 }

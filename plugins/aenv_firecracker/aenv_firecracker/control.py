@@ -45,6 +45,8 @@ class Control:
         """`connect` takes the name of a socket in the jail, and a timeout."""
         self._connect = connect
         self.timeout_seconds = timeout_seconds
+        self.last_delay_seconds = 0.0
+        """From sending the last request, which carries the time, to its reply."""
 
     def dial_agent(self) -> socket.socket:
         return self._persist(lambda deadline: self._dial(_AGENT_PORT, deadline))
@@ -54,8 +56,10 @@ class Control:
 
         def attempt(deadline: float) -> tuple[int, bytes]:
             with self._dial(_CONTROL_PORT, deadline) as connection:
+                sent_at = time.monotonic()
                 connection.sendall(_REQUEST.pack(operation, mtu, time.time_ns(), os.urandom(32)))
                 error, count = _REPLY.unpack(_receive(connection, _REPLY.size, deadline))
+                self.last_delay_seconds = time.monotonic() - sent_at
                 return error, _receive(connection, 8 * min(count, _MAX_NUMBERS), deadline)
 
         error, numbers = self._persist(attempt, seconds)

@@ -132,7 +132,7 @@ def launch(
         *("--", str(assets.jailer), "--id", spec.id, "--uid", str(uid), "--gid", str(uid)),
         *("--exec-file", str(assets.firecracker), "--chroot-base-dir", str(stage)),
         *("--resource-limit", f"fsize={largest_file}"),
-        *("--", "--api-sock", API_SOCKET, "--level", "Warn"),
+        *("--", "--api-sock", API_SOCKET, "--level", "Error"),
     ]
     with spec.network.namespace.open("rb", buffering=0) as network:
         result = subprocess.run(

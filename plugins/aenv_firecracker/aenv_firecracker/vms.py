@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import shutil
-import time
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -116,9 +115,8 @@ class Vms:
         else:
             vm.jail.add_file(requests.STATE, state)
             vm.jail.send(requests.to_restore(version, tracked=tracked))
-        began = time.monotonic()
         vm.control.ask(Operation.WAKE, mtu=spec.network.mtu)
-        if time.monotonic() - began > _CLOCK_ERROR_SECONDS:  # the time was old when it arrived
+        if vm.control.last_delay_seconds > _CLOCK_ERROR_SECONDS:  # the time was old when it arrived
             vm.control.ask(Operation.THAW)
 
     def _vm(self, machine_id: str, record: Record, pidfd: int, traces: ExitStack) -> Vm:

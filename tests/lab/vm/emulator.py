@@ -5,7 +5,8 @@ import shlex
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tests.lab.vm.parts import Parts
@@ -46,7 +47,7 @@ def _script(parts, command):
         "PROBE_SECONDS": 120,
         "GUEST_TIMEOUT_SECONDS": 120,
     }
-    kept = ("PATH", "HOME", "LANG", "PYTHONPATH", "AENV_")
+    kept = ("PATH", "HOME", "LANG", "PYTHONPATH", "PYTEST_", "AENV_")
     environment = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     environment |= {f"AENV_PLUGINS__FIRECRACKER__{name}": value for name, value in settings.items()}
     environment["PYTHONUNBUFFERED"] = "1"
@@ -80,35 +81,48 @@ def _share_root(stack, path):
         _started(stack, [*command, f"--fd={fd}"], pass_fds=[fd])
 
 
-def run(command):
-    """Returns its exit status."""
+def run(commands):
+    """Each in a lab of its own, all at once. Returns their exit statuses."""
     parts = Parts()
     with ExitStack() as stack:
-        own = Path(stack.enter_context(tempfile.TemporaryDirectory("", "aenv-lab-", "/var/tmp")))
-        (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command)))
-        with open(own / "disk", "wb") as disk:
-            disk.truncate(_DISK_BYTES)
-        subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
-        _share_root(stack, own / "share")
-        qemu = [
-            *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),
-            *("-cpu", _CPU, "-smp", os.environ.get("LAB_CPUS", "1"), "-m", _MEMORY),
-            *("-nodefaults", "-no-reboot", "-display", "none"),
-            *("-object", f"memory-backend-memfd,id=ram,size={_MEMORY},share=on"),
-            *("-chardev", f"socket,id=share,path={own}/share"),
-            *("-device", "vhost-user-fs-pci,chardev=share,tag=host"),
-            *("-drive", f"file={own}/disk,format=raw,if=virtio,cache=unsafe"),
-            *("-serial", f"file:{own}/console", "-serial", "stdio"),
-            *("-serial", f"file:{own}/status"),
-            *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
-            *("-append", f"console=ttyS0 quiet panic=-1 noautogroup {_FOR_SPEED} {_FOR_THE_SHARE}"),
-        ]
-        try:
-            _started(stack, qemu).wait(_LIMIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            print(f"The lab was stopped after {_LIMIT_SECONDS} seconds.")
-        if status := (own / "status").read_text().strip():
-            return int(status)
-        print("The lab ended before its command. Its console:")
-        print((own / "console").read_text(errors="replace")[-6000:])
-        return 1
+        # The first one's output shows as it comes, and the others' afterwards.
+        outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in commands[1:])]
+        labs = [_boot(stack, parts, *each) for each in zip(commands, outputs, strict=True)]
+        deadline = time.monotonic() + _LIMIT_SECONDS
+        return [_outcome(*lab, output, deadline) for lab, output in zip(labs, outputs, strict=True)]
+
+
+def _boot(stack, parts, command, output):
+    own = Path(stack.enter_context(tempfile.TemporaryDirectory("", "aenv-lab-", "/var/tmp")))
+    (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command)))
+    with open(own / "disk", "wb") as disk:
+        disk.truncate(_DISK_BYTES)
+    subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
+    _share_root(stack, own / "share")
+    qemu = [
+        *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),
+        *("-cpu", _CPU, "-smp", "1", "-m", _MEMORY),
+        *("-nodefaults", "-no-reboot", "-display", "none"),
+        *("-object", f"memory-backend-memfd,id=ram,size={_MEMORY},share=on"),
+        *("-chardev", f"socket,id=share,path={own}/share"),
+        *("-device", "vhost-user-fs-pci,chardev=share,tag=host"),
+        *("-drive", f"file={own}/disk,format=raw,if=virtio,cache=unsafe"),
+        *("-serial", f"file:{own}/console", "-serial", "stdio"),
+        *("-serial", f"file:{own}/status"),
+        *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
+        *("-append", f"console=ttyS0 quiet panic=-1 noautogroup {_FOR_SPEED} {_FOR_THE_SHARE}"),
+    ]
+    return _started(stack, qemu, stdout=output), own
+
+
+def _outcome(qemu, own, output, deadline):
+    with suppress(subprocess.TimeoutExpired):
+        qemu.wait(deadline - time.monotonic())
+    if output:
+        output.seek(0)
+        print(output.read().decode(errors="replace"), flush=True)
+    if status := (own / "status").read_text().strip():
+        return int(status)
+    print(f"The lab crashed, or took more than {_LIMIT_SECONDS} seconds. Its console:")
+    print((own / "console").read_text(errors="replace")[-6000:])
+    return 1

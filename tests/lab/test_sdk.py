@@ -53,6 +53,12 @@ def niceness(value):
         os.setpriority(os.PRIO_PROCESS, 0, earlier)
 
 
+def start_with_pool(server):
+    server.settings["AENV_POOL__MAX_TOTAL"] = "1"
+    with niceness(0):
+        server.start()
+
+
 @pytest.fixture
 def client(server):
     client, earlier = Client(server), len(server.log())
@@ -60,7 +66,9 @@ def client(server):
         yield client
     print(log := server.log()[earlier:])
     client.kill_all()
-    wait_until(lambda: not list((server.home / "firecracker/machines").iterdir()), 120)
+    pooled = int(server.settings["AENV_POOL__MAX_TOTAL"])
+    records = server.home / "firecracker/machines"
+    wait_until(lambda: len({file.stem for file in records.iterdir()}) <= pooled, 120)
     assert "Traceback" not in log
 
 
@@ -107,31 +115,6 @@ def test_memory_is_equal_after_pauses_forks_and_a_rollback(client):
     assert before - 1 < client.ask(sandbox, "clocks")["wall"] < time.time() + 1
 
 
-def test_a_stream_and_a_websocket_survive_a_snapshot_and_the_vm_a_restart(server, client):
-    sandbox = client.create(timeout=3000)
-    start_web(sandbox)
-    counting = "i=0; until [ -e /tmp/stop ]; do echo $((i++)); sleep 0.2; done"
-    stream = sandbox.commands.run(counting, background=True, timeout=0)
-    with websocket(server, sandbox) as socket:
-        assert socket.recv() == "hello"
-        sandbox.create_snapshot()
-        socket.send("after the snapshot")
-        assert socket.recv() == "after the snapshot"
-        sandbox.files.write("/tmp/stop", "")
-        numbers = list(map(int, stream.wait().stdout.split()))
-        assert numbers == list(range(len(numbers) or 1))
-        frozen = client.create(timeout=3000)
-        frozen.files.write("/dev/shm/word", "kept")
-        frozen.pause()
-        server.kill()
-        socket.send("with no server")
-        assert socket.recv() == "with no server"
-        with niceness(0):
-            server.start()
-    assert output(Sandbox.connect(sandbox.sandbox_id, **client.sdk), "pgrep -cf ^python3") == "1"
-    assert Sandbox.connect(frozen.sandbox_id, **client.sdk).files.read("/dev/shm/word") == "kept"
-
-
 def test_a_pause_without_memory_keeps_what_was_written(client):
     sandbox = client.create(timeout=3000)
     sandbox.commands.run("echo kept > ~/word; touch /dev/shm/gone")
@@ -152,3 +135,39 @@ def test_a_dead_guest_ends_with_its_cause_and_console(client, script, cause):
     with pytest.raises(SandboxException, match=f"{cause}.*its console ends: "):
         sandbox.commands.run(f"echo '<2>bye' > /dev/kmsg; {script}", user="root", timeout=0)
     assert client.listed() == set()
+
+
+def test_a_stream_and_a_websocket_survive_a_snapshot_and_the_vm_a_restart(server, client):
+    sandbox = client.create(timeout=3000)
+    start_web(sandbox)
+    counting = "i=0; until [ -e /tmp/stop ]; do echo $((i++)); sleep 0.2; done"
+    stream = sandbox.commands.run(counting, background=True, timeout=0)
+    with websocket(server, sandbox) as socket:
+        assert socket.recv() == "hello"
+        sandbox.create_snapshot()
+        socket.send("after the snapshot")
+        assert socket.recv() == "after the snapshot"
+        sandbox.files.write("/tmp/stop", "")
+        numbers = list(map(int, stream.wait().stdout.split()))
+        assert numbers == list(range(len(numbers) or 1))
+        frozen = client.create(timeout=3000)
+        frozen.files.write("/dev/shm/word", "kept")
+        frozen.pause()
+        server.kill()
+        socket.send("with no server")
+        assert socket.recv() == "with no server"
+        start_with_pool(server)
+    assert output(Sandbox.connect(sandbox.sandbox_id, **client.sdk), "pgrep -cf ^python3") == "1"
+    assert Sandbox.connect(frozen.sandbox_id, **client.sdk).files.read("/dev/shm/word") == "kept"
+
+
+def test_the_pool_holds_restored_vms(server, client):
+    if server.settings["AENV_POOL__MAX_TOTAL"] == "0":  # or the test above has seen to it
+        server.stop()
+        start_with_pool(server)
+    for _ in range(10):
+        sandbox = client.create()
+        assert output(sandbox, "ls /tmp; touch /tmp/used; sleep 3") == ""
+        if client.info(sandbox)["startedBy"] == "pool":
+            return
+    pytest.fail("no sandbox came from the pool")

@@ -13,8 +13,8 @@ from pathlib import Path
 from aenv_core.model.errors import SetupError
 
 MIRROR = "http://deb.debian.org/debian"
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _SECONDS = 1200
 
 
@@ -60,7 +60,7 @@ def debian_suite(name: str, architecture: str, mirror: str = MIRROR) -> Iterator
         (folder / "lists/partial").mkdir(parents=True)
         (folder / "status").touch()
         kind, only = ("deb-src", "") if is_source else ("deb", f" arch={architecture}")
-        source = f"{kind} [signed-by={_KEYRING}{only}] {mirror} {name} main\n"
+        source = f"{kind} [signed-by={KEYRING}{only}] {mirror} {name} main\n"
         (folder / "sources.list").write_text(source)
         settings = {
             "Dir::Etc::SourceList": folder / "sources.list",

@@ -2,11 +2,11 @@
 
 import ctypes
 import fcntl
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from aenv_core.durable import sync
 from aenv_core.host.syscalls import checked, libc
 
 FICLONE = 0x40049409
@@ -40,8 +40,7 @@ def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
         (draft := Path(scratch, "whole")).mkdir()
         fill(draft)
         for path in filter(Path.is_file, draft.iterdir()):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(path)
         try:
             draft.rename(folder)
         except OSError:

@@ -6,13 +6,12 @@ import os
 import platform
 from pathlib import Path
 
+from aenv_core.host.debian import KEYRING, MIRROR
 from aenv_core.images.image import Log
 from aenv_core.images.programs import find_program, run_program
 from aenv_core.model.errors import ImageError
 
 SUITE = "bookworm"
-KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-MIRROR = "http://deb.debian.org/debian"
 SECURITY_MIRROR = "http://deb.debian.org/debian-security"
 PACKAGES = (
     "apt,bash,ca-certificates,curl,git,iproute2,netbase,procps,python-is-python3,python3,"

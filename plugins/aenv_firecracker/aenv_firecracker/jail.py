@@ -58,12 +58,12 @@ class Jail:
         return False
 
     @contextmanager
-    def _entry(self, name: str, *kinds: int) -> Iterator[str]:
+    def _entry(self, name: str, kind: int) -> Iterator[str]:
         """A path to it. Firecracker owns the jail, so its links are not followed."""
         with self._root() as root:
             entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
         try:
-            if stat.S_IFMT(os.fstat(entry).st_mode) not in kinds:
+            if stat.S_IFMT(os.fstat(entry).st_mode) != kind:
                 raise OSError(errno.EINVAL, f"the jail's {name} is of the wrong kind")
             yield f"/proc/self/fd/{entry}"
         finally:

@@ -73,11 +73,11 @@ class _BareFirecracker:
         return connection
 
     def _api(self) -> socket.socket:
-        deadline = time.monotonic() + _SECONDS
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < _SECONDS:
             with suppress(FileNotFoundError, ConnectionRefusedError):
                 return self._connect(requests.API_SOCKET, _SECONDS)
-            time.sleep(0.001)
+            time.sleep(max(waited / 20, 0.0005))  # on one CPU, asking takes time from Firecracker
         raise TimeoutError("Firecracker did not start")
 
     async def _reply(self) -> None:

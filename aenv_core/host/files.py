@@ -1,6 +1,7 @@
 """What Python's `os` cannot do with files."""
 
 import ctypes
+import errno
 import fcntl
 import tempfile
 from collections.abc import Callable
@@ -8,10 +9,15 @@ from pathlib import Path
 
 from aenv_core.durable import sync
 from aenv_core.host.syscalls import checked, libc
+from aenv_core.model.errors import AenvError, DiskFullError
 
 FICLONE = 0x40049409
 _START_WRITING = 2
 _PUNCH_HOLE = 1 | 2
+
+
+def error_kind(error: OSError) -> type[AenvError]:
+    return DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else AenvError
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:

@@ -1,15 +1,15 @@
 """The event loop's side of a VMM whose work blocks, and whose machines are detached processes."""
 
 import asyncio
-import errno
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from aenv_core.host.files import error_kind
 from aenv_core.host.tasks import Tasks
-from aenv_core.model.errors import AenvError, DiskFullError
+from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Usage
 
 T = TypeVar("T")
@@ -47,8 +47,7 @@ BlockingT = TypeVar("BlockingT", bound=BlockingMachine)
 
 
 def _failure(action: str, error: OSError) -> AenvError:
-    kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else AenvError
-    return kind(f"cannot {action} the sandbox: {error}")
+    return error_kind(error)(f"cannot {action} the sandbox: {error}")
 
 
 class ThreadedMachine(ABC, Generic[BlockingT]):

@@ -7,6 +7,7 @@ from ipaddress import IPv4Interface
 from pathlib import Path
 
 from aenv_core.host.namespaces import new_network
+from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.machine import Disks, NetworkSlot
 
 _GATEWAY, _GUEST = IPv4Interface("192.0.2.1/30"), IPv4Interface("192.0.2.2/30")
@@ -20,7 +21,7 @@ def empty_disks(folder: Path) -> Disks:
     disks = Disks(folder / "image", folder / "template", folder / "private")
     for disk in vars(disks).values():
         command = ["mke2fs", "-qtext4", "-b4096", "-O^has_journal", f"-d{tree}", str(disk), "1M"]
-        subprocess.run(command, env={"PATH": "/usr/sbin:/sbin"}, capture_output=True, check=True)
+        subprocess.run(command, env={"PATH": SYSTEM_PATH}, capture_output=True, check=True)
     return disks
 
 

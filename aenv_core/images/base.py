@@ -5,11 +5,12 @@ import hashlib
 import os
 from pathlib import Path
 
+from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.host.tasks import to_completion
 from aenv_core.images import debian
 from aenv_core.images.ext4 import write_ext4
 from aenv_core.images.image import Image, Log
-from aenv_core.images.programs import SYSTEM_PATH, run_program
+from aenv_core.images.programs import run_program
 from aenv_core.images.scratch import Scratch, locked
 
 BASE_IMAGE = "localhost/aenv-base"

@@ -7,8 +7,9 @@ import platform
 from pathlib import Path
 
 from aenv_core.host.debian import KEYRING, MIRROR
+from aenv_core.host.programs import find_program
 from aenv_core.images.image import Log
-from aenv_core.images.programs import find_program, run_program
+from aenv_core.images.programs import run_program
 from aenv_core.model.errors import ImageError
 
 SUITE = "bookworm"

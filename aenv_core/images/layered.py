@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.host.tasks import to_completion
 from aenv_core.images.ext4 import write_ext4
 from aenv_core.images.failures import disk_full, one_line
 from aenv_core.images.image import Image, Log
 from aenv_core.images.manifest import Defaults, Layer
-from aenv_core.images.programs import SYSTEM_PATH, running
+from aenv_core.images.programs import running
 from aenv_core.images.scratch import Scratch, remove_tree
 from aenv_core.model.errors import CorruptDataError, ImageError
 from aenv_core.settings.images import ImageSettings

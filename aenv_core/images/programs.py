@@ -3,17 +3,15 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_core.host.programs import SYSTEM_PATH, find_program
 from aenv_core.host.tasks import to_completion
 from aenv_core.images.failures import disk_full, one_line
 from aenv_core.model.errors import ImageError
-
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,6 @@ class Outcome:
         causes = [line for line in lines if line.startswith("E: ")][:2] or lines[-2:]
         cause = "; ".join(causes) or f"exit status {self.status}"
         raise ImageError(f"cannot {action}: {one_line(cause)}")
-
-
-def find_program(name: str) -> str | None:
-    return shutil.which(name, path=f"{SYSTEM_PATH}:{os.environ.get('PATH', '')}")
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
+from aenv_core.host.programs import find_program
 from aenv_core.images import debian
 from aenv_core.images.base import BASE_IMAGE, BaseImage
 from aenv_core.images.credentials import read_docker_config
@@ -14,7 +15,6 @@ from aenv_core.images.image import Image, Log
 from aenv_core.images.imported import ImportedImages
 from aenv_core.images.layered import Layers, Source
 from aenv_core.images.manifest import Layer
-from aenv_core.images.programs import find_program
 from aenv_core.images.reference import Reference, parse_reference, rewrite
 from aenv_core.images.registry import Remote
 from aenv_core.images.transport import Reach

@@ -7,6 +7,7 @@ import subprocess
 from typing import Any
 
 from aenv_core.host import netlink
+from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.errors import SetupError
 
 _GET_TABLE = 10 << 8 | 1
@@ -30,7 +31,7 @@ def _nft(*arguments: str, commands: str = "") -> str:
         result = subprocess.run(
             ["nft", *arguments],
             input=commands.encode() + b"\n",
-            env={"PATH": "/usr/sbin:/sbin:/usr/bin:/usr/local/sbin"},
+            env={"PATH": SYSTEM_PATH},
             capture_output=True,
             start_new_session=True,
             check=False,

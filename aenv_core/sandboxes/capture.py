@@ -1,15 +1,15 @@
 """Turns an instance into a snapshot."""
 
 import asyncio
-import errno
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from aenv_core.host.files import error_kind
 from aenv_core.ids import new_id
-from aenv_core.model.errors import AenvError, DiskFullError, UnsupportedError
+from aenv_core.model.errors import UnsupportedError
 from aenv_core.model.machine import Capabilities, Resources
 from aenv_core.model.snapshot import MEMORY, PRIVATE, Snapshot
 from aenv_core.sandboxes.admission import Admission
@@ -53,8 +53,7 @@ class Capture:
                 owner, snapshot, drafts, held, parents=[*parents, base.id], durable=durable
             )
         except OSError as error:
-            kind = DiskFullError if error.errno == errno.ENOSPC else AenvError
-            raise kind(f"cannot save the sandbox on this node: {error}") from error
+            raise error_kind(error)(f"cannot save the sandbox on this node: {error}") from error
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 

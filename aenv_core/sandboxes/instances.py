@@ -1,7 +1,6 @@
 """Starts instances, takes them over after a restart, and ends them."""
 
 import asyncio
-import errno
 import logging
 import os
 from collections import deque
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from aenv_core.catalog.sandboxes import PlacedSandbox
 from aenv_core.guest.client import Guest
-from aenv_core.host.files import clone
+from aenv_core.host.files import clone, error_kind
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import Machine, Vmm
@@ -152,8 +151,7 @@ class Instances:
         try:
             clone(origin or self._volume.blank(size_mb), path)
         except OSError as error:
-            kind = DiskFullError if error.errno == errno.ENOSPC else AenvError
-            raise kind(f"cannot make the sandbox's disk: {error.strerror}") from error
+            raise error_kind(error)(f"cannot make the sandbox's disk: {error.strerror}") from error
 
     def _instance(
         self,

@@ -15,7 +15,7 @@ from aenv_core.durable import sync
 from aenv_core.host.files import FICLONE
 from aenv_core.host.loop import attach_loop
 from aenv_core.host.mounts import knows_filesystem, mount, unmount
-from aenv_core.images.programs import find_program
+from aenv_core.host.programs import find_program
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 from aenv_core.model.node import Finding
 

@@ -1,15 +1,14 @@
 """Ways to run storage work that leave nothing going on behind a failure or a cancellation."""
 
 import asyncio
-import errno
 import threading
 import time
 from collections.abc import Awaitable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import TypeVar, cast
 
+from aenv_core.host.files import error_kind
 from aenv_core.host.tasks import to_completion
-from aenv_core.model.errors import AenvError, DiskFullError
 
 T = TypeVar("T")
 
@@ -52,5 +51,4 @@ def explaining(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else AenvError
-        raise kind(f"{what}: {error.strerror or error}") from error
+        raise error_kind(error)(f"{what}: {error.strerror or error}") from error

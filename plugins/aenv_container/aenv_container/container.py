@@ -20,6 +20,7 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
 from aenv_core.host.namespaces import entered_network
+from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.machine import Usage
 
 _EXIT_WAIT_MS = 30_000
@@ -146,8 +147,6 @@ def _free_deleted_files(disk: Path) -> None:
     A restore writes them again, and needs the room.
     """
     command = ["e2fsck", "-fp", str(disk)]
-    result = subprocess.run(
-        command, env={"PATH": "/usr/sbin:/sbin"}, capture_output=True, check=False
-    )
+    result = subprocess.run(command, env={"PATH": SYSTEM_PATH}, capture_output=True, check=False)
     if result.returncode not in (0, 1):  # nothing to correct, and all corrected
         raise OSError(f"e2fsck failed: {' '.join(result.stdout.decode(errors='replace').split())}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from e2b import AsyncSandbox, CommandExitException, CommandResult, FileNotFoundException
 
 from aenv_tasks.archive import pack
+from aenv_tasks.cancelling import cancellable
 from aenv_tasks.config import Healthcheck, resolve_env
 from aenv_tasks.diagnosis import Score
 from aenv_tasks.errors import TaskError
@@ -147,8 +148,10 @@ class Episode:
         limit: float = 0,
     ) -> CommandResult[str]:
         try:
-            return await self.sandbox.commands.run(
-                command, user=user, cwd=cwd, envs=dict(env), timeout=limit
+            return await cancellable(
+                self.sandbox.commands.run(
+                    command, user=user, cwd=cwd, envs=dict(env), timeout=limit
+                )
             )
         except CommandExitException as failure:
             return failure

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from e2b import AsyncSandbox, RateLimitException
 
 from aenv_core.host.tasks import to_completion
+from aenv_tasks.cancelling import cancellable
 from aenv_tasks.errors import TaskError, describe
 from aenv_tasks.task import Warn
 
@@ -56,7 +57,7 @@ async def _renew(sandbox: AsyncSandbox) -> None:
         await asyncio.sleep(_RENEW_SECONDS)
         # The lease outlasts several misses, and the episode itself notices a lost sandbox.
         with contextlib.suppress(Exception):
-            await sandbox.set_timeout(LEASE_SECONDS)
+            await cancellable(sandbox.set_timeout(LEASE_SECONDS))
 
 
 async def _kill(sandbox: AsyncSandbox, warn: Warn) -> None:

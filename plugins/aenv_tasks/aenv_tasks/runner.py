@@ -11,6 +11,7 @@ from pathlib import Path
 from e2b import E2B, AsyncSandbox, SandboxNotFoundException, SandboxNotRunningException
 
 from aenv_tasks.building import Built, ensure_template
+from aenv_tasks.cancelling import cancellable
 from aenv_tasks.config import resolve_env
 from aenv_tasks.diagnosis import Score, closing_lines, find_broken
 from aenv_tasks.episode import SOLVE_SCRIPT, TEST_SCRIPT, Episode
@@ -116,7 +117,8 @@ class Runner:
         limit = task.config.environment.build_timeout_sec
         try:
             async with asyncio.timeout(limit) as deadline:
-                return await ensure_template(self._client, recipe, log, rebuild=self._rebuild)
+                building = ensure_template(self._client, recipe, log, rebuild=self._rebuild)
+                return await cancellable(building)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -142,10 +144,10 @@ class Runner:
             journal.doing("starting a sandbox")
             async with leased(create, wait_seconds, journal.warn) as sandbox:
                 episode = Episode(sandbox, task, recipe.workdir, journal)
-                await episode.prepare()
+                await cancellable(episode.prepare())
                 if kind == "solution":
-                    await episode.solve()
-                scores[kind] = await episode.verify()
+                    await cancellable(episode.solve())
+                scores[kind] = await cancellable(episode.verify())
 
     def _create(self, task: Task, built: Built, kind: str) -> Awaitable[AsyncSandbox]:
         environment = task.config.environment

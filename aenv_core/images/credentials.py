@@ -13,7 +13,7 @@ from aenv_core.images.manifest import Document, parse
 from aenv_core.images.programs import run_program
 from aenv_core.images.reference import DOCKER_HUB, canonical_registry
 from aenv_core.model.errors import ImageError
-from aenv_core.model.template import RegistryLogin
+from aenv_core.model.recipe import RegistryLogin
 from aenv_core.settings.images import ImageSettings
 
 IDENTITY_TOKEN = "<token>"

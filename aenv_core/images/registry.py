@@ -23,7 +23,7 @@ from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
 from aenv_core.images.session import BusyError, Session, read_body
 from aenv_core.images.transport import Reach, Transport
 from aenv_core.model.errors import CorruptDataError, ImageError
-from aenv_core.model.template import RegistryLogin
+from aenv_core.model.recipe import RegistryLogin
 from aenv_core.settings.images import DIGEST, ImageSettings
 
 T = TypeVar("T")

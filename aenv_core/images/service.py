@@ -21,7 +21,7 @@ from aenv_core.images.transport import Reach
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import ImageError
 from aenv_core.model.node import Finding
-from aenv_core.model.template import RegistryLogin
+from aenv_core.model.recipe import RegistryLogin
 from aenv_core.settings.images import ImageSettings
 
 PROGRAM_PACKAGES = {"mke2fs": "e2fsprogs", "debugfs": "e2fsprogs", "setpriv": "util-linux"}

@@ -13,7 +13,7 @@ from aenv_core.images.failures import one_line
 from aenv_core.images.manifest import Document, parse
 from aenv_core.images.transport import Transport, origin
 from aenv_core.model.errors import ImageError
-from aenv_core.model.template import RegistryLogin
+from aenv_core.model.recipe import RegistryLogin
 
 MAX_REDIRECTS = 5
 MAX_REPLY_BYTES = 1 << 20

@@ -6,8 +6,10 @@ from typing import Protocol
 
 from aenv_core.interfaces.guest import Files, Processes
 from aenv_core.model.errors import AenvError
+from aenv_core.model.network import Egress
+from aenv_core.model.recipe import Recipe
 from aenv_core.model.sandbox import Sandbox, SandboxRequest, Tier
-from aenv_core.model.template import Build, LogLine, Recipe, Tag, Template
+from aenv_core.model.template import Build, LogLine, Tag, Template
 
 
 class RunningSandbox(Protocol):
@@ -50,6 +52,9 @@ class Sandboxes(Protocol):
 
     async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
         """Raises SandboxPausedError."""
+
+    async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
+        """Replace its rules, whether it runs or is paused. Forks get them too."""
 
     async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
         """Returns False if it was paused already. Without `memory`, only its disk is kept."""

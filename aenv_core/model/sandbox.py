@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from aenv_core.model.machine import Resources
+from aenv_core.model.network import Egress, Ingress
 
 MAX_FORKS = 100
 
@@ -46,23 +47,17 @@ class Lifecycle:
 
 
 @dataclass(frozen=True)
-class Egress:
-    """What a sandbox may reach, within the operator's rules."""
-
-    internet: bool = True
-
-
-@dataclass(frozen=True)
 class SandboxRequest:
     template: str
     """A template's id or name, optionally with `:tag` or `:build id`."""
     timeout_seconds: float
     labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
-    egress: Egress = Egress()
+    egress: Egress = field(default_factory=Egress)
     cpus: int | None = None
     memory_mb: int | None = None
     lifecycle: Lifecycle = Lifecycle()
+    ingress: Ingress = field(default_factory=Ingress)
 
 
 StartedBy = Literal["pool", "restore", "boot"]
@@ -90,6 +85,9 @@ class Sandbox:
     lifecycle: Lifecycle = Lifecycle()
     started_by: StartedBy = "boot"
     pause: Pause | None = None
+    ingress: Ingress = field(default_factory=Ingress)
+    traffic_token: str = ""
+    """Opens its ports where they are not public, and nothing else."""
 
 
 @dataclass(frozen=True)

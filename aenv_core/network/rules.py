@@ -8,7 +8,7 @@ IPv6 is switched off in the slots and on their links.
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network.access import Access
 from aenv_core.network.layout import GUEST, INNER_LINK, LINK_PREFIX, UPLINK, Layout, link_prefix
 from aenv_core.network.nftables import remove_table

@@ -17,7 +17,7 @@ from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import CapacityError, SetupError
 from aenv_core.model.machine import NetworkSlot
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network import slots
 from aenv_core.network.access import Access, GuestSetup, find_access
 from aenv_core.network.firewall import Firewall

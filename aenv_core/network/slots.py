@@ -9,7 +9,7 @@ from pathlib import Path
 from aenv_core.host import netlink
 from aenv_core.host.namespaces import entered_network, new_network, open_current_network
 from aenv_core.model.machine import NetworkSlot
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network import nftables, rules
 from aenv_core.network.forwarding import set_sysctl
 from aenv_core.network.layout import GATEWAY, GUEST, INNER_LINK, UPLINK, Layout

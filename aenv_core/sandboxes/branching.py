@@ -122,6 +122,7 @@ class Branching:
                 parent,
                 id=new_id(),
                 access_token=secrets.token_hex(32),
+                traffic_token=secrets.token_hex(32),
                 state=SandboxState.RUNNING,
                 pause=None,
                 started_at=now,

@@ -17,7 +17,7 @@ from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import Machine, Vmm
 from aenv_core.model.errors import AenvError, CapacityError, DiskFullError, UnsupportedError
 from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot
 from aenv_core.network import Network
 from aenv_core.sandboxes.guest_files import boot_files, boot_variables
@@ -209,7 +209,8 @@ class Instances:
                 # The loss of the other files, from which it only started, must not end it.
                 for role in snapshot.files.keys() & {IMAGE, TEMPLATE}:
                     await self._library.attach(snapshot.files[role], held)
-                # The last server may have died between the change and its record.
+                # The last server may have died between a change and its record.
+                await self.network.set_egress(slot, placed.sandbox.egress)
                 await (machine.freeze() if is_frozen else machine.thaw())
             except AenvError as error:
                 logger.error("Cannot take over sandbox %s: %s", placed.sandbox.id, error)

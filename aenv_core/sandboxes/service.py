@@ -16,6 +16,7 @@ from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
 from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxPausedError
 from aenv_core.model.machine import Resources
+from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import (
     MAX_FORKS,
     LifecycleEvent,
@@ -138,6 +139,8 @@ class SandboxService:
                     timeout_seconds=request.timeout_seconds,
                     lifecycle=request.lifecycle,
                     started_by=instance.started_by,
+                    ingress=request.ingress,
+                    traffic_token=secrets.token_hex(32),
                 )
                 await self._roster.add(sandbox, instance)
         return sandbox
@@ -180,6 +183,24 @@ class SandboxService:
     async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
         lifetime = self._lifetime(seconds)
         return await self._roster.set_expiry(self._roster.find(sandbox_id, owner), lifetime)
+
+    async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
+        resident = self._roster.find(sandbox_id, owner)
+
+        async def enforce(rules: Egress) -> None:
+            if resident.instance and not resident.has_ended:
+                await self._instances.network.set_egress(resident.instance.slot, rules)
+
+        async def change() -> Sandbox:
+            try:
+                await enforce(egress)
+                await self._roster.change(resident, replace(resident.record, egress=egress))
+            except AenvError:
+                await enforce(resident.record.egress)
+                raise
+            return resident.record
+
+        return await self._roster.operate(resident, change)
 
     def _time_is_up(self, resident: Resident) -> None:
         self._roster.errands.spawn(self._expire(resident, resident.record.expires_at))

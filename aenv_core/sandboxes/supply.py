@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.machine import Resources
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.admission import Admission, Load
 from aenv_core.sandboxes.instance import Instance

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Literal
 
 from aenv_core.guest.client import Guest, archive_entry, once
+from aenv_core.model.recipe import FromImage, Recipe
 from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
-from aenv_core.model.template import Build, FromImage, Recipe
+from aenv_core.model.template import Build
 from aenv_core.templates.accounts import STANDARD_USER, ensure_account
 from aenv_core.templates.logs import BuildLog
 from aenv_core.templates.steps import Change, change_of, describe, make_workdir

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from aenv_core.guest.client import Guest, archive_entry
 from aenv_core.model.errors import InvalidRequestError
-from aenv_core.model.template import Copy
+from aenv_core.model.recipe import Copy
 
 _BATCH = 256 << 10
 

@@ -10,18 +10,10 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
 from aenv_core.model.machine import Resources
+from aenv_core.model.recipe import FromImage, Recipe
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
-from aenv_core.model.template import (
-    DEFAULT_TAG,
-    Build,
-    BuildFailure,
-    FromImage,
-    LogLine,
-    Recipe,
-    Tag,
-    Template,
-)
+from aenv_core.model.template import DEFAULT_TAG, Build, BuildFailure, LogLine, Tag, Template
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.settings.workloads import TemplateSettings
 from aenv_core.snapshots.library import Library

@@ -12,8 +12,8 @@ from aenv_core.model.errors import (
     NotFoundError,
     SandboxNotFoundError,
 )
+from aenv_core.model.recipe import FromTemplate, Recipe
 from aenv_core.model.sandbox import SandboxRequest, Tier
-from aenv_core.model.template import FromTemplate, Recipe
 from aenv_core.node import OWNER
 from tests.support import leaks
 from tests.support.node import InjectedError, Node

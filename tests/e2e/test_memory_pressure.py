@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from aenv_core.model.errors import CapacityError
+from aenv_core.model.recipe import FromTemplate, Recipe
 from aenv_core.model.sandbox import SandboxRequest, Tier
-from aenv_core.model.template import FromTemplate, Recipe
 from aenv_core.node import OWNER
 from aenv_core.sandboxes import admission
 from tests.support.node import Node

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
-from aenv_core.model.template import (
+from aenv_core.model.recipe import (
     Copy,
     FromImage,
     Recipe,

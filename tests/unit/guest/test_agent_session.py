@@ -10,8 +10,8 @@ import pytest_asyncio
 
 from aenv_core.model.errors import CapacityError, NotFoundError
 from aenv_core.model.guest import Command, Exit
+from aenv_core.model.recipe import Copy, Run
 from aenv_core.model.snapshot import StartSettings
-from aenv_core.model.template import Copy, Run
 from aenv_core.templates.steps import change_of
 from tests.support.rig import connected, open_rig, read_to_exit, shell
 

@@ -14,7 +14,7 @@ from aenv_core.images.credentials import find_login
 from aenv_core.images.session import parse_challenges
 from aenv_core.images.transport import Reach, is_public
 from aenv_core.model.errors import ImageError
-from aenv_core.model.template import RegistryLogin
+from aenv_core.model.recipe import RegistryLogin
 from aenv_core.settings.images import ImageSettings
 from tests.support import oci
 from tests.support.registry import PASSWORD, REFRESH_TOKEN, USERNAME, HttpServer, Registry, Reply

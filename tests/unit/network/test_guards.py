@@ -5,7 +5,7 @@ from socket import SOCK_DGRAM
 
 import pytest
 
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network import mirrors, nftables, rules
 from aenv_core.network.access import find_access
 from aenv_core.network.firewall import Firewall

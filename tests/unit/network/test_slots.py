@@ -16,7 +16,7 @@ from aenv_core.host.links import plug_veth
 from aenv_core.host.mounts import current_mounts, unmount
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.errors import SetupError
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network import opened_links, probe_network, setup_network, teardown_network
 from aenv_core.network.layout import range_of
 from aenv_core.network.pins import Pins
@@ -124,7 +124,7 @@ CRASHING_SERVER = """
 import asyncio, os, pathlib, signal, sys
 from aenv_core.host.links import plug_veth
 from aenv_core.interfaces.provider import Host
-from aenv_core.model.sandbox import Egress
+from aenv_core.model.network import Egress
 from aenv_core.network import open_network
 from aenv_core.settings.network import NetworkSettings
 

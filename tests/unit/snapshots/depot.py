@@ -14,7 +14,8 @@ from aenv_core.catalog import sandboxes, schema, templates
 from aenv_core.catalog.database import open_catalog
 from aenv_core.ids import new_id
 from aenv_core.model.machine import Resources
-from aenv_core.model.sandbox import Egress, Sandbox, SandboxState
+from aenv_core.model.network import Egress
+from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot, StartSettings
 from aenv_core.snapshots.collector import Collector
 from aenv_core.snapshots.library import Draft, Library

@@ -13,6 +13,7 @@ from aenv_e2b_api.addressing import Addressing
 from aenv_e2b_api.errors import api_failure, report
 from aenv_e2b_api.exchange import Exchange, StatusError
 from aenv_e2b_api.rest.listing import list_sandboxes
+from aenv_e2b_api.rest.network import update_network
 from aenv_e2b_api.rest.pauses import PauseRoutes
 from aenv_e2b_api.rest.sandboxes import SandboxRoutes
 from aenv_e2b_api.rest.snapshots import SnapshotRoutes
@@ -58,6 +59,9 @@ class RestApi:
             "POST /sandboxes/*/snapshots": snapshots.create,
             "GET /snapshots": snapshots.list,
             "POST /sandboxes/*/timeout": sandboxes.set_timeout,
+            "PUT /sandboxes/*/network": partial(
+                update_network, platform.sandboxes, settings.max_message_bytes
+            ),
             "GET /sandboxes/(?!metrics$)*": sandboxes.info,
             "GET /v2/sandboxes": partial(
                 listing, default_limit=100, default_states="running,paused"

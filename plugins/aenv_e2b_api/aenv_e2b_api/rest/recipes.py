@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import Field, StrictBool
 
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
-from aenv_core.model.template import (
+from aenv_core.model.recipe import (
     Copy,
     FromImage,
     FromTemplate,

@@ -9,29 +9,16 @@ from pydantic import Field, StrictBool
 
 from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxNotFoundError
-from aenv_core.model.sandbox import Egress, Lifecycle, Sandbox, SandboxRequest
+from aenv_core.model.sandbox import Lifecycle, Sandbox, SandboxRequest
 from aenv_e2b_api.addressing import Addressing
 from aenv_e2b_api.errors import api_failure
 from aenv_e2b_api.exchange import ClientGoneError, Exchange
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.idempotency import Replies
+from aenv_e2b_api.rest.network import Network
 from aenv_e2b_api.schema import Count, Message, NoOps, Seconds
 
 Results = Sequence[Sandbox | AenvError]
-
-
-class Network(Message):
-    unsupported: ClassVar[NoOps] = {
-        "allowOut": [[]],
-        "denyOut": [[]],
-        "rules": [{}],
-        "dnsServers": [[]],
-        "egressProxy": [],
-        "allowPublicTraffic": [True],
-        "exposeLocalhostPorts": [True],
-        "maskRequestHost": [""],
-        "httpsPorts": [[]],
-    }
 
 
 class AutoResume(Message):
@@ -46,7 +33,7 @@ class NewSandbox(Message):
     allow_internet_access: StrictBool = True
     cpu_count: Count | None = None
     memory_mb: Count | None = Field(None, alias="memoryMB")
-    network: Network | None = None
+    network: Network = Network()
     auto_pause: StrictBool = False
     auto_pause_memory: StrictBool = True
     auto_resume: AutoResume = AutoResume()
@@ -94,7 +81,8 @@ class SandboxRoutes:
             timeout_seconds=default_timeout if body.timeout is None else body.timeout,
             labels=body.metadata,
             env=body.env_vars,
-            egress=Egress(internet=body.allow_internet_access),
+            egress=body.network.egress(internet=body.allow_internet_access),
+            ingress=body.network.ingress(),
             cpus=body.cpu_count,
             memory_mb=body.memory_mb,
             lifecycle=body.lifecycle(),

@@ -2,6 +2,7 @@
 
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.template import Build
+from aenv_e2b_api.rest.network import network_view
 
 View = dict[str, object]
 
@@ -23,7 +24,11 @@ def _identity(sandbox: Sandbox) -> View:
 
 
 def connection(sandbox: Sandbox, domain: str) -> View:
-    return _identity(sandbox) | {"envdAccessToken": sandbox.access_token, "domain": domain}
+    return _identity(sandbox) | {
+        "envdAccessToken": sandbox.access_token,
+        "trafficAccessToken": None if sandbox.ingress.is_public else sandbox.traffic_token,
+        "domain": domain,
+    }
 
 
 def summary(sandbox: Sandbox) -> View:
@@ -48,6 +53,7 @@ def detail(sandbox: Sandbox, domain: str) -> View:
         **summary(sandbox),
         **connection(sandbox, domain),
         "allowInternetAccess": sandbox.egress.internet,
+        "network": network_view(sandbox),
         "lifecycle": {
             "onTimeout": "kill" if sandbox.lifecycle.on_timeout == "kill" else "pause",
             "autoResume": sandbox.lifecycle.wakes_on_traffic,

@@ -1,6 +1,6 @@
 """The recipes that builds follow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -59,8 +59,25 @@ class FromTemplate:
 
 
 @dataclass(frozen=True)
+class FromDockerfile:
+    """What Docker would build from this text."""
+
+    text: str
+    upload: str | None = None
+    """The tar of its context."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    target: str | None = None
+    image: str | None = None
+    """Replaces the base of the target stage."""
+    login: RegistryLogin | None = None
+    """For the registry of the image that the target stage is built on."""
+    cmd: Sequence[str] | None = None
+    """Replaces CMD, as the arguments of `docker run` do."""
+
+
+@dataclass(frozen=True)
 class Recipe:
-    base: FromImage | FromTemplate
+    base: FromImage | FromTemplate | FromDockerfile
     steps: Sequence[Step] = ()
     start_command: str | None = None
     ready_command: str | None = None

@@ -74,13 +74,13 @@ def _base(body: BuildStart) -> FromImage | FromTemplate:
     if bool(body.from_image) == bool(body.from_template):
         raise InvalidRequestError("a build needs either fromImage or fromTemplate")
     if body.from_image:
-        return FromImage(body.from_image, _login(body.from_image_registry))
+        return FromImage(body.from_image, parse_login(body.from_image_registry))
     if body.from_image_registry:
         raise InvalidRequestError("fromImageRegistry needs fromImage")
     return FromTemplate(body.from_template)
 
 
-def _login(registry: Registry | None) -> RegistryLogin | None:
+def parse_login(registry: Registry | None) -> RegistryLogin | None:
     if registry is None:
         return None
     if registry.type != "registry":

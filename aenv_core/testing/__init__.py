@@ -1,1 +1,1 @@
-"""Public: a conformance suite for each backend role. It needs pytest and pytest-asyncio."""
+"""Public: conformance suites for backends. They need the `testing` extra."""

@@ -2,27 +2,23 @@ from dataclasses import replace
 
 import pytest
 
+from aenv_core.builtin.spread import aenv_scheduler
 from aenv_core.builtin.spread.backend import SpreadScheduler
-from aenv_core.model.machine import Resources
-from aenv_core.model.node import NodeReport, Placement
-
-PLACEMENT = Placement(Resources(cpus=8, memory_mb=4096, disk_mb=10240), "vm", "snapshot")
-IDLE = NodeReport("idle", "vm", 0, 100, 4, 8192, free_memory_mb=8000, free_disk_mb=1000)
+from aenv_core.interfaces.provider import Host
+from aenv_core.testing.scheduler import IDLE, PLACEMENT, SchedulerSuite
 
 
-@pytest.mark.parametrize(
-    "lack",
-    [
-        {"vmm": "other"},
-        {"sandboxes": 100},
-        {"max_sandboxes": 0},
-        {"free_memory_mb": 0},
-        {"free_disk_mb": 0},
-        {"memory_mb": 4095},
-    ],
-)
-def test_a_node_that_cannot_take_it_is_dropped(lack):
-    assert SpreadScheduler().rank(PLACEMENT, [replace(IDLE, id="unfit", **lack), IDLE]) == [IDLE]
+class TestSpread(SchedulerSuite):
+    @pytest.fixture
+    def open_scheduler(self, tmp_path):
+        provider = aenv_scheduler()
+        host = Host(tmp_path, tmp_path, "00000000", tmp_path)
+        return lambda: provider.open(provider.settings(), host)
+
+
+def test_cpus_memory_and_disk_are_overcommitted():
+    small = replace(IDLE, cpus=1, free_memory_mb=1, free_disk_mb=1)
+    assert SpreadScheduler().rank(PLACEMENT, [small]) == [small]
 
 
 def test_the_least_loaded_comes_first_by_slots_or_by_memory():

@@ -27,6 +27,8 @@ class Server:
     `env` is added to the server's environment. In its values, `{port}` stands for the port.
     """
 
+    command: tuple[str | Path, ...] = (AENV,)
+
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         # Not /tmp, which is often in memory. The resolved path is what the server reports.
         self._folder = Path(tempfile.mkdtemp(prefix="aenv-test-", dir="/var/tmp")).resolve()
@@ -75,7 +77,7 @@ class Server:
     def aenv(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         """Run an `aenv` command on this server's home."""
         return subprocess.run(
-            [AENV, *arguments],
+            [*self.command, *arguments],
             env=self._environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -88,7 +90,7 @@ class Server:
         assert not self._process, "the server is running already"
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [AENV, "serve"],
+                [*self.command, "serve"],
                 env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

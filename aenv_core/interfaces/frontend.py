@@ -1,6 +1,6 @@
 """The frontend role: an API over `Platform`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,8 @@ class PortTarget:
     """Makes the HTTP reply for when the sandbox or its port cannot be reached."""
     drop_headers: Sequence[bytes] = ()
     """Lower-case names of the headers that the sandbox must not see."""
+    admit: Callable[[Scope], Awaitable[Scope]] | None = None
+    """Gives the request to pass on, or raises an AenvError. Only then is the sandbox woken."""
 
 
 class Frontend(Protocol):

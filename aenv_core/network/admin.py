@@ -13,6 +13,7 @@ from aenv_core.model.node import Finding
 from aenv_core.network import forwarding, nftables, routes, rules, slots
 from aenv_core.network.access import Access, find_access
 from aenv_core.network.conflicts import find_blocking_firewalls
+from aenv_core.network.gate.keeper import stop_gate
 from aenv_core.network.layout import SLOT_INDEXES, Layout, link_prefix
 from aenv_core.network.pins import remove_all_pins
 from aenv_core.network.service import pin_folder
@@ -50,6 +51,7 @@ def setup_network(settings: NetworkSettings, host: Host, say: Callable[[str], No
 
 
 def teardown_network(host: Host) -> None:
+    stop_gate(host.instance)
     remove_all_pins(pin_folder(host))
     # The kernel removes the links of many dead namespaces far faster than we can one by one.
     deadline = time.monotonic() + _LINK_REMOVAL_SECONDS

@@ -35,7 +35,7 @@ table ip {TABLE} {{
 _QUOTABLE = re.compile(r'[^"\\*]+')
 
 
-def set_sysctl(name: str, value: int) -> None:
+def set_sysctl(name: str, value: int | str) -> None:
     """In the calling thread's network namespace."""
     Path("/proc/sys/net", name).write_text(str(value))
 

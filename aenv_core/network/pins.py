@@ -87,8 +87,9 @@ def remove_all_pins(folder: Path) -> None:
     anchor = folder / "pins"
     _unmount(anchor)
     _unmount(folder)
-    anchor.unlink(missing_ok=True)
     with contextlib.suppress(FileNotFoundError):
+        for file in folder.iterdir():
+            file.unlink()
         folder.rmdir()
 
 

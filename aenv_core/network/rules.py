@@ -5,12 +5,21 @@ holds the operator's policy, so that a change of settings reaches every sandbox 
 IPv6 is switched off in the slots and on their links.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
 from aenv_core.model.network import Egress
 from aenv_core.network.access import Access
-from aenv_core.network.layout import GUEST, INNER_LINK, LINK_PREFIX, UPLINK, Layout, link_prefix
+from aenv_core.network.gate.orders import DNS_PORT, WEB_PORT
+from aenv_core.network.layout import (
+    GATEWAY,
+    GUEST,
+    INNER_LINK,
+    LINK_PREFIX,
+    UPLINK,
+    Layout,
+    link_prefix,
+)
 from aenv_core.network.nftables import remove_table
 from aenv_core.network.ranges import NON_PUBLIC
 
@@ -97,6 +106,8 @@ table ip aenv {{
     {_REFUSE}
     chain egress {{
     }}
+    chain divert {{
+    }}
     chain outbound {{
         ip saddr != {GUEST.ip} drop
         ct direction original jump egress
@@ -104,6 +115,9 @@ table ip aenv {{
     }}
     chain input {{
         type filter hook input priority filter
+        # What was diverted to the gate, and the replies to the gate's own connections.
+        iifname "{INNER_LINK}" ip saddr {GUEST.ip} ct status dnat accept
+        iifname "{UPLINK}" ct direction reply accept
         goto refuse
     }}
     chain forward {{
@@ -112,12 +126,15 @@ table ip aenv {{
         iifname "{INNER_LINK}" oifname "{UPLINK}" goto outbound
         # The rest of a connection to the slot's last guest is not for this one to see.
         ct state new tcp flags & (syn | ack) != syn goto refuse
+        # TCP is let through, since the guest learns of a cut by answering it.
+        ct direction reply meta l4proto != tcp jump egress
         iifname "{UPLINK}" oifname "{INNER_LINK}" ct status snat,dnat accept
         goto refuse
     }}
     chain prerouting {{
         type nat hook prerouting priority dstnat
         iifname "{UPLINK}" ip saddr {layout.host_address} dnat to {GUEST.ip}
+        iifname "{INNER_LINK}" jump divert
     }}
     chain postrouting {{
         type nat hook postrouting priority srcnat
@@ -127,12 +144,28 @@ table ip aenv {{
 """
 
 
-def egress_rules(egress: Egress) -> str:
+def egress_rules(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> str:
     """Judge every packet of what the sandbox began, so a change also cuts open connections."""
-    commands = "flush chain ip aenv egress\n"
-    if not egress.internet:
-        commands += "add rule ip aenv egress goto refuse\n"
-    return commands
+    allowed, denied = egress.allowed_ranges(), egress.denied_ranges()
+    exempt = [f"ct original ip daddr {_set(allowed)} return"] if allowed else []
+    filters = [*exempt, f"ct original ip daddr {_set(denied)} goto refuse"] if denied else []
+    diversions = [*exempt, *_to_gate(egress, mirrors)] if egress.allowed_names() else []
+    return _refill("egress", filters) + _refill("divert", diversions)
+
+
+def _to_gate(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> Iterator[str]:
+    web = f"dnat to {GATEWAY.ip}:{WEB_PORT}"
+    yield f"tcp dport {{ 80, 443 }} {web}"
+    for address, port in mirrors:
+        yield f"ip daddr {address} tcp dport {port} {web}"
+    if egress.dns_servers != ():
+        for transport in ("tcp", "udp"):
+            yield f"{transport} dport 53 dnat to {GATEWAY.ip}:{DNS_PORT}"
+
+
+def _refill(chain: str, rules: Iterable[str]) -> str:
+    additions = "".join(f"add rule ip aenv {chain} {rule}\n" for rule in rules)
+    return f"flush chain ip aenv {chain}\n{additions}"
 
 
 def _set(networks: Iterable[IPv4Network]) -> str:

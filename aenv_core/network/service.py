@@ -15,12 +15,13 @@ from typing import TypeVar
 
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
-from aenv_core.model.errors import CapacityError, SetupError
+from aenv_core.model.errors import AenvError, CapacityError, SetupError
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.network import Egress
 from aenv_core.network import slots
 from aenv_core.network.access import Access, GuestSetup, find_access
 from aenv_core.network.firewall import Firewall
+from aenv_core.network.gate.keeper import GateKeeper
 from aenv_core.network.layout import SLOT_INDEXES, range_of, slot_index
 from aenv_core.network.pins import Pins
 from aenv_core.settings.network import NetworkSettings
@@ -65,6 +66,7 @@ class Network:
         self._pins = pins
         self._threads = ThreadPoolExecutor(_THREADS, "aenv-network")
         self._tasks = Tasks()
+        self._gate = GateKeeper(host.instance, pin_folder(host), access.resolvers)
         self._descriptors: dict[int, int | None] = {}
         """Every index that is taken, with its namespace once that is made."""
         self._ready: deque[_Slot] = deque()
@@ -79,11 +81,13 @@ class Network:
         """Adopt these slots and remove the rest. Any lost, as in a reboot, are left out."""
         try:
             await self._in_thread(partial(self._recover, frozenset(in_use)))
+            await self._gate.recover(self._lent)
         except OSError as error:
             raise _setup_error(error) from error
         self._running_low.set()
         self._tasks.spawn(self._keep_ready())
         self._tasks.spawn(self._keep_firewall())
+        self._tasks.spawn(self._keep_gate())
         return {index: slot.public for index, slot in self._lent.items()}
 
     async def acquire(self) -> NetworkSlot:
@@ -100,7 +104,10 @@ class Network:
     async def set_egress(self, slot: NetworkSlot, egress: Egress) -> None:
         lent = self._lent[slot.index]
         if lent.egress != egress or lent.lock.locked():
-            await self._tasks.finish(self._apply_egress(lent, egress))
+            try:
+                await self._tasks.finish(self._apply_egress(lent, egress))
+            except OSError as error:
+                raise AenvError(f"cannot apply the network rules: {error}") from error
 
     async def release(self, slot: NetworkSlot) -> None:
         """Returns at once. Safe to repeat."""
@@ -168,13 +175,25 @@ class Network:
 
     async def _apply_egress(self, slot: _Slot, egress: Egress) -> None:
         async with slot.lock:
-            if slot.egress != egress:
-                slot.egress = None
-                await self._in_thread(partial(slots.apply_egress, slot.namespace, egress))
-                slot.egress = egress
+            if slot.egress == egress:
+                return
+            slot.egress = None
+            index = slot.public.index
+            try:
+                if self._gate.serves(index) or egress.allowed_names():
+                    # The gate's closed sockets may go on sending to the guest's address.
+                    slot.reusable = False
+                    await self._gate.enforce(index, slot.namespace, egress)
+            finally:
+                apply = partial(slots.apply_egress, slot.namespace, egress, self._access)
+                await self._in_thread(apply)
+            slot.egress = egress
 
     async def _recycle(self, slot: _Slot) -> None:
         try:
+            async with slot.lock:
+                if self._gate.serves(slot.public.index):
+                    await self._gate.close_post(slot.public.index)
             await self._clear(slot)
             await self._apply_egress(slot, Egress())
         except OSError as error:
@@ -211,6 +230,14 @@ class Network:
                 await self._in_thread(self._firewall.repair)
             except OSError as error:
                 logger.error("Cannot check the sandboxes' firewall rules: %s", error)
+
+    async def _keep_gate(self) -> None:
+        while True:
+            await asyncio.sleep(_REPAIR_SECONDS)
+            try:
+                await self._gate.repair()
+            except OSError as error:
+                logger.error("Sandboxes cannot reach their allowed domains: %s", error)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

@@ -11,6 +11,7 @@ from aenv_core.host.namespaces import entered_network, new_network, open_current
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.network import Egress
 from aenv_core.network import nftables, rules
+from aenv_core.network.access import Access
 from aenv_core.network.forwarding import set_sysctl
 from aenv_core.network.layout import GATEWAY, GUEST, INNER_LINK, UPLINK, Layout
 
@@ -86,9 +87,9 @@ def _connect(layout: Layout, index: int, namespace: int) -> None:
         netlink.send(netlink.settle_link(_UPLINK_INDEX))
 
 
-def apply_egress(namespace: int, egress: Egress) -> None:
+def apply_egress(namespace: int, egress: Egress, access: Access) -> None:
     with entered_network(namespace):
-        nftables.run(rules.egress_rules(egress))
+        nftables.run(rules.egress_rules(egress, access.mirrors))
 
 
 def clear(namespace: int, *, force: bool) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
-_HELPERS = {"relays", "savers"}
+_HELPERS = {"gate", "relays", "savers"}
 
 
 def home_cgroup(home):

@@ -54,7 +54,8 @@ class Exchange:
                 await self._target.refuse(error)(scope, self._receive, self._send)
 
     async def _run(self, converse: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        request = self._request()
+        admit = self._target.admit
+        request = self._request(await admit(self._scope) if admit else self._scope)
         sandbox = await self._sandboxes.enter(self._target.sandbox_id)
         ended = asyncio.Event()
 
@@ -106,8 +107,7 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
         await self._send({"type": "http.response.body"})
 
-    def _request(self) -> h11.Request:
-        scope = self._scope
+    def _request(self, scope: Scope) -> h11.Request:
         received = list(scope["headers"])
         # Our own server has answered `Expect`.
         kept = headers.end_to_end(received, [b"expect", *self._target.drop_headers])

@@ -5,12 +5,18 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from starlette.types import Scope
+
 from aenv_core.model.errors import InvalidRequestError
 
 ENVD_PORT = 49983
 
 _ID_HEADER = b"e2b-sandbox-id"
 _PORT_HEADER = b"e2b-sandbox-port"
+_AGENTENV_ID_HEADER = b"x-agentenv-sandbox-id"
+_AGENTENV_PORT_HEADER = b"x-agentenv-target-port"
+_ROUTING_HEADERS = (_ID_HEADER, _PORT_HEADER, _AGENTENV_ID_HEADER, _AGENTENV_PORT_HEADER)
+_PROXY_PREFIX = b"/proxy"
 _LABEL = re.compile(rb"([0-9]{1,5})-([a-z0-9]+)\.(.+)")
 _PORT_SUFFIX = re.compile(r":[0-9]+\Z")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "[::]")
@@ -24,6 +30,10 @@ class Address(NamedTuple):
     port: int
     headers: Sequence[bytes] = ()
     """Those that carried the address, and mean nothing to the sandbox."""
+
+    def inner_request(self, scope: Scope) -> Scope:
+        """Under a host name of the sandbox's own, every path is the sandbox's too."""
+        return without_proxy_prefix(scope) if self.headers == _ROUTING_HEADERS else scope
 
 
 class Addressing:
@@ -49,9 +59,12 @@ class Addressing:
 
     def find(self, headers: Iterable[tuple[bytes, bytes]]) -> Address | None:
         fields = dict(headers)
-        if (sandbox_id := fields.get(_ID_HEADER)) is not None:
-            port = _port(fields[_PORT_HEADER]) if _PORT_HEADER in fields else ENVD_PORT
-            return Address(sandbox_id.decode("latin-1"), port, (_ID_HEADER, _PORT_HEADER))
+        if (sandbox_id := fields.get(_AGENTENV_ID_HEADER, fields.get(_ID_HEADER))) is not None:
+            text = fields.get(_AGENTENV_PORT_HEADER, fields.get(_PORT_HEADER))
+            if text is None and _ID_HEADER not in fields:
+                raise InvalidRequestError("the x-agentenv-target-port header is missing")
+            port = ENVD_PORT if text is None else _port(text)
+            return Address(sandbox_id.decode("latin-1"), port, _ROUTING_HEADERS)
         label = _LABEL.fullmatch(fields.get(b"host", b"").lower())
         if label and _without_port(label[3].decode("latin-1")).rstrip(".") in self._hosts:
             return Address(label[2].decode(), _port(label[1]))
@@ -59,6 +72,22 @@ class Addressing:
         if label and label[3] in self._carriers:
             return Address(label[2].decode(), _port(label[1]), (b"authorization",))
         return None
+
+
+def has_proxy_prefix(scope: Scope) -> bool:
+    path: bytes = scope["raw_path"]
+    return path == _PROXY_PREFIX or path.startswith(_PROXY_PREFIX + b"/")
+
+
+def without_proxy_prefix(scope: Scope) -> Scope:
+    if not has_proxy_prefix(scope):
+        return scope
+    size = len(_PROXY_PREFIX)
+    return {
+        **scope,
+        "path": scope["path"][size:] or "/",
+        "raw_path": scope["raw_path"][size:] or b"/",
+    }
 
 
 def basic_credentials(authorization: bytes) -> bytes | None:

@@ -4,21 +4,23 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
-from starlette.types import ASGIApp, Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_core.interfaces.frontend import Frontend, PortTarget
 from aenv_core.interfaces.platform import Platform
 from aenv_core.model.errors import InvalidRequestError
-from aenv_e2b_api.addressing import ENVD_PORT, Addressing
+from aenv_e2b_api.addressing import ENVD_PORT, Addressing, has_proxy_prefix, without_proxy_prefix
 from aenv_e2b_api.envd.app import Envd
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.errors import sandbox_refusal
+from aenv_e2b_api.ingress import admit
 from aenv_e2b_api.rest.app import RestApi
 from aenv_e2b_api.settings import E2BSettings
 
 
 class E2BFrontend:
     def __init__(self, settings: E2BSettings, platform: Platform, watchers: Watchers) -> None:
+        self._platform = platform
         self._addressing = Addressing(platform.proxy_domains)
         self._rest = RestApi(settings, platform, self._addressing)
         self._envd = Envd(settings, platform.sandboxes, watchers)
@@ -29,11 +31,26 @@ class E2BFrontend:
         except InvalidRequestError as error:
             return sandbox_refusal(error)
         if address is None:
-            signed = scope["path"] == "/files" and b"signature=" in scope["query_string"]
-            return partial(self._envd.serve, None) if signed else None
+            return self._for_unnamed_sandbox(scope)
         if address.port == ENVD_PORT:
-            return partial(self._envd.serve, address.sandbox_id)
-        return PortTarget(address.sandbox_id, address.port, sandbox_refusal, address.headers)
+            return self._for_envd(address.sandbox_id, address.inner_request(scope))
+        check = partial(admit, self._platform, address)
+        return PortTarget(address.sandbox_id, address.port, sandbox_refusal, address.headers, check)
+
+    def _for_unnamed_sandbox(self, scope: Scope) -> ASGIApp | None:
+        request = without_proxy_prefix(scope)
+        if request["path"] == "/files" and b"signature=" in scope["query_string"]:
+            return self._for_envd(None, request)
+        if has_proxy_prefix(scope):
+            missing = "/proxy needs the headers x-agentenv-sandbox-id and x-agentenv-target-port"
+            return sandbox_refusal(InvalidRequestError(missing))
+        return None
+
+    def _for_envd(self, sandbox_id: str | None, request: Scope) -> ASGIApp:
+        async def serve(_: Scope, receive: Receive, send: Send) -> None:
+            await self._envd.serve(sandbox_id, request, receive, send)
+
+        return serve
 
     def for_api(self, scope: Scope) -> ASGIApp | None:
         return self._rest.serve if self._rest.claims(scope) else None

@@ -14,8 +14,16 @@ def find(domains, **headers):
 
 def test_headers_name_the_sandbox_and_stay_outside_it():
     address = find([], host="80-other.localhost", e2b_sandbox_id="abc", e2b_sandbox_port="8000")
-    assert address == Address("abc", 8000, (b"e2b-sandbox-id", b"e2b-sandbox-port"))
+    assert address[:2] == ("abc", 8000)
+    assert {b"e2b-sandbox-id", b"e2b-sandbox-port"} <= set(address.headers)
     assert find([], e2b_sandbox_id="abc").port == 49983
+
+
+def test_agentenvs_headers_outrank_e2bs_and_need_a_port():
+    ours = {"x_agentenv_sandbox_id": "abc", "x_agentenv_target_port": "80"}
+    assert find([], e2b_sandbox_id="other", e2b_sandbox_port="1", **ours)[:2] == ("abc", 80)
+    with pytest.raises(InvalidRequestError, match="x-agentenv-target-port"):
+        find([], x_agentenv_sandbox_id="abc")
 
 
 @pytest.mark.parametrize("port", ["", "0", "65536", "-1", "http", "9" * 5000])

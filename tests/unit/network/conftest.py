@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.links import plug_veth
 from aenv_core.interfaces.provider import Host
 from aenv_core.network import open_network, teardown_network
@@ -29,6 +30,7 @@ def make_home(world, tmp_path):
     yield make
     for home in homes:
         teardown_network(home)
+        Cgroup.of_home(home.instance).remove()
 
 
 @pytest.fixture

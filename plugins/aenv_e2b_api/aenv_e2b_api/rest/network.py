@@ -1,42 +1,62 @@
 """A sandbox's network options: at create, in its info, and as a change."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictBool
 
 from aenv_core.interfaces.platform import Sandboxes
-from aenv_core.model.network import Egress, Ingress
+from aenv_core.model.network import MAX_NAME_LENGTH, MAX_RULES, Egress, Ingress
 from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.exchange import Exchange
 from aenv_e2b_api.schema import Message, NoOps
 
+_Entry = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH + len("*.."))]
+_Entries = Annotated[list[_Entry], Field(max_length=MAX_RULES)]
+_HOST_MASK = r"^(([A-Za-z0-9._-]|\$\{PORT\})+(:([0-9]{1,5}|\$\{PORT\}))?)?$"
 
-class Network(Message):
-    unsupported: ClassVar[NoOps] = {
-        "allowOut": [[]],
-        "denyOut": [[]],
-        "rules": [{}],
-        "dnsServers": [[]],
-        "egressProxy": [],
-        "allowPublicTraffic": [True],
-        "exposeLocalhostPorts": [True],
-        "maskRequestHost": [""],
-        "httpsPorts": [[]],
-    }
+
+class _EgressRules(Message):
+    allow_out: _Entries = Field(default_factory=list)
+    """IPv4 addresses and ranges, domain names and `*.name`. They outrank `denyOut`."""
+    deny_out: _Entries = Field(default_factory=list)
+    """Addresses and ranges. Names in `allowOut` need `0.0.0.0/0` here."""
+    dns_servers: _Entries | None = None
+    """IPv4 addresses that are allowed together with names. If empty, no name can be looked up."""
+
+    unsupported: ClassVar[NoOps] = {"rules": [{}], "egressProxy": [], "httpsPorts": [[]]}
 
     def egress(self, *, internet: bool) -> Egress:
-        return Egress(internet)
+        servers = None if self.dns_servers is None else tuple(self.dns_servers)
+        return Egress(internet, tuple(self.allow_out), tuple(self.deny_out), servers)
+
+
+class Network(_EgressRules):
+    allow_public_traffic: StrictBool = True
+    mask_request_host: str = Field("", max_length=MAX_NAME_LENGTH, pattern=_HOST_MASK)
+    expose_localhost_ports: StrictBool = True
 
     def ingress(self) -> Ingress:
-        return Ingress()
+        return Ingress(
+            self.allow_public_traffic, self.mask_request_host, self.expose_localhost_ports
+        )
 
 
-class NetworkUpdate(Network):
+class NetworkUpdate(_EgressRules):
     allow_internet_access: StrictBool = Field(True, alias="allow_internet_access")
 
 
 def network_view(sandbox: Sandbox) -> dict[str, object]:
-    return {"allowPublicTraffic": sandbox.ingress.is_public}
+    egress, ingress = sandbox.egress, sandbox.ingress
+    # The SDKs take a missing key for an option that was not given, but cannot read a null.
+    options = {
+        "allowOut": egress.allow or None,
+        "denyOut": egress.deny or None,
+        "dnsServers": egress.dns_servers,
+        "allowPublicTraffic": ingress.is_public,
+        "maskRequestHost": ingress.host_mask or None,
+        "exposeLocalhostPorts": ingress.exposes_loopback,
+    }
+    return {name: value for name, value in options.items() if value is not None}
 
 
 async def update_network(

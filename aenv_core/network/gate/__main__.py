@@ -1,0 +1,83 @@
+"""The gate's process. Its stdin listens for orders; its arguments are its log and its cgroups."""
+
+import asyncio
+import logging
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from aenv_core.network.gate.orders import Order, Reply
+from aenv_core.network.gate.post import Post
+from aenv_core.network.gate.streams import readable, receive, send
+from aenv_core.network.gate.tls import HelloReader
+
+_LOG_BYTES = 1 << 20
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._posts: dict[int, Post] = {}
+        self._hellos = HelloReader()
+
+    async def serve(self, listener: socket.socket) -> None:
+        """One order at a time, so that none overtakes another."""
+        listener.setblocking(False)
+        while True:
+            try:
+                server, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of descriptors or memory
+                await asyncio.sleep(0.1)
+                continue
+            with server, suppress(OSError, ValueError):
+                await self._take_order(server)
+
+    async def _take_order(self, server: socket.socket) -> None:
+        await readable(server)
+        line, namespaces, _, _ = socket.recv_fds(server, 1, 1)
+        error = None
+        try:
+            while piece := await receive(server):
+                line += piece
+            await self._obey(Order.model_validate_json(line), namespaces)
+        except OSError as failure:
+            error = str(failure)
+        finally:
+            for namespace in namespaces:
+                os.close(namespace)
+        await send(server, Reply(posts=list(self._posts), error=error).model_dump_json().encode())
+
+    async def _obey(self, order: Order, namespaces: list[int]) -> None:
+        for index in order.close:
+            if post := self._posts.pop(index, None):
+                await post.aclose()
+        if rules := order.enforce:
+            if rules.index not in self._posts:
+                if not namespaces:
+                    raise OSError("it has too many open files")
+                self._posts[rules.index] = Post(namespaces[0], self._hellos)
+            await self._posts[rules.index].enforce(rules)
+
+
+def main(log: str, *cgroup_files: str) -> None:
+    for file in cgroup_files:
+        Path(file).write_text("0")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    handler = RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(message)s")
+    gate = Gate()
+    if os.fork():
+        os._exit(0)
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    try:
+        asyncio.run(gate.serve(socket.socket(fileno=sys.stdin.fileno())))
+    except Exception:
+        logging.exception("The gate failed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,208 @@
+"""The gate's listeners in one slot, and the connections that it carries for that guest."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+
+import h11
+
+from aenv_core.host.namespaces import entered_network
+from aenv_core.host.tasks import Tasks
+from aenv_core.network.forwarding import set_sysctl
+from aenv_core.network.gate import dns, http, tls
+from aenv_core.network.gate.orders import DNS_PORT, WEB_PORT, PostRules
+from aenv_core.network.gate.policy import Policy
+from aenv_core.network.gate.streams import Tunnel, drain, receive, reset_on_close, send
+from aenv_core.network.layout import GATEWAY
+
+MAX_CONNECTIONS = 256
+MAX_QUERIES = 32
+"""Further ones wait in the kernel's queues, which are bounded too."""
+
+_BACKLOG = 256
+_GREETING_SECONDS = 30
+_DIAL_SECONDS = 5
+_MAX_ADDRESSES = 6
+_MAX_QUERY_BYTES = 4096
+_SO_ORIGINAL_DST = 80
+_SYSCTLS = {
+    "ipv4/tcp_rmem": "4096 131072 2097152",
+    "ipv4/tcp_wmem": "4096 16384 1048576",
+    "ipv4/tcp_keepalive_time": "300",
+}
+
+
+@dataclass
+class _Visit:
+    name: str
+    address: IPv4Address | None = None
+
+
+class Post:
+    _policy: Policy
+    _resolvers: dns.Resolvers
+
+    def __init__(self, namespace: int, hellos: tls.HelloReader) -> None:
+        """Call `enforce` next, before the loop runs."""
+        self._hellos = hellos
+        self._tasks = Tasks()
+        self._visits: dict[asyncio.Task[object], _Visit] = {}
+        with ExitStack() as held:
+            self._namespace = os.dup(namespace)
+            held.callback(os.close, self._namespace)
+            with entered_network(namespace):
+                for name, value in _SYSCTLS.items():
+                    set_sysctl(name, value)
+            web = held.enter_context(self._listen(WEB_PORT, socket.SOCK_STREAM))
+            names = held.enter_context(self._listen(DNS_PORT, socket.SOCK_STREAM))
+            datagrams = held.enter_context(self._listen(DNS_PORT, socket.SOCK_DGRAM))
+            self._held = held.pop_all()
+        self._tasks.spawn(self._accept(web, self._serve_web, MAX_CONNECTIONS))
+        self._tasks.spawn(self._accept(names, self._serve_names, MAX_QUERIES))
+        self._tasks.spawn(self._serve_datagrams(datagrams))
+
+    async def enforce(self, rules: PostRules) -> None:
+        """Returns once the connections that are no longer allowed are cut."""
+        policy = self._policy = Policy(rules.egress)
+        self._resolvers = dns.Resolvers(rules.resolvers, self._new_socket)
+        cut = [
+            task
+            for task, visit in self._visits.items()
+            if not policy.allows_name(visit.name)
+            and not (visit.address and policy.allows_address(visit.address))
+        ]
+        for task in cut:
+            task.cancel()
+        await asyncio.gather(*cut, return_exceptions=True)
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+        self._held.close()
+
+    def _new_socket(self, kind: int) -> socket.socket:
+        with entered_network(self._namespace):
+            return socket.socket(type=kind | socket.SOCK_NONBLOCK)
+
+    def _listen(self, port: int, kind: int) -> socket.socket:
+        with ExitStack() as held:
+            listener = held.enter_context(self._new_socket(kind))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(("", port))
+            if kind == socket.SOCK_STREAM:
+                _tune(listener)
+                listener.listen(_BACKLOG)
+            held.pop_all()
+        return listener
+
+    async def _accept(
+        self, listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]], most: int
+    ) -> None:
+        room = asyncio.Semaphore(most)
+
+        async def attend(guest: socket.socket) -> None:
+            with guest, suppress(OSError, ValueError, h11.ProtocolError):
+                try:
+                    await serve(guest)
+                except BaseException:
+                    reset_on_close(guest)  # so that half a reply never looks whole
+                    raise
+
+        while await room.acquire():
+            try:
+                guest, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of descriptors or memory
+                room.release()
+                await asyncio.sleep(0.1)
+            else:
+                self._tasks.spawn(attend(guest)).add_done_callback(lambda _: room.release())
+
+    async def _serve_web(self, guest: socket.socket) -> None:
+        async with asyncio.timeout(_GREETING_SECONDS):
+            data = await receive(guest)
+            if is_tls := data.startswith(tls.HANDSHAKE):
+                name, data = await self._hellos.read(guest, data)
+            else:
+                requests = http.Requests(guest, data)
+                head = await requests.next_head()
+                name = http.host_of(head)
+
+        async def refuse(status: str, reason: str) -> None:
+            async with asyncio.timeout(_GREETING_SECONDS):
+                await send(guest, tls.ACCESS_DENIED if is_tls else http.refusal(status, reason))
+                guest.shutdown(socket.SHUT_WR)
+                await drain(guest)
+
+        if not (name and self._policy.allows_name(name)):
+            reason = f"the sandbox's network rules do not allow {name or 'this request'}"
+            return await refuse("403 Forbidden", reason)
+        task = asyncio.current_task()
+        assert task
+        visit = self._visits[task] = _Visit(name)
+        task.add_done_callback(self._visits.pop)
+        if not (server := await self._dial(visit, _original_port(guest))):
+            return await refuse("502 Bad Gateway", f"{name} cannot be reached")
+        with server:
+            try:
+                if not is_tls:
+                    return await requests.carry(head, server)
+                await send(server, data)
+                return await Tunnel(guest, server).run()
+            except BaseException:
+                reset_on_close(server)
+                raise
+
+    async def _dial(self, visit: _Visit, port: int) -> socket.socket | None:
+        """The address that the guest asked for plays no part."""
+        for address in (await self._resolvers.look_up(visit.name))[:_MAX_ADDRESSES]:
+            # The host's rules judge all that leaves the slot.
+            if address.is_loopback or address.is_unspecified or address in GATEWAY.network:
+                continue
+            visit.address = address
+            if not (self._policy.allows_name(visit.name) or self._policy.allows_address(address)):
+                continue
+            with ExitStack() as held, suppress(OSError):
+                server = held.enter_context(self._new_socket(socket.SOCK_STREAM))
+                _tune(server)
+                async with asyncio.timeout(_DIAL_SECONDS):
+                    await asyncio.get_running_loop().sock_connect(server, (str(address), port))
+                held.pop_all()
+                return server
+        return None
+
+    async def _answer(self, message: bytes, kind: int) -> bytes:
+        query = dns.Query(message)
+        if query.name and self._policy.allows_name(query.name):
+            return await self._resolvers.ask(query, kind)
+        # Only after this answer does a client go on through its search domains.
+        return query.failure(dns.NO_SUCH_NAME)
+
+    async def _serve_names(self, guest: socket.socket) -> None:
+        with suppress(ConnectionError):
+            while True:
+                async with asyncio.timeout(_GREETING_SECONDS):
+                    reply = await self._answer(await dns.receive_framed(guest), socket.SOCK_STREAM)
+                    await dns.send_framed(guest, reply)
+
+    async def _serve_datagrams(self, listener: socket.socket) -> None:
+        room = asyncio.Semaphore(MAX_QUERIES)
+
+        async def answer(message: bytes, sender: tuple[str, int]) -> None:
+            with suppress(OSError, ValueError):
+                listener.sendto(await self._answer(message, socket.SOCK_DGRAM), sender)
+
+        while await room.acquire():
+            query = await asyncio.get_running_loop().sock_recvfrom(listener, _MAX_QUERY_BYTES)
+            self._tasks.spawn(answer(*query)).add_done_callback(lambda _: room.release())
+
+
+def _tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _original_port(guest: socket.socket) -> int:
+    return int.from_bytes(guest.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)[2:4])

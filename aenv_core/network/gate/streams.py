@@ -1,0 +1,122 @@
+"""Moving bytes between non-blocking sockets. Every loop yields, so no guest can hog the gate."""
+
+import asyncio
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+_CHUNK_BYTES = 1 << 16
+_HALF_CLOSED_IDLE_SECONDS = 600
+
+
+async def receive(source: socket.socket, most: int = _CHUNK_BYTES) -> bytes:
+    await asyncio.sleep(0)
+    return await asyncio.get_running_loop().sock_recv(source, most)
+
+
+async def receive_exactly(source: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (piece := await receive(source, size - len(data))):
+            raise ConnectionError("the peer has left")
+        data += piece
+    return data
+
+
+async def send(target: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(target, data)
+
+
+async def drain(source: socket.socket) -> None:
+    """Closing with bytes unread sends a reset, which can overtake a reply."""
+    while await receive(source):
+        pass
+
+
+def reset_on_close(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+class Tunnel:
+    """A guest's connection, and the one that the gate made for it."""
+
+    def __init__(self, guest: socket.socket, server: socket.socket) -> None:
+        self.guest = guest
+        self.server = server
+        self._has_moved = False
+
+    async def run(self, upload: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Until both directions have ended. `upload` replaces the plain copy to the server."""
+        up = asyncio.create_task(self._upload(upload))
+        down = asyncio.create_task(self._download())
+        try:
+            _, running = await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
+            while running and not any(task.done() and task.exception() for task in (up, down)):
+                self._has_moved = False
+                _, running = await asyncio.wait(running, timeout=_HALF_CLOSED_IDLE_SECONDS)
+                if running and not self._has_moved:
+                    raise TimeoutError
+        finally:
+            up.cancel()
+            down.cancel()
+            results = await asyncio.gather(up, down, return_exceptions=True)
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+
+    async def _upload(self, upload: Callable[[], Awaitable[None]] | None) -> None:
+        # A server may reply and close without reading all.
+        with suppress(BrokenPipeError):
+            await (upload() if upload else self._splice(self.guest, self.server))
+        with suppress(OSError):
+            self.server.shutdown(socket.SHUT_WR)
+        await drain(self.guest)
+
+    async def _download(self) -> None:
+        await self._splice(self.server, self.guest)
+        self.guest.shutdown(socket.SHUT_WR)
+
+    async def _splice(self, source: socket.socket, target: socket.socket) -> None:
+        """Through a pipe, so that the bytes stay in the kernel."""
+        outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        held = 0
+        try:
+            while True:
+                try:
+                    held = held or os.splice(source.fileno(), inlet, 16 * _CHUNK_BYTES)
+                    if not held:
+                        return
+                    held -= os.splice(outlet, target.fileno(), held)
+                except BlockingIOError:
+                    await (_writable(target) if held else readable(source))
+                else:
+                    self._has_moved = True
+                    await asyncio.sleep(0)
+        finally:
+            os.close(outlet)
+            os.close(inlet)
+
+
+async def readable(connection: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(loop.add_reader, loop.remove_reader, connection)
+
+
+async def _writable(connection: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(loop.add_writer, loop.remove_writer, connection)
+
+
+async def _ready(
+    watch: Callable[[int, Callable[[], None]], None],
+    unwatch: Callable[[int], bool],
+    connection: socket.socket,
+) -> None:
+    ready = asyncio.Event()
+    watch(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(connection.fileno())

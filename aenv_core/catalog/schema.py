@@ -125,6 +125,8 @@ templates = Table(
     Column("owner", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("starts", BigInteger, nullable=False),
+    Column("last_started_at", Double),
     UniqueConstraint("owner", "name"),
 )
 
@@ -143,6 +145,7 @@ builds = Table(
     Column("sandbox_id", Text),
     Column("published", Boolean, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("finished_at", Double),
 )
 
 tags = Table(

@@ -2,8 +2,9 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
@@ -33,6 +34,7 @@ def _build(row: Row[Any]) -> Build:
         row.snapshot_id,
         row.failure and BuildFailure(**row.failure),
         row.sandbox_id,
+        row.finished_at and moment(row.finished_at),
     )
 
 
@@ -80,7 +82,7 @@ def add_build(
     except NotFoundError:
         template_id = new_id()
         values = {"id": template_id, "owner": owner, "name": name or template_id}
-        db.execute(insert(templates).values(**values, created_at=time.time()))
+        db.execute(insert(templates).values(**values, created_at=time.time(), starts=0))
     build_id = str(uuid.uuid4())
     db.execute(
         insert(builds).values(
@@ -127,7 +129,7 @@ def begin_build(db: Connection, owner: str, build_id: str, digest: str) -> tuple
 
 def finish_build(db: Connection, build: Build, snapshot_id: str) -> list[Build]:
     """Gives the snapshots that it replaces, which are removed."""
-    values = {"state": BuildState.READY, "snapshot_id": snapshot_id}
+    values = {"state": BuildState.READY, "snapshot_id": snapshot_id, "finished_at": time.time()}
     db.execute(update(builds).filter_by(id=build.id).values(values))
     # A slow build does not undo one that was asked for later.
     _point_tags(
@@ -150,9 +152,39 @@ def add_snapshot_build(
     return get_build(db, sandbox.owner, build.id), replaced
 
 
+def listed_builds(db: Connection, *only: ColumnElement[bool]) -> list[Build]:
+    """Newest first, each with the tags that lead to it."""
+    leading = defaultdict(list)
+    pairs = select(tags.c.build_id, tags.c.name).select_from(builds.join(templates))
+    pairs = pairs.join(tags, tags.c.build_id == builds.c.id).where(*only)
+    for build_id, name in db.execute(pairs.order_by(tags.c.created_at, tags.c.name)):
+        leading[build_id].append(name)
+    rows = db.execute(_BUILDS.where(*only).order_by(builds.c.created_at.desc()))
+    return [replace(_build(row), tags=tuple(leading[row.id])) for row in rows]
+
+
 def snapshot_builds(db: Connection, owner: str) -> list[Build]:
-    query = _BUILDS.where(templates.c.owner == owner, _IS_SNAPSHOT, _IS_TAGGED)
-    return [_build(row) for row in db.execute(query.order_by(builds.c.created_at.desc()))]
+    found = listed_builds(db, templates.c.owner == owner, _IS_SNAPSHOT)
+    return [build for build in found if build.tags]
+
+
+def add_tags(
+    db: Connection, owner: str, template: str, tag_or_build: str, names: Sequence[str]
+) -> tuple[Build, list[Build]]:
+    """Also gives the snapshots that have lost their last tag, which are removed."""
+    build = replace(ready_build(db, owner, template, tag_or_build), tags=tuple(names))
+    _point_tags(db, build, replaces=lambda held: held.id != build.id)
+    return build, _remove_untagged_snapshots(db, build.template)
+
+
+def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> list[Build]:
+    """Gives the builds that have gone with them."""
+    template = get_template(db, owner, name)
+    db.execute(delete(tags).where(tags.c.template_id == template.id, tags.c.name.in_(names)))
+    removed = _remove_untagged_snapshots(db, template)
+    if not db.execute(select(builds.c.id).filter_by(template_id=template.id)).first():
+        db.execute(delete(templates).filter_by(id=template.id))
+    return removed
 
 
 def _remove_builds(db: Connection, template: Template, *only: ColumnElement[bool]) -> list[Build]:
@@ -185,7 +217,7 @@ def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> l
 
 
 def fail_build(db: Connection, build_id: str, failure: BuildFailure) -> None:
-    values = {"state": BuildState.FAILED, "failure": asdict(failure)}
+    values = {"state": BuildState.FAILED, "failure": asdict(failure), "finished_at": time.time()}
     db.execute(update(builds).filter_by(id=build_id).values(values))
     db.execute(delete(tags).filter_by(build_id=build_id))
 

@@ -3,7 +3,7 @@
 import errno
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
@@ -29,6 +29,7 @@ class GuestProcesses:
         self._defaults = defaults
         self.env = {"PATH": DEFAULT_PATH, **defaults.env}
         """What every command gets."""
+        self.on_start: Callable[[Command, Reader], None] | None = None
         self._attaching: dict[int, Stream] = {}
 
     async def start(self, command: Command) -> Reader:
@@ -58,7 +59,10 @@ class GuestProcesses:
         stream = self._channel.open(Frame.SPAWN, request, explain)
         if not command.stdin and not command.terminal:
             stream.refuse_input()
-        return await _read(stream)
+        reader = await _read(stream)
+        if self.on_start:
+            self.on_start(command, reader)
+        return reader
 
     def _stream(self, pid: int) -> Stream:
         """A process that an earlier server started has no stream until one is asked for."""

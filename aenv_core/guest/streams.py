@@ -38,6 +38,7 @@ class Stream:
         self.pid = 0
         self.is_terminal = False
         self.ending: Exit | AenvError | None = None
+        self.on_exit: Callable[[Exit], None] | None = None
         self._explain = explain
         self._changed = asyncio.Event()
         self._readers: list[Reader] = []
@@ -65,6 +66,8 @@ class Stream:
             self.ending = self._explain(*PAIR.unpack(payload))
         elif kind == Frame.EXIT:
             self.ending = _exit_of(*PAIR.unpack(payload))
+            if self.on_exit:
+                self.on_exit(self.ending)
         else:
             raise ProtocolError(f"an unexpected frame of type {kind}")
         self.wake()
@@ -149,6 +152,13 @@ class Reader:
     @property
     def pid(self) -> int:
         return self._stream.pid
+
+    def tell_exit(self, callback: Callable[[Exit], None]) -> None:
+        """Also after this reader is closed. A process has one such callback."""
+        if isinstance(self._stream.ending, Exit):
+            callback(self._stream.ending)
+        else:
+            self._stream.on_exit = callback
 
     def add(self, source: Source, data: bytes) -> None:
         self._lag += len(data)

@@ -147,6 +147,9 @@ class Cgroup:
 
     def limit(self, *, cpus: int, processes: int) -> None:
         _write(self._file("pids.max"), processes)
+        self.limit_cpus(cpus)
+
+    def limit_cpus(self, cpus: int) -> None:
         if self.v1:
             _write(self._file("cpu.cfs_quota_us"), cpus * _CPU_PERIOD_US)
         else:
@@ -176,6 +179,14 @@ class Cgroup:
         """In tmpfs files and shared memory."""
         return _field(self._file("memory.stat"), "shmem")
 
+    def memory_bytes(self) -> int:
+        return int(_read(self._file("memory.usage_in_bytes" if self.v1 else "memory.current")))
+
+    def cached_bytes(self) -> int:
+        """What it could drop and read again."""
+        words = _read(self._file("memory.stat")).split()
+        return sum(int(words[words.index(name) + 1]) for name in ("active_file", "inactive_file"))
+
     def available_cores(self) -> list[int]:
         listed = _read(self._file("cpuset.effective_cpus" if self.v1 else "cpuset.cpus.effective"))
         spans = [span.split("-") for span in listed.strip().split(",")]
@@ -190,9 +201,8 @@ class Cgroup:
         return _field(self._file("cpu.stat"), "usage_usec") / 1e6
 
     def usage(self) -> Usage:
-        memory = self._file("memory.usage_in_bytes" if self.v1 else "memory.current")
         events = self._file("memory.oom_control" if self.v1 else "memory.events")
-        return Usage(self.cpu_seconds(), int(_read(memory)), _field(events, "oom_kill"))
+        return Usage(self.cpu_seconds(), self.memory_bytes(), _field(events, "oom_kill"))
 
     def processes(self) -> list[int]:
         return _pids(f"{self.freezer}/cgroup.procs")

@@ -9,8 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from aenv_core.host.files import error_kind
 from aenv_core.host.tasks import Tasks
-from aenv_core.model.errors import AenvError
-from aenv_core.model.machine import Usage
+from aenv_core.model.errors import AenvError, UnsupportedError
+from aenv_core.model.machine import Reading, Resources, Usage
 
 T = TypeVar("T")
 
@@ -25,6 +25,8 @@ class BlockingMachine(Protocol):
     def why_it_ended(self) -> str: ...
 
     def usage(self) -> Usage: ...
+
+    def measure(self) -> Reading: ...
 
     def has_lost_writes(self) -> bool: ...
 
@@ -92,6 +94,12 @@ class ThreadedMachine(ABC, Generic[BlockingT]):
 
     async def usage(self) -> Usage:
         return await self._do("measure", self.blocking.usage)
+
+    async def measure(self) -> Reading:
+        return await self._do("measure", self.blocking.measure)
+
+    async def resize(self, resources: Resources) -> None:
+        raise UnsupportedError("this backend cannot resize a sandbox")
 
     async def has_lost_writes(self) -> bool:
         return not self.is_gone and await asyncio.to_thread(self.blocking.has_lost_writes)

@@ -4,12 +4,13 @@ import socket
 from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Protocol
 
-from aenv_core.interfaces.guest import Files, Processes
+from aenv_core.interfaces.guest import Files, Processes, Trees
+from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import AenvError
 from aenv_core.model.network import Egress
 from aenv_core.model.recipe import Recipe
-from aenv_core.model.sandbox import Sandbox, SandboxRequest, Tier
-from aenv_core.model.template import Build, LogLine, Tag, Template
+from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
+from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
 
 
 class RunningSandbox(Protocol):
@@ -23,6 +24,9 @@ class RunningSandbox(Protocol):
 
     @property
     def files(self) -> Files: ...
+
+    @property
+    def trees(self) -> Trees: ...
 
     @property
     def ending(self) -> AenvError | None:
@@ -50,8 +54,19 @@ class Sandboxes(Protocol):
     async def list(self, owner: str) -> Sequence[Sandbox]:
         """Newest first."""
 
-    async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
+    async def set_timeout(
+        self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False
+    ) -> Sandbox:
         """Raises SandboxPausedError."""
+
+    async def set_retention(self, owner: str, sandbox_id: str, seconds: float | None) -> Sandbox:
+        """For one that is paused, it counts from now."""
+
+    async def samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
+        """Oldest first. The last is fresh if it runs and answers."""
+
+    async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
+        """Oldest first. It can still be read for a while after the sandbox has ended."""
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         """Replace its rules, whether it runs or is paused. Forks get them too."""
@@ -63,11 +78,11 @@ class Sandboxes(Protocol):
         """Take a paused sandbox there now. Raises what stops it, or ConflictError if it runs."""
 
     async def resume(
-        self, owner: str, sandbox_id: str, timeout_seconds: float, *, memory: bool = True
+        self, owner: str, sandbox_id: str, request: Resumption
     ) -> tuple[Sandbox, bool]:
         """The flag is False if it was running, in which case its timeout is only ever extended.
 
-        Without `memory`, a paused sandbox boots from its disk.
+        A boot can have any size. Otherwise memory can only grow, and only on some backends.
         """
 
     async def snapshot(
@@ -100,11 +115,22 @@ class Templates(Protocol):
 
     async def get(self, owner: str, template: str) -> Template: ...
 
+    async def list(self, owner: str) -> Sequence[Overview]:
+        """Newest first. Those that hold snapshots of sandboxes are left out."""
+
+    async def overview(self, owner: str, template: str) -> Overview: ...
+
+    async def add_tags(self, owner: str, reference: str, tags: Sequence[str]) -> Build:
+        """Point them at the ready build that `template:tag` or `template:build id` names."""
+
+    async def remove_tags(self, owner: str, template: str, tags: Sequence[str]) -> None:
+        """Tags that it lacks are no error. A snapshot goes with its last tag."""
+
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
         """A tag moves to a build when that is ready. A new one points at it while it builds."""
 
     async def snapshots(self, owner: str) -> Sequence[Build]:
-        """The builds that are snapshots of sandboxes, newest first. Each has one tag."""
+        """The builds that are snapshots of sandboxes, newest first."""
 
     async def delete(self, owner: str, template: str) -> None:
         """With `:tag`, only that tag, and the template with its last. Its sandboxes live on."""
@@ -116,6 +142,7 @@ class Templates(Protocol):
         tags: Sequence[str] = (),
         cpus: int | None = None,
         memory_mb: int | None = None,
+        min_disk_mb: int = 0,
     ) -> Build:
         """Make a waiting build, and its template if that is new. No tags means `default`."""
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from aenv_core.model.machine import Capabilities, MachineSpec, Usage
+from aenv_core.model.machine import Capabilities, MachineSpec, Reading, Resources, Usage
 
 
 class Machine(Protocol):
     """A guest. It outlives the server unless it is stopped.
 
-    The core overlaps none of `flush`, `freeze`, `thaw`, `save` and `stop`, and cancels them only
-    when the server stops. The first four raise AenvError.
+    The core overlaps none of `measure`, `resize`, `flush`, `freeze`, `thaw`, `save` and `stop`, and
+    cancels them only when the server stops. All but `stop` raise AenvError.
     """
 
     async def connect(self) -> socket.socket:
@@ -25,6 +25,15 @@ class Machine(Protocol):
         """The end of what its own kernel printed, if it has one, as one printable line."""
 
     async def usage(self) -> Usage: ...
+
+    async def measure(self) -> Reading:
+        """Asked every few seconds while it runs. A guest holds it up for a second at most."""
+
+    async def resize(self, resources: Resources) -> None:
+        """Set its CPUs and raise its memory, running or frozen. Only with `Capabilities.resizes`.
+
+        What it saves from then on is restored at the new size.
+        """
 
     async def has_lost_writes(self) -> bool:
         """Whether the host failed to store what the guest wrote. Asked while its disk is full."""
@@ -49,7 +58,7 @@ class Machine(Protocol):
         """
 
     def interrupt(self) -> None:
-        """`stop` waits for one of those four. If the guest can hold that up, end the guest now."""
+        """`stop` waits for one of those calls. If the guest can hold that up, end the guest now."""
 
     async def stop(self, *, keep_disk: bool = False) -> None:
         """End the machine and release all that it holds. Safe to repeat.

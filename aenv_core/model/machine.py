@@ -69,6 +69,8 @@ class Capabilities:
     """The cause and its cure, on a host where only disks can be saved."""
     maps_memory: bool = False
     """A restore takes the host's memory only for the pages that the guest then touches."""
+    resizes: bool = False
+    """Its machines take `Machine.resize`."""
     template_format: str | None = None
     """Set where a restore is quicker than a boot: the format of one saved file of a machine that
     booted on this host as it is now. Every template is then saved once it has booted, and again for
@@ -82,6 +84,19 @@ class Usage:
     oom_kills: int
     unsaved_bytes: int = 0
     """About how much a save of its memory would write."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a guest uses, as it would itself see it."""
+
+    cpu_seconds: float
+    """Since this machine was started or restored."""
+    memory_bytes: int
+    """Without the cache."""
+    cache_bytes: int
+    disk_bytes: int
+    disk_total_bytes: int
 
 
 def with_console(cause: str, console: str) -> str:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress, Ingress
+from aenv_core.model.recipe import FromImage
 
 MAX_FORKS = 100
 
@@ -38,18 +39,25 @@ class Pause:
     keeps_memory: bool = True
     problem: str | None = None
     """Why it has not reached the next tier, or why its last resume failed."""
+    expires_at: datetime | None = None
+    """When the sandbox ends unless it is resumed."""
+
+
+OnTimeout = Literal["kill", "pause", "pause without memory"]
 
 
 @dataclass(frozen=True)
 class Lifecycle:
-    on_timeout: Literal["kill", "pause", "pause without memory"] = "kill"
+    on_timeout: OnTimeout = "kill"
     wakes_on_traffic: bool = False
+    retention_seconds: float | None = None
+    """How long it may stay paused. None is for ever."""
 
 
 @dataclass(frozen=True)
 class SandboxRequest:
-    template: str
-    """A template's id or name, optionally with `:tag` or `:build id`."""
+    template: str | FromImage
+    """A template's id or name, optionally with `:tag` or `:build id`. Or an image."""
     timeout_seconds: float
     labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
@@ -58,6 +66,20 @@ class SandboxRequest:
     memory_mb: int | None = None
     lifecycle: Lifecycle = Lifecycle()
     ingress: Ingress = field(default_factory=Ingress)
+    disk_mb: int | None = None
+    """Only with an image. A template has its own."""
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """None leaves a thing as it is."""
+
+    timeout_seconds: float
+    memory: bool = True
+    """Without it, a paused sandbox boots from its disk."""
+    cpus: int | None = None
+    memory_mb: int | None = None
+    on_timeout: OnTimeout | None = None
 
 
 StartedBy = Literal["pool", "restore", "boot"]
@@ -70,6 +92,7 @@ class Sandbox:
     node: str
     state: SandboxState
     template_id: str
+    """For one that started from an image, this and the name are the image's reference."""
     template_name: str
     build_id: str
     resources: Resources
@@ -79,7 +102,7 @@ class Sandbox:
     access_token: str
     started_at: datetime
     expires_at: datetime
-    """A paused sandbox does not expire."""
+    """Counts only while it runs."""
     timeout_seconds: float = 0
     """As asked for at its creation."""
     lifecycle: Lifecycle = Lifecycle()
@@ -89,11 +112,20 @@ class Sandbox:
     traffic_token: str = ""
     """Opens its ports where they are not public, and nothing else."""
 
+    @property
+    def deadline(self) -> datetime | None:
+        """When its timeout or its retention passes."""
+        if self.state == SandboxState.RUNNING:
+            return self.expires_at
+        return self.pause.expires_at if self.pause else None
+
+
+EventKind = Literal["started", "paused", "resumed", "rolled back", "ended"]
+
 
 @dataclass(frozen=True)
 class LifecycleEvent:
-    """A sandbox has started, paused, resumed, rolled back or ended."""
-
+    kind: EventKind
     sandbox: Sandbox
     at: datetime
     cause: str | None = None

@@ -40,12 +40,23 @@ class Build:
     state: BuildState
     resources: Resources
     tags: Sequence[str]
-    """The tags that it was requested with."""
+    """The tags that it was requested with. In a listing, those that lead to it now."""
     created_at: datetime
     snapshot_id: str | None = None
     failure: BuildFailure | None = None
     sandbox_id: str | None = None
     """Set if it is a snapshot of that sandbox."""
+    finished_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Overview:
+    template: Template
+    builds: Sequence[Build]
+    """Newest first, and never empty."""
+    starts: int
+    """How many sandboxes were created from it."""
+    last_started_at: datetime | None
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from aenv_core.model.errors import CapacityError, DiskFullError, InvalidRequestE
 from aenv_core.model.machine import Resources
 from aenv_core.model.node import NodeReport, Placement
 from aenv_core.model.snapshot import Snapshot
-from aenv_core.settings.workloads import MIN_MEMORY_MB, SandboxSettings
+from aenv_core.settings.workloads import MIN_DISK_MB, MIN_MEMORY_MB, SandboxSettings
 from aenv_core.snapshots.volume import Volume
 
 _MAX_CPUS = 1024
+_MAX_DISK_MB = 1 << 20
 # With more available, stalls come from sandboxes at their own limits, and not from the host's.
 _PRESSURE_COUNTS_BELOW = 0.25
 # Above the reserve, so that room is made before anything is refused.
@@ -69,7 +70,13 @@ class Admission:
         self._cpus = len(os.sched_getaffinity(0))
         self._writing_mb = 0
 
-    def shape(self, base: Resources | None, cpus: int | None, memory_mb: int | None) -> Resources:
+    def shape(
+        self,
+        base: Resources | None,
+        cpus: int | None = None,
+        memory_mb: int | None = None,
+        disk_mb: int | None = None,
+    ) -> Resources:
         """What a request comes to, on top of its template's resources or the defaults."""
         default = base or self._settings
         cpus = default.cpus if cpus is None else cpus
@@ -81,7 +88,11 @@ class Admission:
                 f"memory must be from {MIN_MEMORY_MB} MB to this host's {self._total_mb} MB, "
                 f"not {memory_mb} MB"
             )
-        return Resources(cpus, memory_mb, default.disk_mb)
+        if disk_mb is not None and not MIN_DISK_MB <= disk_mb <= _MAX_DISK_MB:
+            raise InvalidRequestError(
+                f"the disk must be from {MIN_DISK_MB} to {_MAX_DISK_MB} MB, not {disk_mb} MB"
+            )
+        return Resources(cpus, memory_mb, disk_mb or default.disk_mb)
 
     def _free_disk_mb(self) -> int:
         return self._volume.free_mb() - self._settings.reserved_disk_mb - self._writing_mb
@@ -115,14 +126,19 @@ class Admission:
         wanted_mb = self._settings.reserved_memory_mb + self._total_mb * _HEADROOM
         return available_mb < wanted_mb or self._is_stalling(available_mb)
 
+    def overcommitment(self, load: Load) -> CapacityError | None:
+        if load.promised_mb <= self._total_mb * self._settings.memory_overcommit:
+            return None
+        return CapacityError(
+            f"the sandboxes' memory limits would exceed {self._settings.memory_overcommit:g} "
+            "times the host's memory"
+        )
+
     def refusal(self, snapshot: Snapshot, resources: Resources, load: Load) -> CapacityError | None:
         """Why one more sandbox does not fit. `load` includes it."""
         available_mb = host_memory_mb()[1]
-        if load.promised_mb > self._total_mb * self._settings.memory_overcommit:
-            return CapacityError(
-                f"the sandboxes' memory limits would exceed {self._settings.memory_overcommit:g} "
-                "times the host's memory"
-            )
+        if refusal := self.overcommitment(load):
+            return refusal
         if self._is_stalling(available_mb):
             return CapacityError("the host is under memory pressure")
         report = NodeReport(

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from aenv_core.guest.client import Guest
+from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
-from aenv_core.model.machine import NetworkSlot, with_console
+from aenv_core.model.machine import NetworkSlot, Reading, Resources, with_console
 from aenv_core.model.sandbox import StartedBy
 from aenv_core.model.snapshot import Snapshot, StartSettings
 from aenv_core.sandboxes.watchdog import until_silent
@@ -50,7 +52,11 @@ class Instance:
         """Why it ended by itself."""
         self.on_lost: Callable[[str], None] | None = None
         self.is_frozen = False
+        self.is_taken_over = False
+        """From an earlier server."""
+        self.since = time.monotonic()
         self.guest = Guest(machine.connect, defaults)
+        self.default_user = defaults.user
         self._defaults = defaults
         self._held = held
         self._silence_seconds = silence_seconds
@@ -111,6 +117,15 @@ class Instance:
                 raise AenvError("the sandbox has ended")
             return await call()
 
+    async def measure(self) -> Reading | None:
+        """None while it is frozen or being changed."""
+        if not self._reachable.is_set() or self.is_frozen or self._steering.locked():
+            return None
+        return await to_completion(self._steer(self.machine.measure))
+
+    async def resize(self, resources: Resources) -> None:
+        await self._steer(partial(self.machine.resize, resources))
+
     async def freeze(self, ending: AenvError | None = None) -> None:
         """With `ending`, calls to the guest fail with it. Otherwise they wait for `thaw`."""
         self._reachable.clear()
@@ -155,7 +170,7 @@ class Instance:
         finally:
             await self.thaw_or_lose()
 
-    async def dial(self, port: int) -> socket.socket:
+    async def dial(self, port: int, *, loopback: bool = True) -> socket.socket:
         await self._reachable.wait()
         closed = PortClosedError(f"port {port} is not open in the sandbox")
         try:
@@ -163,6 +178,8 @@ class Instance:
                 try:
                     return await self._connect(port)
                 except ConnectionRefusedError:
+                    if not loopback:
+                        raise
                     return await self._connect(await self.guest.forward(port))
         except (OSError, PortClosedError):
             raise closed from None

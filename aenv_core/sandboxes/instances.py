@@ -217,7 +217,7 @@ class Instances:
                 await machine.stop()
                 return None
             instance = self._instance(machine_id, machine, snapshot, slot, held)
-        instance.is_frozen = is_frozen
+        instance.is_frozen, instance.is_taken_over = is_frozen, True
         if not is_frozen:
             instance.connect()
         return instance

@@ -4,24 +4,33 @@ import asyncio
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from aenv_core.guest.streams import Reader
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError
+from aenv_core.model.guest import Command
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import IMAGE, TEMPLATE, Snapshot
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
+from aenv_core.sandboxes.journal import Journal
+from aenv_core.sandboxes.meter import Meter
 from aenv_core.sandboxes.running import Running
 
 
 class Resident:
-    def __init__(self, record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> None:
+    def __init__(
+        self, record: Sandbox, snapshot: Snapshot, instance: Instance | None, journal: Journal
+    ) -> None:
         self.record = record
         self.snapshot = snapshot
         """What its instance started from. With none, its whole state."""
         self.instance = instance
         self.running: Running | None = None
+        self.meter = Meter()
+        self._journal = journal
         self.changing = asyncio.Lock()
         """Held through each operation."""
         self.wakers = 0
@@ -37,6 +46,11 @@ class Resident:
     def begin_running(self) -> None:
         if self.instance and self.record.state == SandboxState.RUNNING:
             self.running = Running(self.record, self.instance)
+            self.running.processes.on_start = self._note_command
+
+    def _note_command(self, command: Command, reader: Reader) -> None:
+        self._journal.note_command(reader.pid, command)
+        reader.tell_exit(partial(self._journal.note_exit, reader.pid))
 
     def stop_running(self, error: AenvError) -> None:
         running, self.running = self.running, None

@@ -13,11 +13,12 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.sandboxes import PlacedSandbox
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxPausedError
-from aenv_core.model.sandbox import LifecycleEvent, Sandbox, SandboxState
+from aenv_core.model.sandbox import EventKind, LifecycleEvent, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.admission import Load
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.journal import Journals
 from aenv_core.sandboxes.resident import Resident
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class Roster:
         self._notify = notify
         self._expire = expire
         self._residents: dict[str, Resident] = {}
+        self.journals = Journals()
         self.load = Load()
         self.operations = Tasks()
         """Work that gets time to finish when the server stops."""
@@ -73,11 +75,12 @@ class Roster:
             self._instances.end(instance)
             self.operations.spawn(self.forget(record.id))
             raise
-        self.announce(record)
+        self.announce("started", record)
         return self.admit(record, instance.snapshot, instance)
 
     def admit(self, record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> Resident:
-        resident = self._residents[record.id] = Resident(record, snapshot, instance)
+        journal = self.journals.of(record.id, record.owner)
+        resident = self._residents[record.id] = Resident(record, snapshot, instance, journal)
         self.load += load_of(resident)
         resident.begin_running()
         self._schedule_expiry(resident)
@@ -104,13 +107,16 @@ class Roster:
             lost = resident.instance.lost if resident.instance else None
             raise SandboxNotFoundError(resident.record.id, lost)
 
-    async def set_expiry(self, resident: Resident, lifetime: timedelta) -> Sandbox:
+    async def set_expiry(
+        self, resident: Resident, lifetime: timedelta, *, only_extend: bool = False
+    ) -> Sandbox:
         async def move_expiry() -> Sandbox:
             if resident.record.pause:
                 raise SandboxPausedError(resident.record.id)
-            record = replace(resident.record, expires_at=datetime.now(UTC) + lifetime)
-            await self.change(resident, record)
-            return record
+            expires_at = datetime.now(UTC) + lifetime
+            if not only_extend or expires_at > resident.record.expires_at:
+                await self.change(resident, replace(resident.record, expires_at=expires_at))
+            return resident.record
 
         return await self.operate(resident, move_expiry)
 
@@ -149,8 +155,8 @@ class Roster:
     def _schedule_expiry(self, resident: Resident) -> None:
         if resident.expiry:
             resident.expiry.cancel()
-        if resident.record.state == SandboxState.RUNNING:
-            left = (resident.record.expires_at - datetime.now(UTC)).total_seconds()
+        if deadline := resident.record.deadline:
+            left = (deadline - datetime.now(UTC)).total_seconds()
             resident.expiry = asyncio.get_running_loop().call_later(left, self._expire, resident)
 
     def end(self, resident: Resident, cause: str) -> None:
@@ -164,7 +170,7 @@ class Roster:
         resident.stop_running(error)
         if resident.instance:
             self._instances.end(resident.instance, error)
-        self.announce(resident.record, cause)
+        self.announce("ended", resident.record, cause)
 
     async def kill(self, sandbox_id: str, owner: str) -> None:
         resident = self.find(sandbox_id, owner)
@@ -195,8 +201,10 @@ class Roster:
                 logger.warning("Cannot record the end of sandbox %s: %s", sandbox_id, error)
             self.errands.spawn(self.forget(sandbox_id, _RETRY_SECONDS))
 
-    def announce(self, sandbox: Sandbox, cause: str | None = None) -> None:
-        self._notify(LifecycleEvent(sandbox, datetime.now(UTC), cause))
+    def announce(self, kind: EventKind, sandbox: Sandbox, cause: str | None = None) -> None:
+        event = LifecycleEvent(kind, sandbox, datetime.now(UTC), cause)
+        self.journals.note(event)
+        self._notify(event)
 
     async def aclose(self) -> None:
         """Sandboxes stay as they are, for the next server to find."""

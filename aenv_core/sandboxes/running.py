@@ -9,6 +9,7 @@ from aenv_core.guest.streams import fresh
 from aenv_core.model.errors import AenvError
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.sandboxes.instance import Instance
+from aenv_core.sandboxes.trees import GuestTrees
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Running:
         self.record = record
         self.processes = instance.guest.processes
         self.files = instance.guest.files
+        self.trees = GuestTrees(instance.guest, instance.default_user)
         self.processes.env.update(record.env)
         self._instance = instance
         self._ending: AenvError | None = None
@@ -28,7 +30,8 @@ class Running:
         return self._ending and fresh(self._ending)
 
     async def dial(self, port: int) -> socket.socket:
-        connection = None if self._ending else await self._instance.dial(port)
+        loopback = self.record.ingress.exposes_loopback
+        connection = None if self._ending else await self._instance.dial(port, loopback=loopback)
         if self._ending:  # its address may be another sandbox's by now
             if connection:
                 connection.close()

@@ -1,6 +1,7 @@
 """Shell scripts that aenv itself runs in a guest: build steps, and start and ready commands."""
 
 import asyncio
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -14,6 +15,7 @@ _MAX_LINE = 8192
 _TAIL = 600
 # What E2B gives a start command that has no ready command.
 _UNCHECKED_START_SECONDS = 20
+_ENTRYPOINT_SECONDS = 1
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 1.0
 
 Log = Callable[[str], None]
@@ -26,8 +28,11 @@ class ScriptError(InvalidRequestError):
 async def run_script(
     guest: Guest, script: str, what: str, log: Log | None = None, user: str | None = None
 ) -> None:
+    await run_command(guest, Command(["/bin/bash", "-l", "-c", script], user=user), what, log)
+
+
+async def run_command(guest: Guest, command: Command, what: str, log: Log | None = None) -> None:
     """Raises ScriptError with the end of its output, if it fails."""
-    command = Command(["/bin/bash", "-l", "-c", script], user=user)
     partial = {"stdout": b"", "stderr": b""}
     tail = b""
     with closing(await guest.processes.start(command)) as reader:
@@ -55,14 +60,17 @@ async def start_template(
 ) -> None:
     """Run the start command, and wait until the sandbox is ready. The command runs on."""
     jobs = []
-    if start.start_command:
+    if start.start_command and start.is_entrypoint:
+        jobs.append(_run_entrypoint(guest, start.start_command, not start.ready_command, log))
+    elif start.start_command:
         jobs.append(run_script(guest, start.start_command, "the start command", log))
     if start.ready_command:
         jobs.append(_until_ready(guest, start.ready_command, timeout_seconds))
     if not jobs:
         return
     tasks = [asyncio.create_task(job) for job in jobs]
-    limit = None if start.ready_command else _UNCHECKED_START_SECONDS
+    unchecked = _ENTRYPOINT_SECONDS if start.is_entrypoint else _UNCHECKED_START_SECONDS
+    limit = None if start.ready_command else unchecked
     try:
         done, _ = await asyncio.wait(tasks, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -73,6 +81,16 @@ async def start_template(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _run_entrypoint(guest: Guest, words: str, may_fail: bool, log: Log | None) -> None:
+    try:
+        await run_command(guest, Command(shlex.split(words)), "it", log)
+    except InvalidRequestError as error:
+        if not may_fail:
+            raise ScriptError(f"ENTRYPOINT or CMD: {error}") from error
+        if log:
+            log(f"Sandboxes start without ENTRYPOINT and CMD: {error}")
 
 
 async def _until_ready(guest: Guest, script: str, timeout_seconds: float) -> None:

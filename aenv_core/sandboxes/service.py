@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -14,12 +14,15 @@ from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
+from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxPausedError
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
+from aenv_core.model.recipe import FromImage
 from aenv_core.model.sandbox import (
     MAX_FORKS,
     LifecycleEvent,
+    Resumption,
     Sandbox,
     SandboxRequest,
     SandboxState,
@@ -30,7 +33,9 @@ from aenv_core.model.template import Build
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.branching import Branching
 from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.meter import Meter, keep_measuring
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.sandboxes.running import Running
@@ -46,12 +51,26 @@ _MAX_LABELS = 65536
 # A sandbox that wakes has its first timeout again, and at least this.
 _MIN_WAKING_SECONDS = 300
 _EXPIRY_RETRY_SECONDS = 1
+_MAX_RETENTION_SECONDS = 100 * 366 * 24 * 3600
 
 logger = logging.getLogger(__name__)
 
 
+def _check_retention(seconds: float | None) -> None:
+    if seconds is not None and not 1 <= seconds <= _MAX_RETENTION_SECONDS:
+        raise InvalidRequestError(
+            f"the retention must be from 1 to {_MAX_RETENTION_SECONDS} seconds"
+        )
+
+
 class Origins(Protocol):
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]: ...
+
+    async def from_image(
+        self, owner: str, image: FromImage, resources: Resources, held: ExitStack
+    ) -> tuple[Build, Snapshot]: ...
+
+    def count_start(self, template_id: str) -> None: ...
 
     async def fitted(
         self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
@@ -102,8 +121,10 @@ class SandboxService:
                 logger.warning("Sandbox %s ended while no server ran", record.id)
                 await self._catalog.run(queries.remove, record.id)
                 ended = replace(record, state=SandboxState.ENDED, pause=None)
-                self._roster.announce(ended, "it was lost")
+                self._roster.announce("ended", ended, "it was lost")
         self._roster.errands.spawn(self._supply.relieve_pressure())
+        if seconds := self._settings.sandboxes.metrics_seconds:
+            self._roster.errands.spawn(keep_measuring(seconds, self._measurable))
 
     async def aclose(self) -> None:
         await self._supply.pool.aclose()
@@ -114,10 +135,9 @@ class SandboxService:
         check_variables(request.env)
         if sum(len(key) + len(value) + 1 for key, value in request.labels.items()) > _MAX_LABELS:
             raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} characters")
-        build, snapshot = await self._origins.resolve(owner, request.template)
-        resources = self._admission.shape(build.resources, request.cpus, request.memory_mb)
+        _check_retention(request.lifecycle.retention_seconds)
         with ExitStack() as held:
-            snapshot = await self._origins.fitted(owner, snapshot, resources, held)
+            build, snapshot, resources = await self._origin(owner, request, held)
             supplied = self._supply.instance(snapshot, resources, request.egress, pooled=True)
             async with supplied as instance:
                 now = datetime.now(UTC)
@@ -143,7 +163,25 @@ class SandboxService:
                     traffic_token=secrets.token_hex(32),
                 )
                 await self._roster.add(sandbox, instance)
+        if build.id:
+            self._origins.count_start(build.template.id)
         return sandbox
+
+    async def _origin(
+        self, owner: str, request: SandboxRequest, held: ExitStack
+    ) -> tuple[Build, Snapshot, Resources]:
+        size = request.cpus, request.memory_mb, request.disk_mb
+        if isinstance(request.template, FromImage):
+            resources = self._admission.shape(None, *size)
+            build, snapshot = await self._origins.from_image(
+                owner, request.template, resources, held
+            )
+        elif request.disk_mb is not None:
+            raise InvalidRequestError("a sandbox has the disk size of its template")
+        else:
+            build, snapshot = await self._origins.resolve(owner, request.template)
+            resources = self._admission.shape(build.resources, *size)
+        return build, await self._origins.fitted(owner, snapshot, resources, held), resources
 
     def _lifetime(self, seconds: float) -> timedelta:
         longest = self._settings.sandboxes.max_timeout_seconds
@@ -180,9 +218,30 @@ class SandboxService:
                 await self._roster.operate(resident, partial(asyncio.sleep, 0))
         return resident.running
 
-    async def set_timeout(self, owner: str, sandbox_id: str, seconds: float) -> Sandbox:
+    async def set_timeout(
+        self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False
+    ) -> Sandbox:
         lifetime = self._lifetime(seconds)
-        return await self._roster.set_expiry(self._roster.find(sandbox_id, owner), lifetime)
+        resident = self._roster.find(sandbox_id, owner)
+        return await self._roster.set_expiry(resident, lifetime, only_extend=only_extend)
+
+    async def set_retention(self, owner: str, sandbox_id: str, seconds: float | None) -> Sandbox:
+        _check_retention(seconds)
+        return await self._switching.set_retention(self._roster.find(sandbox_id, owner), seconds)
+
+    async def samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
+        resident = self._roster.find(sandbox_id, owner)
+        if resident.instance:
+            await resident.meter.refresh(resident.instance, resident.record.resources)
+        return resident.meter.samples()
+
+    def _measurable(self) -> Iterator[tuple[Meter, Instance, Resources]]:
+        for resident in self._roster.all():
+            if resident.running and resident.instance:
+                yield resident.meter, resident.instance, resident.record.resources
+
+    async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
+        return self._roster.journals.read(sandbox_id, owner)
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         resident = self._roster.find(sandbox_id, owner)
@@ -203,16 +262,18 @@ class SandboxService:
         return await self._roster.operate(resident, change)
 
     def _time_is_up(self, resident: Resident) -> None:
-        self._roster.errands.spawn(self._expire(resident, resident.record.expires_at))
+        self._roster.errands.spawn(self._expire(resident, resident.record.deadline))
 
-    async def _expire(self, resident: Resident, due: datetime) -> None:
+    async def _expire(self, resident: Resident, due: datetime | None) -> None:
         """In its turn, so that a renewal which waits behind a snapshot is in time."""
 
         async def expire() -> None:
             record = resident.record
-            if record.pause or record.expires_at != due:
+            if not due or record.deadline != due:
                 return
-            if record.lifecycle.on_timeout == "kill":
+            if record.pause:
+                self._roster.end_unasked(resident, "it was paused for longer than its retention")
+            elif record.lifecycle.on_timeout == "kill":
                 self._roster.end_unasked(resident, "its timeout passed")
             else:
                 await self._switching.freeze(resident, record.lifecycle.on_timeout == "pause")
@@ -240,11 +301,14 @@ class SandboxService:
         return resident.record
 
     async def resume(
-        self, owner: str, sandbox_id: str, timeout_seconds: float, *, memory: bool = True
+        self, owner: str, sandbox_id: str, request: Resumption
     ) -> tuple[Sandbox, bool]:
-        lifetime = self._lifetime(timeout_seconds)
+        lifetime = self._lifetime(request.timeout_seconds)
         resident = self._roster.find(sandbox_id, owner)
-        return await self._switching.resume(resident, lifetime, memory=memory)
+        resize = partial(self._admission.shape, cpus=request.cpus, memory_mb=request.memory_mb)
+        return await self._switching.resume(
+            resident, lifetime, resize, request.on_timeout, memory=request.memory
+        )
 
     async def snapshot(
         self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True

@@ -13,7 +13,8 @@ from aenv_core.sandboxes.admission import Admission, Load
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.pool import Pool
-from aenv_core.sandboxes.roster import Roster
+from aenv_core.sandboxes.resident import Resident
+from aenv_core.sandboxes.roster import Roster, load_of
 from aenv_core.sandboxes.scripts import start_template
 from aenv_core.settings.schema import Settings
 
@@ -64,6 +65,11 @@ class Supply:
             yield instance
         finally:
             self._starting -= own
+
+    def require_room_to_grow(self, resident: Resident, resources: Resources) -> None:
+        added = Load(1, resources.memory_mb) - load_of(resident)
+        if refusal := self._admission.overcommitment(self._load + added):
+            raise refusal
 
     def _load_of_start(self, snapshot: Snapshot, resources: Resources) -> Load:
         if self._instances.capabilities.maps_memory:

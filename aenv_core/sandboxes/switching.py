@@ -7,9 +7,22 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from aenv_core.model.errors import AenvError, SandboxPausedError, SandboxRolledBackError
+from aenv_core.model.errors import (
+    AenvError,
+    SandboxPausedError,
+    SandboxRolledBackError,
+    UnsupportedError,
+)
 from aenv_core.model.machine import Resources
-from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
+from aenv_core.model.sandbox import (
+    EventKind,
+    Lifecycle,
+    OnTimeout,
+    Pause,
+    Sandbox,
+    SandboxState,
+    Tier,
+)
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
@@ -24,6 +37,11 @@ T = TypeVar("T")
 def _running(record: Sandbox, lifetime: timedelta) -> Sandbox:
     expires_at = datetime.now(UTC) + lifetime
     return replace(record, state=SandboxState.RUNNING, pause=None, expires_at=expires_at)
+
+
+def _retained_until(lifecycle: Lifecycle) -> datetime | None:
+    seconds = lifecycle.retention_seconds
+    return None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
 
 
 class Switching:
@@ -63,7 +81,8 @@ class Switching:
         resident.stop_running(paused)
         try:
             await instance.freeze(paused)
-            pause = Pause(Tier.FROZEN, datetime.now(UTC), memory)
+            until = _retained_until(resident.record.lifecycle)
+            pause = Pause(Tier.FROZEN, datetime.now(UTC), memory, None, until)
             record = replace(resident.record, state=SandboxState.PAUSED, pause=pause)
             await self._roster.change(resident, record)
         except (Exception, asyncio.CancelledError):
@@ -71,8 +90,18 @@ class Switching:
             resident.begin_running()
             raise
         self._tiers.schedule(resident)
-        self._roster.announce(record)
+        self._roster.announce("paused", record)
         return True
+
+    async def set_retention(self, resident: Resident, seconds: float | None) -> Sandbox:
+        async def change() -> Sandbox:
+            record = resident.record
+            lifecycle = replace(record.lifecycle, retention_seconds=seconds)
+            pause = record.pause and replace(record.pause, expires_at=_retained_until(lifecycle))
+            await self._roster.change(resident, replace(record, lifecycle=lifecycle, pause=pause))
+            return resident.record
+
+        return await self._roster.operate(resident, change)
 
     async def _undo_pause(self, resident: Resident) -> None:
         pause = resident.record.pause
@@ -91,22 +120,58 @@ class Switching:
         return await self._roster.operations.finish(counted())
 
     async def resume(
-        self, resident: Resident, lifetime: timedelta, *, memory: bool
+        self,
+        resident: Resident,
+        lifetime: timedelta,
+        resize: Callable[[Resources], Resources],
+        on_timeout: OnTimeout | None,
+        *,
+        memory: bool,
     ) -> tuple[Sandbox, bool]:
         """A sandbox that runs gets at least that lifetime."""
 
         async def resume() -> tuple[Sandbox, bool]:
-            pause = resident.record.pause
-            if not pause:
-                record = _running(resident.record, lifetime)
-                if record.expires_at > resident.record.expires_at:
+            earlier = resident.record
+            pause, resources = earlier.pause, resize(earlier.resources)
+            boots = pause is not None and not (memory and pause.keeps_memory)
+            record = _running(earlier, lifetime)
+            if on_timeout:
+                record = replace(record, lifecycle=replace(record.lifecycle, on_timeout=on_timeout))
+            if boots:
+                record = replace(record, resources=resources)
+            elif resources != record.resources:
+                self._require_resizable(resident, resources)
+            if pause:
+                await self._continue(resident, record, memory=not boots)
+            else:
+                record = replace(record, expires_at=max(record.expires_at, earlier.expires_at))
+                if record != earlier:
                     await self._roster.change(resident, record)
-                return resident.record, False
-            record = _running(resident.record, lifetime)
-            await self._continue(resident, record, memory=memory and pause.keeps_memory)
-            return resident.record, True
+            if resources != record.resources:
+                await self._resize(resident, resources)
+            return resident.record, pause is not None
 
         return await self._wake(resident, resume)
+
+    def _require_resizable(self, resident: Resident, resources: Resources) -> None:
+        cure = "pause it, and resume it without its memory"
+        if not self._instances.capabilities.resizes:
+            backend = self._instances.vmm_name
+            raise UnsupportedError(f"a sandbox on {backend} changes size only as it boots: {cure}")
+        if resources.memory_mb < resident.record.resources.memory_mb:
+            raise UnsupportedError(f"a sandbox's memory shrinks only as it boots: {cure}")
+        self._supply.require_room_to_grow(resident, resources)
+
+    async def _resize(self, resident: Resident, resources: Resources) -> None:
+        """The record first, so that a crash cannot leave more memory than a restore allows."""
+        assert resident.instance
+        earlier = resident.record
+        await self._roster.change(resident, replace(earlier, resources=resources))
+        try:
+            await resident.instance.resize(resources)
+        except AenvError:
+            await self._roster.change(resident, earlier)
+            raise
 
     async def wake_for_traffic(self, resident: Resident, lifetime: timedelta) -> None:
         async def resume() -> None:
@@ -132,7 +197,7 @@ class Switching:
         except AenvError as error:
             await self._tiers.note_problem(resident, error)
             raise
-        self._run(resident)
+        self._run(resident, "resumed")
 
     async def rollback(
         self, resident: Resident, snapshot: Snapshot, resources: Resources, lifetime: timedelta
@@ -144,7 +209,7 @@ class Switching:
             if record.pause:
                 record = _running(record, lifetime)
             await self._replace_instance(resident, record, snapshot)
-            self._run(resident)
+            self._run(resident, "rolled back")
             return resident.record
 
         return await self._wake(resident, roll_back)
@@ -170,8 +235,8 @@ class Switching:
             resident.stop_running(gone)
             self._instances.end(earlier, gone)
 
-    def _run(self, resident: Resident) -> None:
+    def _run(self, resident: Resident, kind: EventKind) -> None:
         self._roster.require_alive(resident)
         self._tiers.schedule(resident)
         resident.begin_running()
-        self._roster.announce(resident.record)
+        self._roster.announce(kind, resident.record)

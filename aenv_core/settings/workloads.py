@@ -7,16 +7,18 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from aenv_core.settings.section import Section
 
 MIN_MEMORY_MB = 64
+MIN_DISK_MB = 64
 
 
 class SandboxSettings(Section):
     cpus: PositiveInt = 2
     memory_mb: int = Field(1024, ge=MIN_MEMORY_MB)
-    disk_mb: int = Field(10240, ge=64)
+    disk_mb: int = Field(10240, ge=MIN_DISK_MB)
     max_processes: int = Field(4096, ge=16)
     max_count: int = Field(1024, ge=1, le=8192)
     max_timeout_seconds: PositiveInt = 7 * 24 * 3600
     agent_timeout_seconds: PositiveFloat = 300
+    metrics_seconds: NonNegativeFloat = 5
     reserved_memory_mb: NonNegativeInt = 512
     memory_overcommit: PositiveFloat = 64
     max_memory_pressure: float = Field(20, gt=0, le=100)

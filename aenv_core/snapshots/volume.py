@@ -20,6 +20,7 @@ from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 from aenv_core.model.node import Finding
 
 _SMALLEST_XFS = 1 << 30
+_MAX_BLANKS = 16
 # No journal and unwritten inode tables: a few blocks to clone, and nothing to replay.
 _BLANK_EXT4 = (
     *("-t", "ext4", "-b", "4096", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2"),
@@ -80,6 +81,8 @@ class Volume:
                     mount("xfs", loop.path, self._root, ["discard", "nouuid"])
             for folder in (self.files, self.private, self._blanks):
                 folder.mkdir(exist_ok=True)
+            if len(list(self._blanks.iterdir())) > _MAX_BLANKS:  # each size asked for has one
+                self.sweep(self._blanks, ())
         except (OSError, AenvError) as error:
             raise SetupError(f"cannot prepare {self._root} ({error}): run `aenv doctor`") from error
 

@@ -1,10 +1,12 @@
 """What templates and tags may be called."""
 
 import re
+from collections.abc import Sequence
 
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.template import DEFAULT_TAG
 
+_MAX_TAGS = 100
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,254}")
 _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
@@ -23,6 +25,13 @@ def check_tag(tag: str) -> str:
             f"{tag[:80]!r} cannot be a tag: use up to 128 letters, digits and _ . -"
         )
     return tag
+
+
+def check_tags(tags: Sequence[str]) -> list[str]:
+    """Without repeats."""
+    if len(tags) > _MAX_TAGS:
+        raise InvalidRequestError(f"a request names at most {_MAX_TAGS} tags")
+    return list(dict.fromkeys(map(check_tag, tags)))
 
 
 def split_reference(reference: str) -> tuple[str, str]:

@@ -4,29 +4,41 @@ import asyncio
 import logging
 from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import ExitStack
+from datetime import UTC, datetime
 
+from aenv_core.catalog import overviews
 from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
 from aenv_core.model.machine import Resources
-from aenv_core.model.recipe import FromImage, Recipe
+from aenv_core.model.recipe import FromDockerfile, FromImage, Recipe
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
-from aenv_core.model.template import DEFAULT_TAG, Build, BuildFailure, LogLine, Tag, Template
+from aenv_core.model.template import (
+    DEFAULT_TAG,
+    Build,
+    BuildFailure,
+    BuildState,
+    LogLine,
+    Overview,
+    Tag,
+    Template,
+)
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.settings.workloads import TemplateSettings
 from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.templates.builder import Builder
-from aenv_core.templates.logs import open_log
-from aenv_core.templates.names import check_name, check_tag, split_reference
+from aenv_core.templates.dockerfile.stages import parse as parse_dockerfile
+from aenv_core.templates.logs import BuildLog, open_log
+from aenv_core.templates.names import check_name, check_tags, split_reference
+from aenv_core.templates.tally import Tally
 from aenv_core.templates.uploads import Uploads
 from aenv_core.templates.workshop import Workshop, digest
 
 BASE_TEMPLATE = "base"
 _MAX_STEPS = 1000
-_MAX_TAGS = 100
 _MAX_LOG_OFFSET = 1 << 30
 _RECORD_RETRY_SECONDS = 1
 
@@ -58,16 +70,21 @@ class TemplateService:
         self.on_removed: Callable[[str], None] = lambda _: None
         """Is told the snapshot of each build that is deleted."""
         self._tasks = Tasks()
+        self._tally = Tally(catalog)
+        self.count_start = self._tally.count
         self._resolved: dict[tuple[str, str], Build] = {}
         """Spares each create three queries. Cleared whenever a tag may have moved."""
 
     async def recover(self) -> None:
         await asyncio.to_thread(self._uploads.open)
+        self._tasks.spawn(self._uploads.keep_collecting())
         failure = BuildFailure("the server stopped during the build: start it again", "finalize")
         await self._catalog.run(queries.fail_unfinished, self._node, failure)
+        self._tasks.spawn(self._tally.keep_recording())
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
+        await self._tally.record()
 
     async def ensure_base(self, owner: str) -> None:
         try:
@@ -91,6 +108,17 @@ class TemplateService:
         assert build.snapshot_id
         return build, await self._library.snapshot(build.snapshot_id)
 
+    async def from_image(
+        self, owner: str, image: FromImage, resources: Resources, held: ExitStack
+    ) -> tuple[Build, Snapshot]:
+        """A build of no steps that only the step cache knows. Held until `held` closes."""
+        now = datetime.now(UTC)
+        template = Template(image.reference, owner, image.reference, now)
+        build = Build("", template, BuildState.READY, resources, (), now)
+        unkept = BuildLog(self._catalog, build.id)
+        builder = Builder(build, Recipe(image), self._workshop, self._uploads, unkept, held)
+        return build, await self._run(builder, owner, held)
+
     async def fitted(
         self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
     ) -> Snapshot:
@@ -101,6 +129,31 @@ class TemplateService:
 
     async def get(self, owner: str, template: str) -> Template:
         return await self._catalog.run(queries.get_template, owner, template)
+
+    async def list(self, owner: str) -> Sequence[Overview]:
+        await self._tally.record()
+        return await self._catalog.run(overviews.of_owner, owner)
+
+    async def overview(self, owner: str, template: str) -> Overview:
+        await self._tally.record()
+        return await self._catalog.run(overviews.of_template, owner, template)
+
+    async def add_tags(self, owner: str, reference: str, tags: Sequence[str]) -> Build:
+        target = *split_reference(reference), check_tags(tags)
+
+        async def add() -> Build:
+            build, removed = await self._catalog.run(queries.add_tags, owner, *target)
+            self._forget(removed)
+            return build
+
+        return await self._tasks.finish(add())
+
+    async def remove_tags(self, owner: str, template: str, tags: Sequence[str]) -> None:
+        async def remove() -> None:
+            names = check_tags(tags)
+            self._forget(await self._catalog.run(queries.remove_tags, owner, template, names))
+
+        await self._tasks.finish(remove())
 
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
         return await self._catalog.run(queries.get_tags, owner, template)
@@ -145,7 +198,7 @@ class TemplateService:
         return await self._catalog.run(queries.get_logs, owner, build_id, offset, limit)
 
     async def has_upload(self, owner: str, upload: str) -> bool:
-        return await asyncio.to_thread(self._uploads.path(owner, upload).exists)
+        return await asyncio.to_thread(self._uploads.use, owner, upload)
 
     async def put_upload(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
         self._admission.require_disk()
@@ -158,11 +211,12 @@ class TemplateService:
         tags: Sequence[str] = (),
         cpus: int | None = None,
         memory_mb: int | None = None,
+        min_disk_mb: int = 0,
     ) -> Build:
-        if len(tags) > _MAX_TAGS:
-            raise InvalidRequestError(f"a build has at most {_MAX_TAGS} tags")
-        names = list(dict.fromkeys(map(check_tag, tags))) or [DEFAULT_TAG]
+        names = check_tags(tags) or [DEFAULT_TAG]
         resources = self._admission.shape(None, cpus, memory_mb)
+        if min_disk_mb > resources.disk_mb:
+            resources = self._admission.shape(resources, disk_mb=min_disk_mb)
         return await self._catalog.run(
             queries.add_build, owner, self._node, check_name(name), names, resources
         )
@@ -170,6 +224,10 @@ class TemplateService:
     async def start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
         if len(recipe.steps) > _MAX_STEPS:
             raise InvalidRequestError(f"a build has at most {_MAX_STEPS} steps")
+        if isinstance(recipe.base, FromDockerfile):
+            await asyncio.to_thread(parse_dockerfile, recipe.base)
+            if recipe.base.upload and not await self.has_upload(owner, recipe.base.upload):
+                raise InvalidRequestError("the Dockerfile's context was not uploaded")
 
         async def begin() -> Build:
             build, is_new = await self._catalog.run(
@@ -201,23 +259,29 @@ class TemplateService:
     async def _attempt(
         self, build: Build, recipe: Recipe, held: ExitStack
     ) -> Snapshot | BuildFailure:
-        async def resolve(reference: str) -> Snapshot:
-            _, snapshot = await self.resolve(build.template.owner, reference)
-            held.enter_context(self._library.hold(snapshot))
-            return snapshot.without_memory()
-
         async with open_log(self._catalog, build.id) as log:
             builder = Builder(build, recipe, self._workshop, self._uploads, log, held)
-            limit = asyncio.timeout(self._settings.build_timeout_seconds)
             try:
-                async with limit:
-                    return await builder.run(resolve, self._settings.ready_timeout_seconds)
+                return await self._run(builder, build.template.owner, held)
             except Exception as error:
                 message = str(error)
-                if limit.expired():
-                    message = "the build took longer than templates.build_timeout_seconds"
-                elif not isinstance(error, AenvError):
+                if not isinstance(error, AenvError):
                     logger.exception("Build %s failed", build.id)
                     message = f"the server failed: {error!r}"
                 log.say(message, "error")
                 return BuildFailure(message, builder.position)
+
+    async def _run(self, builder: Builder, owner: str, held: ExitStack) -> Snapshot:
+        async def resolve(reference: str) -> Snapshot:
+            _, snapshot = await self.resolve(owner, reference)
+            held.enter_context(self._library.hold(snapshot))
+            return snapshot.without_memory()
+
+        limit = asyncio.timeout(self._settings.build_timeout_seconds)
+        try:
+            async with limit:
+                return await builder.run(resolve, self._settings.ready_timeout_seconds)
+        except Exception:
+            if not limit.expired():
+                raise
+            raise AenvError("the build took longer than templates.build_timeout_seconds") from None

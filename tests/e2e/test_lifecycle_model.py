@@ -26,7 +26,7 @@ from aenv_core.model.errors import (
     SandboxPausedError,
 )
 from aenv_core.model.guest import Command, Exit
-from aenv_core.model.sandbox import Sandbox, SandboxRequest, Tier
+from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
 from aenv_core.node import OWNER
 from tests.support import leaks
 from tests.support.node import FAULTS, InjectedError, Node
@@ -186,12 +186,12 @@ class Lifecycle(RuleBasedStateMachine):
         async def cycle():
             await sandboxes.pause(OWNER, name)
             await sandboxes.wait_for_tier(OWNER, name, Tier.STORE)
-            await sandboxes.resume(OWNER, name, LIFETIME)
+            await sandboxes.resume(OWNER, name, Resumption(LIFETIME))
 
         if kind == "cycle":
             return cycle()
         if kind == "resume":
-            return sandboxes.resume(OWNER, name, LIFETIME)
+            return sandboxes.resume(OWNER, name, Resumption(LIFETIME))
         return sandboxes.fork(OWNER, name, 2, LIFETIME)
 
     @precondition(some)
@@ -213,7 +213,7 @@ class Lifecycle(RuleBasedStateMachine):
                 await self.node.sandboxes.kill(OWNER, name)
             elif by == "resume":
                 with suppress(CapacityError):
-                    await self.node.sandboxes.resume(OWNER, name, LIFETIME)
+                    await self.node.sandboxes.resume(OWNER, name, Resumption(LIFETIME))
             else:
                 call.cancel()
             if by == "restart":

@@ -6,7 +6,7 @@ import pytest
 
 from aenv_core.model.errors import CapacityError
 from aenv_core.model.recipe import FromTemplate, Recipe
-from aenv_core.model.sandbox import SandboxRequest, Tier
+from aenv_core.model.sandbox import Resumption, SandboxRequest, Tier
 from aenv_core.node import OWNER
 from aenv_core.sandboxes import admission
 from tests.support.node import Node
@@ -47,11 +47,11 @@ async def test_the_longest_frozen_go_to_disk_until_there_is_room(node, monkeypat
     with pytest.raises(CapacityError, match="no memory left"):
         await node.sandboxes.create(OWNER, REQUEST)
     with pytest.raises(CapacityError, match="no memory left"):
-        await node.sandboxes.resume(OWNER, sandboxes[0].id, 60)
+        await node.sandboxes.resume(OWNER, sandboxes[0].id, Resumption(60))
     assert tiers(node) == [True, True, True, None]
 
     monkeypatch.undo()
-    assert (await node.sandboxes.resume(OWNER, sandboxes[0].id, 60))[1]
+    assert (await node.sandboxes.resume(OWNER, sandboxes[0].id, Resumption(60)))[1]
 
 
 async def test_the_pool_counts_the_memory_that_it_is_restoring(node, monkeypatch):

@@ -21,7 +21,7 @@ from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
 from aenv_core.host.namespaces import entered_network
 from aenv_core.host.programs import SYSTEM_PATH
-from aenv_core.model.machine import Usage
+from aenv_core.model.machine import Reading, Resources, Usage
 
 _EXIT_WAIT_MS = 30_000
 _WORTH_RECLAIMING = 1 << 20
@@ -41,6 +41,7 @@ class Container:
     device: Path
     """Serves `disk`."""
     saver: Saver
+    resize: Callable[[Resources], None]
     handles: ExitStack
     """Closes what this process holds of it, `pidfd` included. It can run on without them."""
     traces: ExitStack
@@ -64,6 +65,16 @@ class Container:
 
     def usage(self) -> Usage:
         return replace(self.cgroup.usage(), unsaved_bytes=processes.unsaved_bytes(self.cgroup))
+
+    def measure(self) -> Reading:
+        cached, disk = self.cgroup.cached_bytes(), os.statvfs(f"/proc/{self.pid}/root")
+        return Reading(
+            self.cgroup.cpu_seconds(),
+            max(self.cgroup.memory_bytes() - cached, 0),
+            cached,
+            (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            disk.f_blocks * disk.f_frsize,
+        )
 
     def has_lost_writes(self) -> bool:
         # ext4 counts a write that its device refused as a warning, and bad metadata as an error.

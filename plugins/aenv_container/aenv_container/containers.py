@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -24,7 +25,7 @@ from aenv_core.host.loop import attach_loop, reopen_loop
 from aenv_core.host.processes import ProcessIdentity, identify, open_process
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import UnsupportedError
-from aenv_core.model.machine import MachineSpec
+from aenv_core.model.machine import MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
 _SAVERS = "savers"
@@ -108,7 +109,17 @@ class Containers:
         disk, device = record.files["private"], record.devices["private"]
         pid, cgroup = record.init.pid, self._cgroup(name)
         stacks = held.pop_all(), traces.pop_all()
-        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, *stacks)
+        resize = partial(self._resize, name, record)
+        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, resize, *stacks)
+
+    def _resize(self, name: str, record: _Record, resources: Resources) -> None:
+        draft = self._records / f"{name}.draft"
+        draft.write_text(record.model_copy(update={"cpus": resources.cpus}).model_dump_json())
+        draft.replace(self._records / name)
+        cgroup = self._cgroup(name)
+        cgroup.limit_memory(resources.memory_mb << 20)
+        cgroup.limit_cpus(resources.cpus)
+        self.cores.reassign(name, cgroup, resources.cpus)
 
     def _share(self, held: ExitStack, file: Path, earlier_device: Path | None = None) -> Path:
         return held.enter_context(self.disks.device_of(file, earlier_device))

@@ -62,6 +62,11 @@ class Cores:
                 self._cgroups[name] = cgroup
                 self._pin(name, set(sorted(self._counts, key=self._counts.__getitem__)[:count]))
 
+    def reassign(self, name: str, cgroup: Cgroup, count: int) -> None:
+        self.release(name)
+        cgroup.pin(self._counts.keys())
+        self.assign(name, cgroup, count)
+
     def _pin(self, name: str, cores: set[int]) -> None:
         self._counts.subtract(self._pins.get(name, ()))
         self._counts.update(cores)

@@ -5,9 +5,13 @@ import socket
 
 from aenv_container.container import Container
 from aenv_core.host.machines import ThreadedMachine
+from aenv_core.model.machine import Resources
 
 
 class ContainerMachine(ThreadedMachine[Container]):
+    async def resize(self, resources: Resources) -> None:
+        await self._do("resize", lambda: self.blocking.resize(resources))
+
     async def connect(self) -> socket.socket:
         if self.is_gone:
             raise ProcessLookupError("the sandbox has ended")

@@ -26,9 +26,10 @@ class ContainerVmm:
         """Blocks."""
         found = working_criu(settings, host)
         if isinstance(found, Finding):
-            criu, self.capabilities = None, Capabilities(f"{found.message}; {found.cure}")
+            criu, lack = None, f"{found.message}; {found.cure}"
         else:
-            criu, self.capabilities = found, Capabilities()
+            criu, lack = found, None
+        self.capabilities = Capabilities(lack, resizes=True)
         self._fleet = Fleet(ContainerMachine)
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 from starlette.types import ASGIApp
+from typing_extensions import TypedDict
 
 from aenv_core.model import errors
 from aenv_e2b_api.exchange import ClientGoneError, Exchange, Headers, StatusError, encode_json
@@ -16,6 +17,11 @@ logger = logging.getLogger(__name__)
 _AT_CAPACITY = "maximum number of concurrent"
 
 
+class Error(TypedDict):
+    code: int
+    message: str
+
+
 class Failure(NamedTuple):
     status: int
     rpc_code: str
@@ -23,7 +29,7 @@ class Failure(NamedTuple):
     headers: Headers = ()
 
     @property
-    def body(self) -> dict[str, object]:
+    def body(self) -> Error:
         return {"code": self.status, "message": self.message}
 
 

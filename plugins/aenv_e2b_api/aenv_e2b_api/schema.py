@@ -1,17 +1,37 @@
 """The base of every JSON message that clients send."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
+from aenv_e2b_api.exchange import Exchange
+
+T = TypeVar("T")
 
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(strict=True, ge=0, lt=2**31)]
 NoOps = Mapping[str, Sequence[object]]
+
+
+def _split_commas(value: object) -> object:
+    return (value.split(",") if value else []) if isinstance(value, str) else value
+
+
+def _digits_only(value: object) -> object:
+    if isinstance(value, str) and not (value.isascii() and value.isdigit()):
+        raise PydanticCustomError("digits", "it must be a whole number")
+    return value
+
+
+Listed = Annotated[list[T], BeforeValidator(_split_commas)]
+"""In a query, with commas between."""
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_digits_only)]
+"""In a query."""
+Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_digits_only)]
 
 _MAX_PROBLEMS = 5
 
@@ -45,7 +65,19 @@ class Message(BaseModel):
             raise _explain(error) from None
 
 
-def _explain(error: ValidationError) -> InvalidRequestError:
+class Query(Message):
+    """A request's query parameters."""
+
+    @classmethod
+    def read(cls, exchange: Exchange) -> Self:
+        known = (field.alias or name for name, field in cls.model_fields.items())
+        try:
+            return cls.model_validate(exchange.query(*known, *cls.unsupported))
+        except ValidationError as error:
+            raise _explain(error, "query parameter") from None
+
+
+def _explain(error: ValidationError, what: str = "field") -> InvalidRequestError:
     kind, problems = InvalidRequestError, []
     for problem in error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]:
         place = [str(part) for part in problem["loc"]]
@@ -57,9 +89,9 @@ def _explain(error: ValidationError) -> InvalidRequestError:
             case "unsupported":
                 kind = UnsupportedError
                 name = ".".join([*place, problem["ctx"]["field"]])
-                problems.append(f"the field {name!r} is not supported")
+                problems.append(f"the {what} {name!r} is not supported")
             case "model_type":
                 problems.append(f"{'.'.join(place) or 'the request'} must be a JSON object")
             case _:
-                problems.append(f"invalid field {'.'.join(place)!r}: {problem['msg']}")
+                problems.append(f"invalid {what} {'.'.join(place)!r}: {problem['msg']}")
     return kind("; ".join(problems))

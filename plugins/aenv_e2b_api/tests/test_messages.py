@@ -17,8 +17,8 @@ from aenv_core.model.recipe import (
     SetWorkdir,
 )
 from aenv_e2b_api.envd.process_messages import Input, Start
+from aenv_e2b_api.rest.creating import NewSandbox
 from aenv_e2b_api.rest.recipes import parse_recipe
-from aenv_e2b_api.rest.sandboxes import NewSandbox
 
 
 def new_sandbox(**fields):
@@ -48,8 +48,9 @@ def test_defaults_that_ask_for_nothing_are_accepted():
         ({"pausedRetentionSeconds": 3600}, "pausedRetentionSeconds"),
         ({"mcp": {"github": {}}}, "mcp"),
         ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
-        ({"network": {"denyOut": ["0.0.0.0/0"]}}, "network.denyOut"),
-        ({"network": {"allowPublicTraffic": False}}, "network.allowPublicTraffic"),
+        ({"network": {"rules": {"a.test": []}}}, "network.rules"),
+        ({"network": {"egressProxy": {"address": "a.test:1080"}}}, "network.egressProxy"),
+        ({"network": {"httpsPorts": [8443]}}, "network.httpsPorts"),
     ],
 )
 def test_a_missing_feature_is_named(fields, name):
@@ -62,6 +63,8 @@ def test_a_missing_feature_is_named(fields, name):
     [
         ({"colour": "red"}, "unknown field 'colour'"),
         ({"network": {"speed": 1}}, "unknown field 'network.speed'"),
+        ({"network": {"maskRequestHost": "a.test\n"}}, "'network.maskRequestHost'"),
+        ({"network": {"allowOut": ["a.test"] * 1025}}, "'network.allowOut'"),
         ({"network": 3}, "network must be a JSON object"),
         ({"timeout": -1}, "'timeout'"),
         ({"timeout": True}, "'timeout'"),

@@ -36,6 +36,9 @@ class Status(NamedTuple):
     available_bytes: int
     balloon_bytes: int
     lost_writes: int
+    cached_bytes: int
+    disk_bytes: int
+    disk_total_bytes: int
 
 
 class Control:
@@ -71,7 +74,8 @@ class Control:
         return list(memoryview(numbers).cast("Q"))
 
     def status(self, seconds: float | None = None) -> Status:
-        return Status(*[*self.ask(Operation.STATUS, seconds=seconds), 0, 0, 0, 0][:4])
+        count = len(Status._fields)
+        return Status(*[*self.ask(Operation.STATUS, seconds=seconds), *[0] * count][:count])
 
     def _persist(self, attempt: Callable[[float], T], seconds: float | None = None) -> T:
         """A guest refuses while it boots, and resets connections once after each snapshot."""

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone, punch_hole
 from aenv_core.model.errors import CannotSaveError
-from aenv_core.model.machine import Usage
+from aenv_core.model.machine import Reading, Usage
 from aenv_firecracker import requests
 from aenv_firecracker.control import Control, Operation
 from aenv_firecracker.jail import Jail
@@ -28,6 +28,7 @@ from aenv_firecracker.origin import Origin
 # A guest that starves its init must not keep itself from being paused.
 _FREEZE_SECONDS = 5
 _FLUSH_TIMEOUTS = 10
+_MEASURE_SECONDS = 1
 _EXIT_WAIT_MS = 30_000
 
 
@@ -107,6 +108,17 @@ class Vm:
         if self._record.is_tracked and not self._may_have_given_back and self._saver.is_in_step():
             unsaved = self.cgroup.anonymous_bytes()
         return replace(self.cgroup.usage(), unsaved_bytes=unsaved)
+
+    def measure(self) -> Reading:
+        status = self.control.status(_MEASURE_SECONDS)
+        used = status.total_bytes - status.available_bytes - status.balloon_bytes
+        return Reading(
+            self.cgroup.cpu_seconds(),
+            max(used, 0),
+            status.cached_bytes,
+            status.disk_bytes,
+            status.disk_total_bytes,
+        )
 
     def has_lost_writes(self) -> bool:
         """The host refuses a write at once, which the guest sees, or only as it writes it back."""

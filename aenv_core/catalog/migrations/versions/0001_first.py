@@ -55,6 +55,8 @@ def upgrade() -> None:
         _text("owner"),
         _text("name"),
         _time("created_at"),
+        sa.Column("starts", sa.BigInteger, nullable=False),
+        sa.Column("last_started_at", sa.Double),
         sa.UniqueConstraint("owner", "name"),
     )
     op.create_table(
@@ -71,6 +73,7 @@ def upgrade() -> None:
         _text("sandbox_id", nullable=True),
         sa.Column("published", sa.Boolean, nullable=False),
         _time("created_at"),
+        sa.Column("finished_at", sa.Double),
     )
     op.create_index("ix_builds_template_id", "builds", ["template_id"])
     op.create_table(

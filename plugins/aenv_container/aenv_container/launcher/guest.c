@@ -58,6 +58,18 @@ static void mount_dev(void) {
     mount_at("dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, required("shm_options"));
 }
 
+// Programs tell a reboot by it. It lives in /dev, so a restore brings it back.
+static void mount_boot_id(void) {
+    char id[38] = "";
+    int fresh = check(open("proc/sys/kernel/random/uuid", O_RDONLY), "open the source of ids");
+    check(read(fresh, id, sizeof id - 1), "read an id");
+    close(fresh);
+    check(mknod("dev/.boot_id", S_IFREG | 0444, 0), "make /dev/.boot_id");
+    write_file("dev/.boot_id", id);
+    bind_read_only("dev/.boot_id", "dev/.boot_id");  // so that it cannot be removed
+    bind_read_only("dev/.boot_id", "proc/sys/kernel/random/boot_id");
+}
+
 // Runtimes read their limits from here. Each view is `name:folder`, or `:folder` on cgroup v2.
 static void mount_cgroups(void) {
     if (required("view")[0] == ':') return bind_read_only(required("view") + 1, "sys/fs/cgroup");
@@ -83,6 +95,7 @@ void enter_root(void) {
     mount_at("sys", "sysfs", INERT | MS_RDONLY, NULL);
     mount_cgroups();
     mount_dev();
+    mount_boot_id();
     check(syscall(SYS_pivot_root, ".", "."), "pivot_root");
     check(umount2(".", MNT_DETACH), "detach the host's mounts");
     check(chdir("/"), "enter /");

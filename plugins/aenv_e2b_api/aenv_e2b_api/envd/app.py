@@ -7,9 +7,11 @@ from starlette.types import Receive, Scope, Send
 from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.errors import UnauthenticatedError
 from aenv_core.model.sandbox import Sandbox
-from aenv_e2b_api.envd import filesystem, process, rpc
+from aenv_e2b_api.envd import filesystem, process, rpc, status
 from aenv_e2b_api.envd.download import download
 from aenv_e2b_api.envd.signatures import find_signer
+from aenv_e2b_api.envd.tree_format import TREE_PATH
+from aenv_e2b_api.envd.trees import transfer_tree
 from aenv_e2b_api.envd.upload import upload
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.errors import report, sandbox_failure
@@ -45,12 +47,25 @@ class Envd:
             await self._sandboxes.enter(sandbox.id, wake=False)
             return await exchange.reply_empty()
         _check_token(exchange, sandbox)
+        if exchange.path in ("/metrics", "/envs"):
+            return await self._describe(exchange, sandbox)
+        if exchange.path == TREE_PATH:
+            _check_method(exchange, "GET", "POST")
+            running = await self._sandboxes.enter(sandbox.id)
+            return await transfer_tree(exchange, running, self._max_message)
         method = self._methods.get(exchange.path)
         if method is None:
             raise StatusError(501, f"{exchange.method} {exchange.path!r} is not supported")
         _check_method(exchange, "POST")
         running = await self._sandboxes.enter(sandbox.id)
         return await rpc.serve(method, exchange, running, self._max_message)
+
+    async def _describe(self, exchange: Exchange, sandbox: Sandbox) -> None:
+        _check_method(exchange, "GET")
+        await self._sandboxes.enter(sandbox.id, wake=False)
+        if exchange.path == "/envs":
+            return await exchange.reply(200, {**status.e2b_variables(sandbox), **sandbox.env})
+        return await exchange.reply(200, await status.metrics(self._sandboxes, sandbox))
 
     async def _transfer(self, exchange: Exchange, sandbox_id: str | None) -> None:
         _check_method(exchange, "GET", "POST")

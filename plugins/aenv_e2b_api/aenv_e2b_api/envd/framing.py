@@ -5,24 +5,24 @@ from collections.abc import AsyncIterable, AsyncIterator
 
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 
-_HEADER = struct.Struct(">BI")
+HEADER = struct.Struct(">BI")
 _COMPRESSED = 1
-_END_OF_STREAM = 2
+END_OF_STREAM = 2
 
 
 def frame(payload: bytes) -> bytes:
-    return _HEADER.pack(0, len(payload)) + payload
+    return HEADER.pack(0, len(payload)) + payload
 
 
 def end_frame(payload: bytes = b"{}") -> bytes:
-    return _HEADER.pack(_END_OF_STREAM, len(payload)) + payload
+    return HEADER.pack(END_OF_STREAM, len(payload)) + payload
 
 
 def only_message(body: bytes) -> bytes:
     """The request of a server stream."""
-    if len(body) < _HEADER.size or _length(body) != len(body) - _HEADER.size:
+    if len(body) < HEADER.size or _length(body) != len(body) - HEADER.size:
         raise InvalidRequestError("the request must be exactly one whole Connect frame")
-    return body[_HEADER.size :]
+    return body[HEADER.size :]
 
 
 async def messages(chunks: AsyncIterable[bytes], limit: int) -> AsyncIterator[bytes]:
@@ -30,14 +30,14 @@ async def messages(chunks: AsyncIterable[bytes], limit: int) -> AsyncIterator[by
     buffer = bytearray()
     async for chunk in chunks:
         buffer += chunk
-        while len(buffer) >= _HEADER.size:
+        while len(buffer) >= HEADER.size:
             length = _length(buffer)
             if length > limit:
                 raise InvalidRequestError(f"a message is larger than {limit} bytes")
-            end = _HEADER.size + length
+            end = HEADER.size + length
             if len(buffer) < end:
                 break
-            payload = bytes(buffer[_HEADER.size : end])
+            payload = bytes(buffer[HEADER.size : end])
             del buffer[:end]
             yield payload
     if buffer:
@@ -45,7 +45,7 @@ async def messages(chunks: AsyncIterable[bytes], limit: int) -> AsyncIterator[by
 
 
 def _length(data: bytes | bytearray) -> int:
-    flags, length = _HEADER.unpack_from(data)
+    flags, length = HEADER.unpack_from(data)
     if flags == _COMPRESSED:
         raise UnsupportedError("compressed Connect frames are not supported")
     if flags:

@@ -7,9 +7,9 @@ from contextlib import closing
 from aenv_core.interfaces.guest import ProcessReader
 from aenv_core.model.errors import InvalidRequestError, NotFoundError
 from aenv_core.model.guest import Command, Exit, Output, ProcessInfo, TerminalSize
-from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.envd import process_messages as messages
 from aenv_e2b_api.envd.rpc import Call, DeadlineError, Method, streaming, unary
+from aenv_e2b_api.envd.status import e2b_variables
 from aenv_e2b_api.exchange import encode_json
 
 _KEEPALIVE = b'{"event":{"keepalive":{}}}'
@@ -39,7 +39,7 @@ async def _start(call: Call) -> None:
     config = request.process
     command = Command(
         argv=[config.cmd, *config.args],
-        env=_e2b_variables(call.sandbox.record) | config.envs,
+        env=e2b_variables(call.sandbox.record) | config.envs,
         cwd=config.cwd or None,
         user=call.user,
         stdin=request.stdin,
@@ -84,15 +84,6 @@ async def _finish(call: Call, ending: Exit) -> None:
 def _signal_name(number: int | None) -> str:
     name = signal.strsignal(number) if number and number in signal.valid_signals() else None
     return (name or str(number)).lower()
-
-
-def _e2b_variables(sandbox: Sandbox) -> dict[str, str]:
-    variables = {
-        "E2B_SANDBOX": "true",
-        "E2B_SANDBOX_ID": sandbox.id,
-        "E2B_TEMPLATE_ID": sandbox.template_id,
-    }
-    return {name: value for name, value in variables.items() if name not in sandbox.env}
 
 
 def _terminal(pty: messages.Pty) -> TerminalSize:

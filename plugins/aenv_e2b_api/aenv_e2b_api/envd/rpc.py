@@ -98,6 +98,8 @@ class Call:
 class Method:
     media_type: str
     run: Callable[[Call], Awaitable[None]]
+    request: type[Message] | None = None
+    """Of a unary method."""
 
 
 def unary(
@@ -110,7 +112,7 @@ def unary(
                 response = await handler(call, message)
         await call.exchange.reply(200, response)
 
-    return Method(_UNARY, run)
+    return Method(_UNARY, run, request)
 
 
 def streaming(handler: Callable[[Call], Awaitable[None]]) -> Method:

@@ -5,50 +5,52 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 from aenv_core.model.errors import ConflictError
 
 T = TypeVar("T")
 
-_KEPT_KEYS = 10_000
+_KEPT_KEYS = 30_000
 
 
 @dataclass
-class _Attempt(Generic[T]):
+class _Attempt:
     digest: bytes
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    reply: T | None = None
+    reply: Any = None
 
 
-class Replies(Generic[T]):
+class Replies:
     """Remembers the latest keys. A failure is not remembered, so its repeat tries again."""
 
-    def __init__(self, still_holds: Callable[[str, T], Awaitable[bool]] | None = None) -> None:
-        self._still_holds = still_holds
-        self._attempts: OrderedDict[tuple[str, str], _Attempt[T]] = OrderedDict()
+    def __init__(self) -> None:
+        self._attempts: OrderedDict[tuple[str, ...], _Attempt] = OrderedDict()
 
     async def once(
-        self, owner: str, key: str, request: bytes, work: Callable[[], Awaitable[T]]
+        self,
+        key: tuple[str, ...],
+        request: bytes,
+        work: Callable[[], Awaitable[T]],
+        still_holds: Callable[[T], Awaitable[bool]] | None = None,
     ) -> T:
+        """`key` includes the owner and the kind of work."""
         digest = hashlib.sha256(request).digest()
-        while earlier := self._attempts.get((owner, key)):
+        while earlier := self._attempts.get(key):
             await earlier.settled.wait()
-            reply = earlier.reply
-            if reply is not None and (
-                not self._still_holds or await self._still_holds(owner, reply)
-            ):
+            reply: T | None = earlier.reply
+            if reply is not None and (not still_holds or await still_holds(reply)):
                 if earlier.digest != digest:
                     raise ConflictError("this Idempotency-Key was used for a different request")
                 return reply
-            if self._attempts.get((owner, key)) is earlier:
-                del self._attempts[owner, key]
+            if self._attempts.get(key) is earlier:
+                del self._attempts[key]
 
-        attempt = self._attempts[owner, key] = _Attempt[T](digest)
+        attempt = self._attempts[key] = _Attempt(digest)
         if len(self._attempts) > _KEPT_KEYS:
             self._attempts.popitem(last=False)
         try:
-            attempt.reply = await work()
-            return attempt.reply
+            attempt.reply = result = await work()
+            return result
         finally:
             attempt.settled.set()

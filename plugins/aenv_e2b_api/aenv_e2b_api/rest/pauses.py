@@ -1,17 +1,15 @@
 """Pause and resume, and aenv's own routes: rollback, and waiting for a tier."""
 
 import asyncio
-from typing import ClassVar
 
 from pydantic import Field, StrictBool
 
-from aenv_core.interfaces.platform import Sandboxes
-from aenv_core.model.errors import ConflictError, SandboxPausedError, UnsupportedError
-from aenv_core.model.sandbox import Tier
-from aenv_e2b_api.addressing import Addressing
-from aenv_e2b_api.exchange import Exchange, StatusError
+from aenv_core.model.errors import ConflictError, SandboxPausedError
+from aenv_core.model.sandbox import OnTimeout, Resumption, Tier
+from aenv_e2b_api.exchange import StatusError
 from aenv_e2b_api.rest import views
-from aenv_e2b_api.schema import Message, NoOps, Seconds
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.schema import Count, Message, Seconds
 
 _AGENT_SECONDS = 5
 
@@ -21,14 +19,14 @@ class Pausing(Message):
     require_healthy_guest: StrictBool = False
 
 
-class Connection(Message):
+class Connecting(Message):
     timeout: Seconds = 300
     memory: StrictBool = True
+    cpu_count: Count | None = None
+    memory_mb: Count | None = Field(None, alias="memoryMB")
 
-    unsupported: ClassVar[NoOps] = {"cpuCount": [], "memoryMB": []}
 
-
-class Resumption(Connection):
+class Resuming(Connecting):
     timeout: Seconds = 15
     auto_pause: StrictBool | None = None
 
@@ -41,60 +39,71 @@ class Wait(Message):
     tier: Tier
 
 
-class PauseRoutes:
-    def __init__(self, sandboxes: Sandboxes, addressing: Addressing, max_body: int) -> None:
-        self._sandboxes = sandboxes
-        self._domain = addressing.domain
-        self._max_body = max_body
+@route("POST /sandboxes/{sandboxID}/pause")
+async def pause_sandbox(call: Call, sandbox_id: str, body: Pausing) -> None:
+    """Pause a sandbox. 409 says that it is paused already."""
+    if body.require_healthy_guest:
+        await _require_answer(call, sandbox_id)
+    if not await call.sandboxes.pause(call.owner, sandbox_id, memory=body.memory):
+        raise ConflictError(f"sandbox {sandbox_id} is already paused")
 
-    async def pause(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        body = Pausing.parse(await exchange.body(self._max_body))
-        if body.require_healthy_guest:
-            await self._require_answer(owner, sandbox_id)
-        if not await self._sandboxes.pause(owner, sandbox_id, memory=body.memory):
-            raise ConflictError(f"sandbox {sandbox_id} is already paused")
-        await exchange.reply_empty()
 
-    async def _require_answer(self, owner: str, sandbox_id: str) -> None:
-        await self._sandboxes.get(owner, sandbox_id)  # `enter` does not check the owner
-        try:
-            async with asyncio.timeout(_AGENT_SECONDS):
-                sandbox = await self._sandboxes.enter(sandbox_id, wake=False)
-                await sandbox.processes.running()
-        except SandboxPausedError:
-            pass
-        except TimeoutError:
-            message = f"the agent of sandbox {sandbox_id} does not answer, so it was not paused"
-            raise StatusError(503, message) from None
+async def _require_answer(call: Call, sandbox_id: str) -> None:
+    await call.sandboxes.get(call.owner, sandbox_id)  # `enter` does not check the owner
+    try:
+        async with asyncio.timeout(_AGENT_SECONDS):
+            sandbox = await call.sandboxes.enter(sandbox_id, wake=False)
+            await sandbox.processes.running()
+    except SandboxPausedError:
+        pass
+    except TimeoutError:
+        message = f"the agent of sandbox {sandbox_id} does not answer, so it was not paused"
+        raise StatusError(503, message) from None
 
-    async def connect(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        body = Connection.parse(await exchange.body(self._max_body))
-        await self._resume(exchange, owner, sandbox_id, body)
 
-    async def resume(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        body = Resumption.parse(await exchange.body(self._max_body))
-        sandbox = await self._sandboxes.get(owner, sandbox_id)
-        if not sandbox.pause:
-            raise ConflictError(f"sandbox {sandbox_id} is already running")
-        if body.auto_pause not in (None, sandbox.lifecycle.on_timeout != "kill"):
-            raise UnsupportedError("changing 'autoPause' after create is not supported")
-        await self._resume(exchange, owner, sandbox_id, body)
+@route("POST /v2/sandboxes/{sandboxID}/connect", 200, 201)
+async def connect(call: Call, sandbox_id: str, body: Connecting) -> views.Connection:
+    """Extend a running sandbox's timeout (200), or resume a paused one (201)."""
+    return await _resume(call, sandbox_id, body)
 
-    async def _resume(
-        self, exchange: Exchange, owner: str, sandbox_id: str, body: Connection
-    ) -> None:
-        sandbox, was_paused = await self._sandboxes.resume(
-            owner, sandbox_id, body.timeout, memory=body.memory
-        )
-        view = views.connection(sandbox, self._domain(exchange.host))
-        await exchange.reply(201 if was_paused else 200, view)
 
-    async def rollback(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        body = Rollback.parse(await exchange.body(self._max_body))
-        sandbox = await self._sandboxes.rollback(owner, sandbox_id, body.snapshot)
-        await exchange.reply(200, views.detail(sandbox, self._domain(exchange.host)))
+@route("POST /sandboxes/{sandboxID}/connect", 200, 201)
+async def connect_v1(call: Call, sandbox_id: str, body: Connecting) -> views.Connection:
+    """Connect, as older SDKs do."""
+    return await _resume(call, sandbox_id, body)
 
-    async def wait(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        body = Wait.parse(await exchange.body(self._max_body))
-        sandbox = await self._sandboxes.wait_for_tier(owner, sandbox_id, body.tier)
-        await exchange.reply(200, views.detail(sandbox, self._domain(exchange.host)))
+
+@route("POST /sandboxes/{sandboxID}/resume", 201)
+async def resume_sandbox(call: Call, sandbox_id: str, body: Resuming) -> views.Connection:
+    """Resume a paused sandbox. 409 says that it runs."""
+    sandbox = await call.sandboxes.get(call.owner, sandbox_id)
+    if not sandbox.pause:
+        raise ConflictError(f"sandbox {sandbox_id} is already running")
+    on_timeout: OnTimeout | None = None
+    if body.auto_pause not in (None, sandbox.lifecycle.on_timeout != "kill"):
+        on_timeout = "pause" if body.auto_pause else "kill"
+    return await _resume(call, sandbox_id, body, on_timeout)
+
+
+async def _resume(
+    call: Call, sandbox_id: str, body: Connecting, on_timeout: OnTimeout | None = None
+) -> views.Connection:
+    request = Resumption(body.timeout, body.memory, body.cpu_count, body.memory_mb, on_timeout)
+    sandbox, was_paused = await call.sandboxes.resume(call.owner, sandbox_id, request)
+    if was_paused:
+        call.status = 201
+    return views.connection(sandbox, call.domain)
+
+
+@route("POST /aenv/v1/sandboxes/{sandboxID}/rollback")
+async def roll_back(call: Call, sandbox_id: str, body: Rollback) -> views.SandboxDetail:
+    """Replace a sandbox's disk and memory with a snapshot's, under the same id."""
+    sandbox = await call.sandboxes.rollback(call.owner, sandbox_id, body.snapshot)
+    return views.detail(sandbox, call.domain)
+
+
+@route("POST /aenv/v1/sandboxes/{sandboxID}/wait")
+async def wait_for_tier(call: Call, sandbox_id: str, body: Wait) -> views.SandboxDetail:
+    """Take a paused sandbox to a tier now."""
+    sandbox = await call.sandboxes.wait_for_tier(call.owner, sandbox_id, body.tier)
+    return views.detail(sandbox, call.domain)

@@ -1,13 +1,13 @@
 """Takes and lists snapshots. They are used and deleted as templates."""
 
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
+from typing_extensions import TypedDict
 
-from aenv_core.interfaces.platform import Platform
-from aenv_core.model.template import Build
-from aenv_e2b_api.exchange import Exchange
-from aenv_e2b_api.rest import views
-from aenv_e2b_api.rest.idempotency import Replies
-from aenv_e2b_api.rest.paging import page_of
+from aenv_core.model.errors import NotFoundError
+from aenv_core.model.template import DEFAULT_TAG, Build
+from aenv_e2b_api.rest.paging import Paging
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.views import Time
 from aenv_e2b_api.schema import Message
 
 
@@ -16,38 +16,71 @@ class NewSnapshot(Message):
     memory: StrictBool = True
 
 
-class SnapshotRoutes:
-    def __init__(self, platform: Platform, max_body: int) -> None:
-        self._platform = platform
-        self._max_body = max_body
-        self._replies = Replies[views.View]()
+class SnapshotQuery(Paging):
+    sandbox_id: str = Field("", alias="sandboxID")
+    name: str = ""
 
-    async def create(self, exchange: Exchange, owner: str, sandbox_id: str) -> None:
-        payload = await exchange.body(self._max_body)
-        body = NewSnapshot.parse(payload)
 
-        async def take() -> views.View:
-            sandboxes = self._platform.sandboxes
-            build = await sandboxes.snapshot(owner, sandbox_id, body.name, memory=body.memory)
-            return views.snapshot(build)
+class SnapshotInfo(TypedDict):
+    snapshotID: str
+    names: list[str]
+    sandboxID: str | None
+    cpuCount: int
+    memoryMB: int
+    diskSizeMB: int
+    createdAt: Time
+    updatedAt: Time
 
-        if key := exchange.header(b"idempotency-key"):
-            view = await self._replies.once(owner, key, sandbox_id.encode() + payload, take)
-        else:
-            view = await take()
-        await exchange.reply(201, view)
 
-    async def list(self, exchange: Exchange, owner: str) -> None:
-        query = exchange.query("sandboxID", "name", "limit", "nextToken")
-        name, _, tag = query.get("name", "").partition(":")
+@route("POST /sandboxes/{sandboxID}/snapshots", 201)
+async def create_snapshot(call: Call, sandbox_id: str, body: NewSnapshot) -> SnapshotInfo:
+    """Save a sandbox's disk and memory as a template. The sandbox stays as it is."""
 
-        def is_wanted(build: Build) -> bool:
-            return (
-                query.get("sandboxID", "") in ("", build.sandbox_id)
-                and name in ("", build.template.name, build.template.id)
-                and tag in ("", *build.tags)
-            )
+    async def take() -> SnapshotInfo:
+        sandboxes = call.sandboxes
+        return _view(
+            await sandboxes.snapshot(call.owner, sandbox_id, body.name, memory=body.memory)
+        )
 
-        found = filter(is_wanted, await self._platform.templates.snapshots(owner))
-        page, headers = page_of(found, lambda build: (build.created_at, build.id), query, 100)
-        await exchange.reply(200, [views.snapshot(build) for build in page], headers)
+    if key := call.exchange.header(b"idempotency-key"):
+        request = sandbox_id.encode() + call.payload
+        return await call.service.replies.once((call.owner, "snapshot", key), request, take)
+    return await take()
+
+
+@route("GET /snapshots")
+async def list_snapshots(call: Call, query: SnapshotQuery) -> list[SnapshotInfo]:
+    """List snapshots."""
+    name, _, tag = query.name.partition(":")
+    found = [
+        build
+        for build in await call.templates.snapshots(call.owner)
+        if query.sandbox_id in ("", build.sandbox_id)
+        and name in ("", build.template.name, build.template.id)
+        and tag in ("", *build.tags)
+    ]
+    return list(map(_view, query.page(call, found, lambda build: (build.created_at, build.id))))
+
+
+@route("GET /snapshots/{snapshotID}")
+async def get_snapshot(call: Call, reference: str) -> SnapshotInfo:
+    """Describe a snapshot."""
+    name, _, tag = reference.partition(":")
+    for build in (await call.templates.overview(call.owner, name)).builds:
+        if build.sandbox_id and (tag or DEFAULT_TAG) in build.tags:
+            return _view(build)
+    raise NotFoundError(f"snapshot {reference!r} was not found")
+
+
+def _view(build: Build) -> SnapshotInfo:
+    references = [f"{build.template.name}:{tag}" for tag in build.tags]
+    return {
+        "snapshotID": references[0],
+        "names": references if build.template.name != build.template.id else [],
+        "sandboxID": build.sandbox_id,
+        "cpuCount": build.resources.cpus,
+        "memoryMB": build.resources.memory_mb,
+        "diskSizeMB": build.resources.disk_mb,
+        "createdAt": build.created_at.isoformat(),
+        "updatedAt": build.created_at.isoformat(),
+    }

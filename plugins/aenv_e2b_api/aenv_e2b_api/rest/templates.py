@@ -1,123 +1,159 @@
-"""Registers, starts and follows template builds, and looks up and deletes templates."""
+"""Lists, describes, tags and deletes templates."""
 
+from datetime import datetime
 from typing import ClassVar
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
-from aenv_core.interfaces.platform import Templates
-from aenv_core.model.errors import InvalidRequestError, NotFoundError, UnsupportedError
-from aenv_core.model.template import Build, BuildState
-from aenv_e2b_api.exchange import Exchange, whole_number
-from aenv_e2b_api.rest.recipes import parse_recipe
-from aenv_e2b_api.schema import Count, Message, NoOps
-
-_LOG_PAGE = 1000
-_STATUSES = {
-    BuildState.WAITING: "waiting",
-    BuildState.BUILDING: "building",
-    BuildState.READY: "ready",
-    BuildState.FAILED: "error",
-}
-
-
-class NewBuild(Message):
-    name: str = ""
-    alias: str = ""
-    """What older SDKs call the name."""
-    tags: list[str] = Field(default_factory=list)
-    cpu_count: Count | None = None
-    memory_mb: Count | None = Field(None, alias="memoryMB")
-
-    unsupported: ClassVar[NoOps] = {
-        "teamID": [""],
-        "maxCpuCount": [],
-        "maxMemoryMB": [],
-        "minFreeDiskMb": [0],
-    }
+from aenv_core.model.errors import InvalidRequestError, NotFoundError
+from aenv_core.model.template import Build
+from aenv_e2b_api.rest.paging import Paging
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.template_views import (
+    Status,
+    TemplateBuild,
+    TemplateInfo,
+    build_view,
+    template_view,
+)
+from aenv_e2b_api.rest.views import Time
+from aenv_e2b_api.schema import Listed, Message, NoOps, Positive
 
 
-class TemplateRoutes:
-    def __init__(self, templates: Templates, max_body: int) -> None:
-        self._templates = templates
-        self._max_body = max_body
+class TemplateQuery(Paging):
+    unsupported: ClassVar[NoOps] = {"teamID": [""]}
 
-    async def register_build(self, exchange: Exchange, owner: str) -> None:
-        body = NewBuild.parse(await exchange.body(self._max_body))
-        name, colon, tag = (body.name or body.alias).partition(":")
-        if not name:
-            raise InvalidRequestError("a template needs a name")
-        tags = list(dict.fromkeys([tag, *body.tags] if colon else body.tags))
-        build = await self._templates.register_build(
-            owner, name, tags, body.cpu_count, body.memory_mb
-        )
-        await exchange.reply(
-            202,
-            {
-                "templateID": build.template.id,
-                "buildID": build.id,
-                "public": False,
-                "names": [build.template.name],
-                "aliases": [build.template.name],
-                "tags": list(build.tags),
-            },
-        )
 
-    async def start_build(
-        self, exchange: Exchange, owner: str, template: str, build_id: str
-    ) -> None:
-        recipe = parse_recipe(await exchange.body(self._max_body))
-        await self._build(owner, template, build_id)
-        await self._templates.start_build(owner, build_id, recipe)
-        await exchange.reply_empty(202)
+class UnlimitedTemplateQuery(TemplateQuery):
+    limit: Positive | None = None
 
-    async def build_status(
-        self, exchange: Exchange, owner: str, template: str, build_id: str
-    ) -> None:
-        query = exchange.query("logsOffset", "limit", "level")
-        if query.get("level", "info") not in ("debug", "info"):
-            raise UnsupportedError("filtering logs by level is not supported")
-        offset = whole_number("logsOffset", query.get("logsOffset", "0"), 0, 2**31)
-        limit = whole_number("limit", query.get("limit", str(_LOG_PAGE)), 0, _LOG_PAGE)
-        # The state first: a client that reads `ready` must find the last lines too.
-        build = await self._build(owner, template, build_id)
-        lines = await self._templates.logs(owner, build_id, offset, limit)
-        status: dict[str, object] = {
-            "templateID": build.template.id,
-            "buildID": build.id,
-            "status": _STATUSES[build.state],
-            "logs": [line.message for line in lines],
-            "logEntries": [
-                {"timestamp": line.at.isoformat(), "level": line.level, "message": line.message}
-                for line in lines
-            ],
-        }
-        if build.failure:
-            status["reason"] = {"message": build.failure.message, "step": str(build.failure.step)}
-        await exchange.reply(200, status)
 
-    async def alias(self, exchange: Exchange, owner: str, reference: str) -> None:
-        name, colon, tag = reference.partition(":")
-        template = await self._templates.get(owner, name)
-        tags = await self._templates.tags(owner, name)
-        if not tags:  # a client that builds only what is missing must try again
-            raise NotFoundError(f"template {name!r} has no build that is ready or under way")
-        if colon and not any(tag in (known.name, known.build_id) for known in tags):
-            raise NotFoundError(f"template {name!r} has no tag {tag!r}")
-        await exchange.reply(200, {"templateID": template.id, "public": False})
+class BuildQuery(Paging):
+    statuses: Listed[Status] = Field(default_factory=list)
+    tags: Listed[str] = Field(default_factory=list)
 
-    async def tags(self, exchange: Exchange, owner: str, template: str) -> None:
-        tags = [
-            {"tag": tag.name, "buildID": tag.build_id, "createdAt": tag.created_at.isoformat()}
-            for tag in await self._templates.tags(owner, template)
-        ]
-        await exchange.reply(200, tags)
 
-    async def delete(self, exchange: Exchange, owner: str, template: str) -> None:
-        await self._templates.delete(owner, template)
-        await exchange.reply_empty()
+class NewTags(Message):
+    target: str = Field(min_length=1)
+    tags: list[str] = Field(min_length=1)
 
-    async def _build(self, owner: str, template: str, build_id: str) -> Build:
-        build = await self._templates.get_build(owner, build_id)
-        if template not in (build.template.id, build.template.name):
-            raise NotFoundError(f"build {build_id} was not found in template {template!r}")
-        return build
+
+class OldTags(Message):
+    name: str = Field(min_length=1)
+    tags: list[str] = Field(min_length=1)
+
+
+class TemplateWithBuilds(TemplateInfo):
+    builds: list[TemplateBuild]
+
+
+class Alias(TypedDict):
+    templateID: str
+    public: bool
+
+
+class TagInfo(TypedDict):
+    tag: str
+    buildID: str
+    createdAt: Time
+
+
+class AssignedTags(TypedDict):
+    buildID: str
+    tags: list[str]
+
+
+@route("GET /v2/templates")
+async def list_templates(call: Call, query: TemplateQuery) -> list[TemplateInfo]:
+    """List templates, without snapshots."""
+    return await _list(call, query)
+
+
+@route("GET /templates")
+async def list_templates_v1(call: Call, query: UnlimitedTemplateQuery) -> list[TemplateInfo]:
+    """List all templates at once."""
+    return await _list(call, query)
+
+
+async def _list(call: Call, query: Paging) -> list[TemplateInfo]:
+    found = await call.templates.list(call.owner)
+    page = query.page(call, found, lambda each: (each.template.created_at, each.template.id))
+    return list(map(template_view, page))
+
+
+@route("GET /v2/templates/{templateID}")
+async def get_template(call: Call, template: str) -> TemplateInfo:
+    """Describe a template, by its id or name."""
+    return template_view(await call.templates.overview(call.owner, template))
+
+
+@route("GET /templates/{templateID}")
+async def get_template_v1(call: Call, template: str, query: Paging) -> TemplateWithBuilds:
+    """Describe a template, with a page of its builds."""
+    overview = await call.templates.overview(call.owner, template)
+    builds = query.page(call, overview.builds, _time_and_id)
+    return {**template_view(overview), "builds": list(map(build_view, builds))}
+
+
+@route("GET /templates/{templateID}/builds")
+async def list_builds(call: Call, template: str, query: BuildQuery) -> list[TemplateBuild]:
+    """List a template's builds."""
+
+    def is_wanted(build: Build) -> bool:
+        view = build_view(build)
+        has_tag = not query.tags or not set(query.tags).isdisjoint(view["tags"])
+        return has_tag and (not query.statuses or view["status"] in query.statuses)
+
+    builds = filter(is_wanted, (await call.templates.overview(call.owner, template)).builds)
+    return list(map(build_view, query.page(call, builds, _time_and_id)))
+
+
+def _time_and_id(build: Build) -> tuple[datetime, str]:
+    return build.created_at, build.id
+
+
+@route("DELETE /templates/{templateID}")
+async def delete_template(call: Call, template: str) -> None:
+    """Delete a template or a snapshot, or with `:tag` only that tag."""
+    await call.templates.delete(call.owner, template)
+
+
+@route("GET /templates/aliases/{alias}")
+async def find_alias(call: Call, reference: str) -> Alias:
+    """Find a template that has a build which is ready or under way."""
+    name, colon, tag = reference.partition(":")
+    template = await call.templates.get(call.owner, name)
+    tags = await call.templates.tags(call.owner, name)
+    if not tags:  # a client that builds only what is missing must try again
+        raise NotFoundError(f"template {name!r} has no build that is ready or under way")
+    if colon and not any(tag in (known.name, known.build_id) for known in tags):
+        raise NotFoundError(f"template {name!r} has no tag {tag!r}")
+    return {"templateID": template.id, "public": False}
+
+
+@route("GET /templates/{templateID}/tags")
+async def list_tags(call: Call, template: str) -> list[TagInfo]:
+    """List a template's tags."""
+    return [
+        {"tag": tag.name, "buildID": tag.build_id, "createdAt": tag.created_at.isoformat()}
+        for tag in await call.templates.tags(call.owner, template)
+    ]
+
+
+@route("POST /templates/tags", 201)
+async def add_tags(call: Call, body: NewTags) -> AssignedTags:
+    """Point tags at the ready build that `target` names."""
+    # A tag may come as `name:tag`, with the target's name.
+    prefix = f"{body.target.partition(':')[0]}:"
+    tags = [tag.removeprefix(prefix) for tag in body.tags]
+    build = await call.templates.add_tags(call.owner, body.target, tags)
+    return {"buildID": build.id, "tags": list(build.tags)}
+
+
+@route("DELETE /templates/tags")
+async def remove_tags(call: Call, body: OldTags) -> None:
+    """Remove tags from a template. Its builds stay."""
+    if ":" in body.name:
+        raise InvalidRequestError(f"{body.name[:80]!r} has a tag: give the template's name alone")
+    await call.templates.remove_tags(call.owner, body.name, body.tags)

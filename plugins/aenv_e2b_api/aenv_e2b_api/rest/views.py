@@ -1,16 +1,67 @@
-"""Sandboxes and snapshots as the REST API shows them."""
+"""Sandboxes as the REST API shows them."""
 
-from aenv_core.model.sandbox import Sandbox
-from aenv_core.model.template import Build
+from datetime import datetime
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import WithJsonSchema
+from typing_extensions import TypedDict
+
+from aenv_core.model.sandbox import Sandbox, StartedBy, Tier
 from aenv_e2b_api.rest.network import network_view
 
-View = dict[str, object]
+Time = Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})]
 
 ENVD_VERSION = "0.6.13"
 """The SDKs decide by this which features they may use."""
 
 
-def _identity(sandbox: Sandbox) -> View:
+def time_or_null(moment: datetime | None) -> Time | None:
+    return moment.isoformat() if moment else None
+
+
+class _Identity(TypedDict):
+    sandboxID: str
+    templateID: str
+    alias: str
+    clientID: str
+    envdVersion: str
+    cpuCount: int
+    memoryMB: int
+    startedBy: StartedBy
+
+
+class Connection(_Identity):
+    envdAccessToken: str
+    trafficAccessToken: str | None
+    domain: str
+
+
+class SandboxSummary(_Identity):
+    state: Literal["running", "paused"]
+    pauseTier: Tier | None
+    pauseProblem: str | None
+    startedAt: Time
+    endAt: Time
+    diskSizeMB: int
+    metadata: dict[str, str]
+    volumeMounts: list[object]
+    pausedRetentionSeconds: int | None
+    expiresAt: Time | None
+    pauseMode: NotRequired[Literal["full", "filesystem"]]
+
+
+class SandboxLifecycle(TypedDict):
+    onTimeout: Literal["kill", "pause"]
+    autoResume: bool
+
+
+class SandboxDetail(SandboxSummary, Connection):
+    allowInternetAccess: bool
+    network: dict[str, object]
+    lifecycle: SandboxLifecycle
+
+
+def _identity(sandbox: Sandbox) -> _Identity:
     return {
         "sandboxID": sandbox.id,
         "templateID": sandbox.template_id,
@@ -23,17 +74,19 @@ def _identity(sandbox: Sandbox) -> View:
     }
 
 
-def connection(sandbox: Sandbox, domain: str) -> View:
-    return _identity(sandbox) | {
+def connection(sandbox: Sandbox, domain: str) -> Connection:
+    return {
+        **_identity(sandbox),
         "envdAccessToken": sandbox.access_token,
         "trafficAccessToken": None if sandbox.ingress.is_public else sandbox.traffic_token,
         "domain": domain,
     }
 
 
-def summary(sandbox: Sandbox) -> View:
-    pause = sandbox.pause
-    return _identity(sandbox) | {
+def summary(sandbox: Sandbox) -> SandboxSummary:
+    pause, retention = sandbox.pause, sandbox.lifecycle.retention_seconds
+    view: SandboxSummary = {
+        **_identity(sandbox),
         "state": "paused" if pause else "running",
         "pauseTier": pause.tier if pause else None,
         "pauseProblem": pause.problem if pause else None,
@@ -42,26 +95,22 @@ def summary(sandbox: Sandbox) -> View:
         "diskSizeMB": sandbox.resources.disk_mb,
         "metadata": dict(sandbox.labels),
         "volumeMounts": [],
-        # A paused sandbox is kept until it is killed. The Python SDK requires the keys.
-        "pausedRetentionSeconds": None,
-        "expiresAt": None,
+        "pausedRetentionSeconds": None if retention is None else round(retention),
+        "expiresAt": time_or_null(pause.expires_at if pause else None),
     }
+    if pause:
+        view["pauseMode"] = "full" if pause.keeps_memory else "filesystem"
+    return view
 
 
-def detail(sandbox: Sandbox, domain: str) -> View:
+def detail(sandbox: Sandbox, domain: str) -> SandboxDetail:
     return {
         **summary(sandbox),
         **connection(sandbox, domain),
         "allowInternetAccess": sandbox.egress.internet,
-        "network": network_view(sandbox),
+        "network": dict(network_view(sandbox)),
         "lifecycle": {
             "onTimeout": "kill" if sandbox.lifecycle.on_timeout == "kill" else "pause",
             "autoResume": sandbox.lifecycle.wakes_on_traffic,
         },
     }
-
-
-def snapshot(build: Build) -> View:
-    reference = f"{build.template.name}:{build.tags[0]}"
-    is_named = build.template.name != build.template.id
-    return {"snapshotID": reference, "names": [reference] if is_named else []}

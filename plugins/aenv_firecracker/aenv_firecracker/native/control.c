@@ -6,6 +6,7 @@
 #include <linux/fsmap.h>
 #include <linux/random.h>
 #include <linux/vm_sockets.h>
+#include <sys/statvfs.h>
 #include <time.h>
 
 enum operation { WAKE, THAW, FREEZE, FLUSH, FREEZE_AND_FLUSH, STATUS, SEAL };
@@ -86,6 +87,13 @@ static int flush(void) {
     return -1;
 }
 
+static void tell_disk_use(void) {
+    struct statvfs disk = {0};
+    statvfs("/private", &disk);
+    tell((disk.f_blocks - disk.f_bfree) * disk.f_frsize);
+    tell(disk.f_blocks * disk.f_frsize);
+}
+
 // Firecracker's disks take no discards, so the host punches these holes itself.
 static void tell_free_space(void) {
     struct fsmap_head *map = calloc(1, fsmap_sizeof(EXTENTS_AT_ONCE));
@@ -137,6 +145,8 @@ static int carry_out(const struct request *request, pid_t *agent) {
         tell(read_number("/proc/meminfo", "MemAvailable:") << 10);
         tell((read_number("/proc/vmstat", "balloon_inflate ") - read_number("/proc/vmstat", "balloon_deflate ")) * getpagesize());
         tell(lost_writes());
+        tell((read_number("/proc/meminfo", "Active(file):") + read_number("/proc/meminfo", "Inactive(file):")) << 10);
+        tell_disk_use();
         return 0;
     case SEAL:
         return seal(agent);

@@ -1,0 +1,85 @@
+"""A sandbox's use of CPU, memory and disk over time. Bounded, and only in memory."""
+
+import asyncio
+import struct
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from aenv_core.model.activity import Sample
+from aenv_core.model.errors import AenvError
+from aenv_core.model.machine import Resources
+from aenv_core.sandboxes.instance import Instance
+
+# Packed, since a node holds these for a thousand sandboxes.
+_SAMPLE = struct.Struct("<dHf5Q")
+_MAX_SAMPLES = 720
+_FRESH_SECONDS = 1
+_IDLE_CORES = 0.005
+# An idle sandbox is measured in only one of this many rounds.
+_IDLE_ROUNDS = 6
+_AT_ONCE = 2
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._packed = bytearray()
+        self._machine_id = ""
+        self._at = self._cpu_seconds = 0.0
+        self._is_idle = False
+        self._measuring = asyncio.Lock()
+
+    def samples(self) -> list[Sample]:
+        rows = _SAMPLE.iter_unpack(bytes(self._packed))
+        return [Sample(datetime.fromtimestamp(at, UTC), *rest) for at, *rest in rows]
+
+    def is_due(self, seconds: float) -> bool:
+        rounds = _IDLE_ROUNDS if self._is_idle else 1
+        return time.monotonic() - self._at > (rounds - 0.5) * seconds
+
+    async def refresh(self, instance: Instance, resources: Resources) -> None:
+        """Adds nothing if the machine is frozen, busy or does not answer."""
+        async with self._measuring:
+            if time.monotonic() - self._at < _FRESH_SECONDS:
+                return
+            with suppress(AenvError):
+                await self._measure(instance, resources)
+
+    async def _measure(self, instance: Instance, resources: Resources) -> None:
+        if not (reading := await instance.measure()):
+            return
+        if instance.id != self._machine_id:
+            self._machine_id, self._at = instance.id, instance.since
+            self._cpu_seconds = reading.cpu_seconds if instance.is_taken_over else 0
+        now = time.monotonic()
+        cores = max(reading.cpu_seconds - self._cpu_seconds, 0) / (now - self._at)
+        self._at, self._cpu_seconds, self._is_idle = now, reading.cpu_seconds, cores < _IDLE_CORES
+        total = resources.memory_mb << 20
+        del self._packed[: -(_MAX_SAMPLES - 1) * _SAMPLE.size]
+        self._packed += _SAMPLE.pack(
+            time.time(),
+            resources.cpus,
+            min(cores / resources.cpus, 1),
+            min(reading.memory_bytes, total),
+            min(reading.cache_bytes, total),
+            total,
+            reading.disk_bytes,
+            reading.disk_total_bytes,
+        )
+
+
+async def keep_measuring(
+    seconds: float, running: Callable[[], Iterable[tuple[Meter, Instance, Resources]]]
+) -> None:
+    """A few at a time, so that slow guests make samples late and hold up nothing else."""
+
+    async def measure_some() -> None:
+        for meter, instance, resources in queue:
+            if meter.is_due(seconds):
+                await meter.refresh(instance, resources)
+
+    while True:
+        await asyncio.sleep(seconds)
+        queue = iter(list(running()))
+        await asyncio.gather(*(measure_some() for _ in range(_AT_ONCE)))

@@ -1,0 +1,65 @@
+"""Whole trees of files, into and out of a sandbox, with no help from the image's programs."""
+
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+
+from aenv_core.guest import wire
+from aenv_core.guest.client import Guest, archive_entry
+from aenv_core.guest.helpers import Helper
+from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.guest import TreeEntry
+
+_END, _ENTRY, _DATA = range(3)
+
+
+class GuestTrees:
+    def __init__(self, guest: Guest, default_user: str) -> None:
+        self._guest = guest
+        self._default_user = default_user
+
+    async def read(
+        self, path: str, user: str | None = None, *, follow: bool = False
+    ) -> AsyncGenerator[TreeEntry | bytes]:
+        fields = wire.text(path) + wire.U32.pack(follow)
+        user = user or self._default_user
+        with Helper(self._guest.channel, "tree", user, fields, wire.BULK) as helper:
+            while (kind := (record := await helper.record()).u32()) != _END:
+                if kind == _DATA:
+                    yield record.blob()
+                elif kind == _ENTRY:
+                    name, mode, modified = _name(record), record.u32(), record.i64()
+                    yield TreeEntry(name, mode, modified, record.i64(), _name(record))
+                else:
+                    raise wire.ProtocolError(f"a tree's record of unknown kind {kind}")
+
+    async def write(
+        self, path: str, parts: AsyncIterable[TreeEntry | bytes], user: str | None = None
+    ) -> None:
+        if not path.startswith("/"):
+            home = (await self._guest.files.stat("~", user)).path
+            path = posixpath.join(home, "" if path == "~" else path.removeprefix("~/"))
+        await self._guest.files.unpack(_archive(path, parts), user)
+
+
+def _name(record: wire.Fields) -> str:
+    return record.blob().decode(errors="surrogateescape")
+
+
+async def _archive(root: str, parts: AsyncIterable[TreeEntry | bytes]) -> AsyncIterator[bytes]:
+    due, path = 0, root
+    async for part in parts:
+        if isinstance(part, bytes):
+            if (due := due - len(part)) < 0:
+                break
+            yield part
+            continue
+        if due:
+            break
+        path = posixpath.join(root, part.name).rstrip("/") or "/"
+        if stat.S_IFMT(part.mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            raise InvalidRequestError(f"{path!r} is not a file, a folder or a symlink")
+        due = part.size if stat.S_ISREG(part.mode) else 0
+        yield archive_entry(path, part.mode, part.modified, due, part.target)
+    if due:
+        raise InvalidRequestError(f"the content of {path!r} is not of its stated size")

@@ -1,0 +1,84 @@
+"""The whole description, and the REST API's part of it."""
+
+import inspect
+from collections import defaultdict
+from importlib.metadata import version
+
+from aenv_e2b_api.errors import Error
+from aenv_e2b_api.openapi.parts import (
+    BYTES,
+    TEXT,
+    content,
+    error_responses,
+    errors,
+    header,
+    success,
+)
+from aenv_e2b_api.openapi.sandbox_paths import sandbox_paths
+from aenv_e2b_api.openapi.schemas import Json, Schemas
+from aenv_e2b_api.rest.paging import Paging
+from aenv_e2b_api.rest.routes import ROUTES
+from aenv_e2b_api.rest.routing import PARAMETER, Route
+
+_ABOUT = (
+    "E2B's REST API, AgentENV's additions to it, and aenv's own routes. A request that names a "
+    "sandbox in a header or in its host goes to that sandbox instead: to envd, or to a port. "
+    "In a body, null means absent, and fields also go by their snake_case names."
+)
+_REPEATABLE = ("/sandboxes", "/sandboxes-cold", "/fork", "/snapshots")
+
+
+def document() -> Json:
+    schemas = Schemas()
+    paths: dict[str, Json] = defaultdict(dict)
+    for route in ROUTES:
+        paths[route.path][route.method.lower()] = _operation(route, schemas)
+    paths |= sandbox_paths(schemas)
+    responses = error_responses(schemas.of(Error))
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "aenv", "version": version("aenv-e2b-api"), "description": _ABOUT},
+        "security": [{"apiKey": []}],
+        "paths": dict(sorted(paths.items())),
+        "components": {
+            "securitySchemes": {
+                "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+                "accessToken": {"type": "apiKey", "in": "header", "name": "X-Access-Token"},
+            },
+            "responses": responses,
+            "schemas": dict(sorted(schemas.named.items())),
+        },
+    }
+
+
+def _operation(route: Route, schemas: Schemas) -> Json:
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": TEXT | {"minLength": 1}}
+        for name in PARAMETER.findall(route.path)
+    ]
+    parameters += schemas.parameters(route.query)
+    if route.method == "POST" and route.path.endswith(_REPEATABLE):
+        parameters.append(header("Idempotency-Key", "A repeat with this key gets the first reply."))
+    reply = content(schemas.of(route.reply)) if route.reply else {}
+    if issubclass(route.query, Paging):
+        next_page = {"description": "Absent on the last page.", "schema": TEXT}
+        reply["headers"] = {"X-Next-Token": next_page}
+    responses: Json = {}
+    for status in route.statuses:
+        responses |= success(status, reply)
+    changing = () if route.method == "GET" else (409, 413, 422, 429, 503, 507)
+    operation = {
+        "operationId": route.handler.__name__,
+        "summary": inspect.getdoc(route.handler),
+        "tags": [route.handler.__module__.rpartition(".")[2]],
+        "parameters": parameters,
+        "responses": responses | errors(*sorted((400, 401, 404, 500, *changing))),
+    }
+    if route.body:
+        is_required = any(field.is_required() for field in route.body.model_fields.values())
+        operation["requestBody"] = {"required": is_required} | content(schemas.of(route.body))
+    if not route.needs_key:
+        operation["security"] = []
+    if route.method == "PUT" and not route.body:
+        operation["requestBody"] = content(BYTES, "application/octet-stream")
+    return operation

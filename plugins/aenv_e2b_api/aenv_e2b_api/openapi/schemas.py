@@ -1,0 +1,107 @@
+"""JSON Schemas of messages and replies."""
+
+import ast
+import inspect
+import textwrap
+from itertools import pairwise
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+
+from aenv_e2b_api.schema import Message, Query
+
+Json = dict[str, Any]
+
+_NULL = {"type": "null"}
+
+
+def _field_notes(model: type[Message]) -> dict[str, str]:
+    """By alias. Not pydantic's `use_attribute_docstrings`, which would slow every start."""
+    notes = {}
+    for base in reversed(model.__mro__):
+        if issubclass(base, Message):
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for pair in pairwise(getattr(definition, "body", ())):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(note))):
+                        if field := model.model_fields.get(name):
+                            notes[field.alias or name] = inspect.cleandoc(note)
+    return notes
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> Json:
+        if isinstance(schema.get("default"), Message | None):
+            return self.generate_inner(schema["schema"])
+        return super().default_schema(schema)
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> Json:
+        return _or_null(self.generate_inner(schema["schema"]))
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Json:
+        result, model = super().model_schema(schema), schema["cls"]
+        assert issubclass(model, Message)
+        is_query, notes = issubclass(model, Query), _field_notes(model)
+        fields = result["properties"]
+        for name, values in model.unsupported.items():
+            fields[name] = {"enum": [*values] if is_query else [*values, None]}
+            notes[name] = "Not supported, except with a value that asks for nothing."
+        for name, field in fields.items():
+            if is_query:
+                fields[name] = _without_null(field)
+            elif name not in result.get("required", ()) and name not in model.unsupported:
+                fields[name] = _or_null(field)
+            if name in notes:
+                fields[name]["description"] = notes[name]
+        return result
+
+
+def _or_null(schema: Json) -> Json:
+    if _NULL in schema.get("anyOf", ()):
+        return schema
+    if isinstance(schema.get("type"), str) and "enum" not in schema and "const" not in schema:
+        return schema | {"type": [schema["type"], "null"]}
+    return schema if isinstance(schema.get("type"), list) else {"anyOf": [schema, _NULL]}
+
+
+def _without_null(schema: Json) -> Json:
+    return schema | {"type": schema["type"][0]} if isinstance(schema.get("type"), list) else schema
+
+
+class Schemas:
+    def __init__(self) -> None:
+        self.named: Json = {}
+        """Those that the others refer to."""
+
+    def of(self, kind: object) -> Json:
+        schema = self._generate(kind)
+        if name := schema.pop("title", None):
+            self._keep(name, schema)
+            return {"$ref": f"#/components/schemas/{name}"}
+        return schema
+
+    def parameters(self, query: type[Query]) -> list[Json]:
+        schema = self._generate(query)
+        return [
+            {"name": name, "in": "query", "schema": field}
+            | ({"required": True} if name in schema.get("required", ()) else {})
+            | ({"explode": False} if field.get("type") == "array" else {})
+            for name, field in schema["properties"].items()
+        ]
+
+    def _generate(self, kind: Any) -> Json:
+        schema = TypeAdapter(kind).json_schema(
+            ref_template="#/components/schemas/{model}", schema_generator=_Generator
+        )
+        for name, part in schema.pop("$defs", {}).items():
+            part.pop("title", None)
+            self._keep(name, part)
+        return schema
+
+    def _keep(self, name: str, schema: Json) -> None:
+        assert self.named.setdefault(name, schema) == schema, f"two types are called {name}"

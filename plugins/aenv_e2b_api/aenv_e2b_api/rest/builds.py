@@ -1,0 +1,166 @@
+"""Registers, starts and follows template builds."""
+
+from typing import Annotated, ClassVar, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from aenv_core.model.errors import InvalidRequestError, NotFoundError
+from aenv_core.model.recipe import Recipe
+from aenv_core.model.template import Build, LogLine
+from aenv_e2b_api.rest.dockerfiles import DockerfileBuild, parse_dockerfile_build
+from aenv_e2b_api.rest.logs import Level, LogQuery, reaches
+from aenv_e2b_api.rest.recipes import BuildStart, parse_recipe
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.template_views import STATUSES, Status
+from aenv_e2b_api.rest.views import Time
+from aenv_e2b_api.schema import Count, Message, NoOps, Query, Whole
+
+_LOG_PAGE = 1000
+_WHOLE_LOG = 1 << 30
+# What ext4 itself takes of a disk.
+_DISK_OVERHEAD = 1.05
+
+
+class NewBuild(Message):
+    name: str = ""
+    alias: str = ""
+    """What older SDKs call the name."""
+    tags: list[str] = Field(default_factory=list)
+    cpu_count: Count | None = None
+    memory_mb: Count | None = Field(None, alias="memoryMB")
+    max_cpu_count: Count | None = None
+    """Any template's sandboxes may have any size, so this and maxMemoryMB set no limit."""
+    max_memory_mb: Count | None = Field(None, alias="maxMemoryMB")
+    min_free_disk_mb: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
+
+    unsupported: ClassVar[NoOps] = {"teamID": [""]}
+
+
+class StatusQuery(Query):
+    logs_offset: Whole = 0
+    """How many lines of at least `level` to skip."""
+    limit: Whole = _LOG_PAGE
+    level: Level = "debug"
+
+
+class BuildLogQuery(LogQuery):
+    source: Literal["temporary", "persistent"] = "persistent"
+    """Both are the same log."""
+
+
+class RegisteredBuild(TypedDict):
+    templateID: str
+    buildID: str
+    public: bool
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class BuildLogEntry(TypedDict):
+    timestamp: Time
+    level: Level
+    message: str
+
+
+class BuildLog(TypedDict):
+    logs: list[BuildLogEntry]
+
+
+class FailureReason(TypedDict):
+    message: str
+    step: str
+
+
+class BuildStatus(TypedDict):
+    templateID: str
+    buildID: str
+    status: Status
+    logs: list[str]
+    logEntries: list[BuildLogEntry]
+    reason: NotRequired[FailureReason]
+
+
+@route("POST /v3/templates", 202)
+async def register_build(call: Call, body: NewBuild) -> RegisteredBuild:
+    """Make a waiting build, and its template if that is new."""
+    name, colon, tag = (body.name or body.alias).partition(":")
+    if not name:
+        raise InvalidRequestError("a template needs a name")
+    tags = [tag, *body.tags] if colon else body.tags
+    disk_mb = round(body.min_free_disk_mb * _DISK_OVERHEAD)
+    build = await call.templates.register_build(
+        call.owner, name, tags, body.cpu_count, body.memory_mb, disk_mb
+    )
+    return {
+        "templateID": build.template.id,
+        "buildID": build.id,
+        "public": False,
+        "names": [build.template.name],
+        "aliases": [build.template.name],
+        "tags": list(build.tags),
+    }
+
+
+@route("POST /v2/templates/{templateID}/builds/{buildID}", 202, payload=BuildStart)
+async def start_build(call: Call, template: str, build_id: str) -> None:
+    """Start a waiting build, from the SDK's steps."""
+    await _start(call, template, build_id, parse_recipe(call.payload))
+
+
+@route("POST /aenv/v1/templates/{templateID}/builds/{buildID}", 202, payload=DockerfileBuild)
+async def start_dockerfile_build(call: Call, template: str, build_id: str) -> None:
+    """Start a waiting build, from a Dockerfile."""
+    await _start(call, template, build_id, parse_dockerfile_build(call.payload))
+
+
+async def _start(call: Call, template: str, build_id: str, recipe: Recipe) -> None:
+    await _find(call, template, build_id)
+    await call.templates.start_build(call.owner, build_id, recipe)
+
+
+@route("GET /templates/{templateID}/builds/{buildID}/status")
+async def get_build_status(
+    call: Call, template: str, build_id: str, query: StatusQuery
+) -> BuildStatus:
+    """A build's state, with a page of its log."""
+    # The state first: a client that reads `ready` must find the last lines too.
+    build = await _find(call, template, build_id)
+    offset, limit = query.logs_offset, min(query.limit, _LOG_PAGE)
+    if query.level in ("debug", "info"):
+        lines = await call.templates.logs(call.owner, build_id, offset, limit)
+    else:
+        lines = await call.templates.logs(call.owner, build_id, 0, _WHOLE_LOG)
+        lines = [line for line in lines if reaches(line, query.level)][offset:][:limit]
+    status: BuildStatus = {
+        "templateID": build.template.id,
+        "buildID": build.id,
+        "status": STATUSES[build.state],
+        "logs": [line.message for line in lines],
+        "logEntries": list(map(_entry, lines)),
+    }
+    if build.failure:
+        status["reason"] = {"message": build.failure.message, "step": str(build.failure.step)}
+    return status
+
+
+@route("GET /templates/{templateID}/builds/{buildID}/logs")
+async def get_build_logs(
+    call: Call, template: str, build_id: str, query: BuildLogQuery
+) -> BuildLog:
+    """A build's log, from a point in time."""
+    await _find(call, template, build_id)
+    lines = await call.templates.logs(call.owner, build_id, 0, _WHOLE_LOG)
+    return {"logs": list(map(_entry, query.select(lines)))}
+
+
+async def _find(call: Call, template: str, build_id: str) -> Build:
+    build = await call.templates.get_build(call.owner, build_id)
+    if template not in (build.template.id, build.template.name):
+        raise NotFoundError(f"build {build_id} was not found in template {template!r}")
+    return build
+
+
+def _entry(line: LogLine) -> BuildLogEntry:
+    return {"timestamp": line.at.isoformat(), "level": line.level, "message": line.message}

@@ -1,0 +1,190 @@
+"""New sandboxes: from a template, from an image, and by a fork."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import ClassVar
+
+from pydantic import AliasChoices, Field, StrictBool
+from typing_extensions import TypedDict
+
+from aenv_core.model.errors import (
+    AenvError,
+    InvalidRequestError,
+    SandboxNotFoundError,
+    UnsupportedError,
+)
+from aenv_core.model.recipe import FromImage
+from aenv_core.model.sandbox import Lifecycle, Sandbox, SandboxRequest
+from aenv_e2b_api.errors import Error, api_failure
+from aenv_e2b_api.exchange import ClientGoneError
+from aenv_e2b_api.rest import views
+from aenv_e2b_api.rest.network import Network
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.sandboxes import RetentionSeconds
+from aenv_e2b_api.schema import Count, Message, NoOps, Seconds
+
+Results = Sequence[Sandbox | AenvError]
+
+
+class AutoResume(Message):
+    enabled: StrictBool = False
+
+
+class _Options(Message):
+    timeout: Seconds = 15
+    metadata: dict[str, str] = Field(default_factory=dict)
+    env_vars: dict[str, str] = Field(default_factory=dict)
+    allow_internet_access: StrictBool = True
+    cpu_count: Count | None = None
+    memory_mb: Count | None = Field(None, alias="memoryMB")
+    network: Network = Network()
+    auto_pause: StrictBool = False
+    auto_pause_memory: StrictBool = True
+    auto_resume: AutoResume = AutoResume()
+    paused_retention_seconds: RetentionSeconds | None = None
+    secure: StrictBool = True
+    """Either way the reply has a token, and the SDK then sends it."""
+
+    def _lifecycle(self) -> Lifecycle:
+        wakes, retention = self.auto_resume.enabled, self.paused_retention_seconds
+        if self.auto_pause_memory:
+            return Lifecycle("pause" if self.auto_pause else "kill", wakes, retention)
+        if wakes or not self.auto_pause:
+            raise InvalidRequestError("autoPauseMemory: false needs autoPause, and no autoResume")
+        return Lifecycle("pause without memory", retention_seconds=retention)
+
+    def request(self, origin: str | FromImage, disk_mb: int | None = None) -> SandboxRequest:
+        return SandboxRequest(
+            template=origin,
+            timeout_seconds=self.timeout,
+            labels=self.metadata,
+            env=self.env_vars,
+            egress=self.network.egress(internet=self.allow_internet_access),
+            ingress=self.network.ingress(),
+            cpus=self.cpu_count,
+            memory_mb=self.memory_mb,
+            disk_mb=disk_mb,
+            lifecycle=self._lifecycle(),
+        )
+
+
+class NewSandbox(_Options):
+    template: str = Field(alias="templateID", min_length=1)
+    allow_internet_access: StrictBool = Field(
+        True, validation_alias=AliasChoices("allow_internet_access", "allowInternetAccess")
+    )
+    mcp: dict[str, object] = Field(default_factory=dict)
+    """Not supported."""
+
+    unsupported: ClassVar[NoOps] = {
+        "iam": [{}, {"tokens": {}}],
+        "volumeMounts": [[]],
+        "customExtensionParams": [{}],
+    }
+
+
+class NewSandboxV2(NewSandbox):
+    timeout: Seconds = 300
+
+
+class NewColdSandbox(_Options):
+    image: str = Field(min_length=1)
+    disk_size_mb: Count | None = Field(None, alias="diskSizeMB")
+    auto_pause: StrictBool = True
+
+    unsupported: ClassVar[NoOps] = {
+        "customExtensionParams": [{}],
+        "attachedDrives": [[]],
+        "extraBootArgs": [""],
+    }
+
+
+class Fork(Message):
+    count: Count = 1
+    timeout: Seconds = 15
+
+
+class ForkResult(TypedDict, total=False):
+    sandbox: views.Connection
+    error: Error
+
+
+@route("POST /v2/sandboxes", 201)
+async def create_sandbox(call: Call, body: NewSandboxV2) -> views.Connection:
+    """Create a sandbox from a template or a snapshot."""
+    return await _from_template(call, body)
+
+
+@route("POST /sandboxes", 201)
+async def create_sandbox_v1(call: Call, body: NewSandbox) -> views.Connection:
+    """Create a sandbox, as older SDKs do."""
+    return await _from_template(call, body)
+
+
+@route("POST /sandboxes-cold", 201)
+async def create_cold_sandbox(call: Call, body: NewColdSandbox) -> views.Connection:
+    """Create a sandbox straight from an image. The reply waits for the pull."""
+    return await _create(call, body.request(FromImage(body.image), body.disk_size_mb))
+
+
+@route("POST /sandboxes/{sandboxID}/fork", 201)
+async def fork_sandbox(call: Call, sandbox_id: str, body: Fork) -> list[ForkResult]:
+    """Clone a sandbox with its memory. Each child has a result of its own."""
+    fork = partial(call.sandboxes.fork, call.owner, sandbox_id, body.count, body.timeout)
+    # 201 even if every child failed: the SDK would repeat the whole fork after a 429.
+    return [
+        {"sandbox": views.connection(child, call.domain)}
+        if isinstance(child, Sandbox)
+        else {"error": api_failure(child).body}
+        for child in await _start(call, "fork", fork)
+    ]
+
+
+async def _from_template(call: Call, body: NewSandbox) -> views.Connection:
+    if body.mcp:
+        # Callers know this failure by the SDK's words for it.
+        raise UnsupportedError("Failed to start MCP gateway: the field 'mcp' is not supported")
+    return await _create(call, body.request(body.template))
+
+
+async def _create(call: Call, request: SandboxRequest) -> views.Connection:
+    async def create() -> Results:
+        return [await call.sandboxes.create(call.owner, request)]
+
+    (sandbox,) = await _start(call, "create", create, partial(_lives, call))
+    assert isinstance(sandbox, Sandbox)
+    call.headers.append((b"x-agentenv-sandbox-id", sandbox.id.encode()))
+    return views.connection(sandbox, call.domain)
+
+
+async def _start(
+    call: Call,
+    kind: str,
+    start: Callable[[], Awaitable[Results]],
+    still_holds: Callable[[Results], Awaitable[bool]] | None = None,
+) -> Results:
+    exchange = call.exchange
+    if key := exchange.header(b"idempotency-key"):
+        request = exchange.scope["raw_path"] + call.payload
+        return await call.service.replies.once((call.owner, kind, key), request, start, still_holds)
+    async with exchange.while_connected():
+        results = await start()
+    if exchange.client_left:
+        # Nobody will learn their ids, so they would hold their places until they expire.
+        for result in results:
+            if isinstance(result, Sandbox):
+                with suppress(SandboxNotFoundError):
+                    await call.sandboxes.kill(call.owner, result.id)
+        raise ClientGoneError
+    return results
+
+
+async def _lives(call: Call, results: Results) -> bool:
+    try:
+        for result in results:
+            if isinstance(result, Sandbox):
+                await call.sandboxes.get(call.owner, result.id)
+    except SandboxNotFoundError:
+        return False
+    return True

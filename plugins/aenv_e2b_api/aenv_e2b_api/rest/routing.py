@@ -1,0 +1,91 @@
+"""A route is a typed function. Its signature says what it takes and gives, also to OpenAPI.
+
+Its parameters are a `Call`, the path's parameters, and optionally `query` and `body`.
+"""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, get_type_hints
+
+from aenv_core.interfaces.platform import Platform
+from aenv_e2b_api.addressing import Addressing
+from aenv_e2b_api.exchange import Exchange
+from aenv_e2b_api.rest.idempotency import Replies
+from aenv_e2b_api.schema import Message, Query
+
+Handler = Callable[..., Awaitable[Any]]
+
+PARAMETER = re.compile(r"\{(\w+)\}")
+
+
+@dataclass(frozen=True)
+class Service:
+    """What all calls share."""
+
+    platform: Platform
+    addressing: Addressing
+    max_body: int
+    replies: Replies = field(default_factory=Replies)
+
+
+class Call:
+    def __init__(self, service: Service, exchange: Exchange, owner: str, status: int) -> None:
+        self.service = service
+        self.sandboxes = service.platform.sandboxes
+        self.templates = service.platform.templates
+        self.exchange = exchange
+        self.owner = owner
+        self.payload = b""
+        self.status = status
+        self.headers: list[tuple[bytes, bytes]] = []
+
+    @property
+    def domain(self) -> str:
+        return self.service.addressing.domain(self.exchange.host)
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    statuses: tuple[int, ...]
+    """Of success, the usual one first."""
+    query: type[Query]
+    body: type[Message] | None
+    reply: Any
+    takes: frozenset[str]
+    needs_key: bool
+
+    async def serve(self, call: Call, parameters: list[str]) -> None:
+        arguments: dict[str, Message] = {}
+        if "query" in self.takes or call.exchange.scope["query_string"]:
+            query = self.query.read(call.exchange)
+            if "query" in self.takes:
+                arguments["query"] = query
+        if self.body:
+            call.payload = await call.exchange.body(call.service.max_body)
+            if "body" in self.takes:
+                arguments["body"] = self.body.parse(call.payload)
+        result = await self.handler(call, *parameters, **arguments)
+        if result is None:
+            await call.exchange.reply_empty(call.status)
+        else:
+            await call.exchange.reply(call.status, result, call.headers)
+
+
+def route(
+    line: str, *statuses: int, payload: type[Message] | None = None, needs_key: bool = True
+) -> Callable[[Handler], Route]:
+    """`payload` describes a body that the handler parses itself, from `Call.payload`."""
+
+    def describe(handler: Handler) -> Route:
+        method, path = line.split()
+        hints = get_type_hints(handler, include_extras=True)
+        query, body = hints.get("query", Query), hints.get("body", payload)
+        reply = None if hints["return"] is type(None) else hints["return"]
+        usual = statuses or (200 if reply else 204,)
+        return Route(method, path, handler, usual, query, body, reply, frozenset(hints), needs_key)
+
+    return describe

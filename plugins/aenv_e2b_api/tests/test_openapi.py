@@ -1,0 +1,17 @@
+import json
+from pathlib import Path
+
+from aenv_e2b_api.openapi.document import document
+
+FILE = Path(__file__).parents[3] / "docs/openapi.json"
+
+
+def test_the_file_is_current():
+    cure = "python -m aenv_e2b_api.openapi > docs/openapi.json"
+    assert json.loads(FILE.read_text()) == json.loads(json.dumps(document())), cure
+
+
+def test_every_operation_has_a_summary_and_a_name_of_its_own():
+    operations = [each for methods in document()["paths"].values() for each in methods.values()]
+    assert all(operation["summary"] for operation in operations)
+    assert len({operation["operationId"] for operation in operations}) == len(operations)

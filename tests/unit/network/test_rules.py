@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import os
+import selectors
 import signal
 import ssl
 from socket import SOCK_DGRAM
@@ -13,6 +14,7 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.network import Egress
 from aenv_core.network import mirrors, service
+from aenv_core.network.gate import keeper
 from aenv_core.network.gate.policy import Policy
 from aenv_core.network.gate.post import MAX_CONNECTIONS
 from aenv_core.settings.network import NetworkSettings
@@ -310,9 +312,10 @@ async def test_a_guest_that_hoards_connections_holds_up_only_itself(home, networ
 async def test_without_the_gate_nothing_passes_until_it_is_back(home, guest_with):
     guest = await guest_with(only("a.test"))
     # The loop stands still meanwhile, so nothing repairs it.
-    os.kill(*gate_pids(home), signal.SIGKILL)
-    while gate_pids(home):
-        pass
+    with open(os.pidfd_open(*gate_pids(home)), "rb") as gate, selectors.PollSelector() as ending:
+        signal.pidfd_send_signal(gate.fileno(), signal.SIGKILL)
+        ending.register(gate, selectors.EVENT_READ)
+        assert ending.select(30)
     assert not guest.reaches(PUBLIC, 80)
     with pytest.raises(ConnectionRefusedError):
         look_up(guest, "a.test")
@@ -320,6 +323,20 @@ async def test_without_the_gate_nothing_passes_until_it_is_back(home, guest_with
         while not guest.reaches(PUBLIC, 80):
             await asyncio.sleep(0.1)
     assert (fetch(guest, "a.test"), fetch(guest, "b.test")) == (f"a.test at {PUBLIC}", 403)
+
+
+async def test_a_hung_gate_is_replaced_so_that_a_change_holds(
+    home, network, guest_with, monkeypatch
+):
+    guest = await guest_with(only("a.test"))
+    connection = dial(guest, "a.test", 80)
+    assert ask(connection, request("a.test")) == f"a.test at {PUBLIC}"
+    os.kill(*gate_pids(home), signal.SIGSTOP)
+    monkeypatch.setattr(keeper, "_REPLY_SECONDS", 3)
+    await network.set_egress(guest.slot, only("b.test"))
+    with pytest.raises(ConnectionError):
+        ask(connection, request("a.test"))
+    assert (fetch(guest, "a.test"), fetch(guest, "b.test")) == (403, f"b.test at {PUBLIC}")
 
 
 async def test_the_gate_outlives_the_server(sites, serve, start_guest):

@@ -9,7 +9,7 @@ fail() {
 
 require_root_and_apt() {
     [[ $EUID == 0 ]] || fail "$0 needs root; run it with sudo"
-    command -v apt-get >/dev/null || fail "$0 needs Debian or Ubuntu; see README.md for other systems"
+    command -v apt-get >/dev/null || fail "$0 needs Debian or Ubuntu; see docs/install.md for other systems"
     export PATH=$PATH:/usr/sbin:/sbin
 }
 
@@ -23,7 +23,8 @@ install_packages() {
     ((${#missing[@]})) || return 0
     say "Installing ${missing[*]}"
     # One unreachable third-party source fails the update, though the rest is there.
-    apt-get update -qq || say "Some package sources failed; going on with the others"
+    [[ -v has_updated_apt ]] || apt-get update -qq || say "Some package sources failed; going on with the others"
+    has_updated_apt=1
     DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get install -y -qq --no-remove \
         --no-install-recommends -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "${missing[@]}" \
         </dev/null >/dev/null || fail "apt cannot install ${missing[*]}; check its sources"

@@ -1,0 +1,36 @@
+import os
+import platform
+import sys
+import tomllib
+from pathlib import Path
+
+from tests.install.tools import run
+
+
+def test_the_programs_compile_for_the_other_machine(repository, tmp_path):
+    """It links nothing, which would first take a C library for that machine."""
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+    sources = []
+    for project in (repository, *repository.glob("plugins/*")):
+        settings = tomllib.loads((project / "pyproject.toml").read_text())
+        if "ziglang" in str(settings["build-system"]):
+            hook = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]
+            sources += (project / hook["sources"]).glob("*.c")
+    assert sources
+    compiler = (sys.executable, "-m", "ziglang", "cc", "-target", f"{other}-linux-musl")
+    for source in sources:
+        run(*compiler, "-std=gnu11", "-O0", "-c", "-o", tmp_path / "object.o", source)
+
+
+def test_another_copy_of_zig_reuses_the_c_library(repository, wheels, tmp_path):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zig")
+    cache = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or cache)
+
+    def libraries():
+        return {path: path.stat().st_mtime_ns for path in cache.glob("o/*/libc.a")}
+
+    before = libraries()
+    build = ("uv", "build", "--wheel", "--link-mode=copy", "--python", sys.executable)
+    run(*build, "--out-dir", tmp_path, repository / "plugins/aenv_container")
+    assert before
+    assert libraries() == before

@@ -4,10 +4,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictBool
 
-from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.network import MAX_NAME_LENGTH, MAX_RULES, Egress, Ingress
 from aenv_core.model.sandbox import Sandbox
-from aenv_e2b_api.exchange import Exchange
 from aenv_e2b_api.schema import Message, NoOps
 
 _Entry = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH + len("*.."))]
@@ -57,11 +55,3 @@ def network_view(sandbox: Sandbox) -> dict[str, object]:
         "exposeLocalhostPorts": ingress.exposes_loopback,
     }
     return {name: value for name, value in options.items() if value is not None}
-
-
-async def update_network(
-    sandboxes: Sandboxes, max_body: int, exchange: Exchange, owner: str, sandbox_id: str
-) -> None:
-    body = NetworkUpdate.parse(await exchange.body(max_body))
-    await sandboxes.set_egress(owner, sandbox_id, body.egress(internet=body.allow_internet_access))
-    await exchange.reply_empty()

@@ -1,7 +1,7 @@
 """All that the host can ask of one agent."""
 
 import struct
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ from aenv_core.guest.processes import GuestProcesses
 from aenv_core.guest.session import Connector
 from aenv_core.guest.streams import Stream
 from aenv_core.guest.wire import U32, Frame, text
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, DiskFullError
 from aenv_core.model.snapshot import StartSettings
 
 
@@ -25,9 +25,18 @@ class SettledFile:
     """Put `content` before what the file holds, not in its place."""
 
 
-def archive_entry(path: str, mode: int, modified: int, size: int = 0, target: str = "") -> bytes:
-    """For `Guest.unpack`. A file's bytes follow it. A mode with no type makes a hard link."""
-    fields = text(path) + text(target) + struct.pack("<IqQ", mode, modified, size)
+def archive_entry(
+    path: str,
+    mode: int,
+    modified: int,
+    size: int = 0,
+    target: str = "",
+    owner: tuple[int, int] = (0, 0),
+    xattrs: Mapping[str, bytes] | None = None,
+) -> bytes:
+    """For `GuestFiles.unpack`. A file's bytes follow it. A mode with no type makes a hard link."""
+    fields = text(path) + text(target) + struct.pack("<IqQII", mode, modified, size, *owner)
+    fields += b"".join(text(name) + wire.blob(value) for name, value in (xattrs or {}).items())
     return U32.pack(len(fields)) + fields
 
 
@@ -69,10 +78,18 @@ class Guest:
         with Helper(self.channel, "settle", "0", fields) as helper:
             return bool(await helper.records())
 
-    async def unpack(self, archive: AsyncIterable[bytes], owner: str) -> None:
-        with Helper(self.channel, "unpack", owner, flags=wire.WITH_STDIN | wire.BULK) as helper:
-            await helper.feed(archive)
-            await helper.records()
+    async def pack(self, names: Sequence[tuple[str, str]], limit_mb: int) -> AsyncGenerator[bytes]:
+        """Each file, or each folder's contents, under a new name, for another guest's `unpack`.
+
+        The host does not read it.
+        """
+        fields = b"".join(text(path) + text(name) for path, name in names)
+        left = limit_mb << 20
+        with Helper(self.channel, "pack", "0", fields, wire.BULK) as helper:
+            while data := await helper.raw():
+                if (left := left - len(data)) < 0:
+                    raise DiskFullError(f"the files do not fit in a disk of {limit_mb} MB")
+                yield data
 
     async def forward(self, port: int) -> int:
         """A port on the guest's address that takes one connection, to this loopback port."""

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel
 from aenv_core.guest.helpers import Helper
-from aenv_core.guest.wire import U32, U64, Fields, ProtocolError, text
+from aenv_core.guest.wire import PAIR, U32, U64, Fields, ProtocolError, text
 from aenv_core.model.errors import NotFoundError
 from aenv_core.model.guest import ChangeKind, FileChange, FileInfo
 
@@ -100,6 +100,30 @@ class GuestFiles:
     async def list_dir(self, path: str, depth: int, user: str | None = None) -> Sequence[FileInfo]:
         with self._helper("list", user, text(path) + U32.pack(min(depth, _MAX_DEPTH))) as helper:
             return [_info(record) for record in await helper.records()]
+
+    async def unpack(
+        self,
+        archive: AsyncIterable[bytes],
+        user: str | None = None,
+        *,
+        keep_owners: bool = False,
+        update_folders: bool = False,
+        mode: int | None = None,
+    ) -> None:
+        """Makes what `archive_entry` describes, for `user`, with `mode` if that is given.
+
+        A folder that exists keeps its owner and mode, unless `update_folders` is set.
+        """
+        how = PAIR.pack(keep_owners | update_folders << 1 | (mode is not None) << 2, mode or 0)
+        with self._helper("unpack", user, how, wire.WITH_STDIN | wire.BULK) as helper:
+            await helper.feed(archive)
+            await helper.records()
+
+    async def match(self, pattern: str) -> Sequence[tuple[str, int]]:
+        """The paths that fit, byte for byte, with the modes of what they lead to."""
+        with self._helper("match", "0", text(pattern)) as helper:
+            records = await helper.records()
+        return [(each.blob().decode(errors="surrogateescape"), each.u32()) for each in records]
 
     async def make_dir(self, path: str, user: str | None = None) -> FileInfo:
         return await self._describe("mkdir", user, text(path))

@@ -33,7 +33,8 @@ class BaseImage:
             async with locked(self._cache):
                 if not self.is_built():
                     await self._build(log)
-        return Image(self._key.read_text(), {"PATH": SYSTEM_PATH}, "user", "/home/user", self)
+        key = self._key.read_text()
+        return Image(key, {"PATH": SYSTEM_PATH}, "user", "/home/user", self, is_built_in=True)
 
     async def write_disk(self, destination: Path, log: Log) -> None:
         copied = await run_program(

@@ -1,6 +1,6 @@
 """An image whose name has been resolved."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -22,3 +22,8 @@ class Image:
     user: str | None
     workdir: str | None
     content: Content = field(repr=False, compare=False)
+    entrypoint: Sequence[str] = ()
+    shell: Sequence[str] = ()
+    has_triggers: bool = False
+    """Whether it has ONBUILD instructions."""
+    is_built_in: bool = False

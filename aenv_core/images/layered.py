@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 DISK_FORMAT = 1
 """Part of every key. Raise it when the same layers come to give another disk."""
+_REPORT_SECONDS = 1
 
 
 class Fetcher(Protocol):
@@ -55,12 +56,16 @@ class Layers:
         identity = json.dumps([DISK_FORMAT, origin, [layer.diff_id for layer in self.layers]])
         defaults = defaults or Defaults.model_validate({})
         pairs = (variable.partition("=") for variable in defaults.env or ())
+        entrypoint = defaults.entrypoint or ()
         return Image(
             key=hashlib.sha256(identity.encode()).hexdigest(),
             env={"PATH": SYSTEM_PATH} | {name: text for name, sign, text in pairs if name and sign},
             user=defaults.user or None,
             workdir=posixpath.join("/", defaults.workdir) if defaults.workdir else None,
             content=self,
+            entrypoint=(entrypoint,) if isinstance(entrypoint, str) else tuple(entrypoint),
+            shell=tuple(defaults.shell or ()),
+            has_triggers=bool(defaults.triggers),
         )
 
     async def write_disk(self, destination: Path, log: Log) -> None:
@@ -86,6 +91,20 @@ class Layers:
 
         distinct = {layer.digest: layer for layer in self.layers}
         fetches = {digest: asyncio.create_task(fetch(layer)) for digest, layer in distinct.items()}
+
+        def received() -> int:
+            return sum(
+                layer.size if fetches[digest].done() else _size(blobs / digest)
+                for digest, layer in distinct.items()
+            )
+
+        async def report() -> None:
+            total = sum(layer.size for layer in distinct.values()) / (1 << 20)
+            while (await asyncio.wait(fetches.values(), timeout=_REPORT_SECONDS))[1]:
+                done = await asyncio.to_thread(received) / (1 << 20)
+                log(f"Downloading layers ({done:.1f} of {total:.1f} MiB)")
+
+        tasks = [*fetches.values(), asyncio.create_task(report())]
         try:
             async with running(
                 *(sys.executable, "-P", "-X", "utf8", "-m", "aenv_core.images.worker"),
@@ -96,9 +115,16 @@ class Layers:
                     await fetches[layer.digest]
                     log(await _unpack(worker, layer))
         finally:
-            for task in fetches.values():
+            for task in tasks:
                 task.cancel()
-            await to_completion(asyncio.gather(*fetches.values(), return_exceptions=True))
+            await to_completion(asyncio.gather(*tasks, return_exceptions=True))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 async def _unpack(worker: asyncio.subprocess.Process, layer: Layer) -> str:

@@ -82,6 +82,9 @@ class Defaults(Document):
     env: list[Text] | None = Field(None, alias="Env")
     user: Text | None = Field(None, alias="User")
     workdir: Text | None = Field(None, alias="WorkingDir")
+    entrypoint: list[Text] | Text | None = Field(None, alias="Entrypoint")
+    shell: list[Text] | None = Field(None, alias="Shell")
+    triggers: list[str] | None = Field(None, alias="OnBuild")
 
 
 class RootFs(Document):

@@ -1,7 +1,9 @@
 """Reads a layer's tar in one pass, whatever its compression, and more strictly than tarfile."""
 
+import bz2
 import gzip
 import io
+import lzma
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -14,13 +16,25 @@ from aenv_core.model.errors import ImageError
 
 CHUNK_BYTES = 1 << 20
 MAX_ZSTD_WINDOW = 1 << 30
-DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError)
+DAMAGE = (
+    tarfile.TarError,
+    EOFError,
+    gzip.BadGzipFile,
+    zlib.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+)
 """What reading raises when the data is not what it should be."""
 
 
 def decompressed(file: io.BufferedReader) -> IO[bytes]:
     """Goes by the content, as Docker does: media types are often wrong."""
-    magic = file.peek(4)[:4]
+    start = file.peek(10)[:10]
+    magic = start[:4]
+    if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
+        return cast(IO[bytes], bz2.BZ2File(file))
+    if start.startswith(b"\xfd7zXZ\0"):
+        return cast(IO[bytes], lzma.LZMAFile(file))
     if magic.startswith(b"\x1f\x8b\x08"):
         return cast(IO[bytes], gzip.GzipFile(fileobj=file))
     skippable_frame = magic[1:] == b"\x2a\x4d\x18" and magic[0] >> 4 == 5
@@ -94,6 +108,14 @@ class TarStream:
 
 
 class StrictTarInfo(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """tarfile reads an extended header into memory, whatever its size."""
+        header = super().frombuf(buf, encoding, errors)
+        if header.type in b"LKxgX" and header.size > CHUNK_BYTES:
+            raise tarfile.ReadError("a header is too large")
+        return header
+
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         """tarfile takes a damaged header for the end of the archive, and says nothing."""

@@ -61,6 +61,8 @@ class StartSettings:
     env: Mapping[str, str] = field(default_factory=dict)
     start_command: str | None = None
     ready_command: str | None = None
+    is_entrypoint: bool = False
+    """The start command is a Dockerfile's: quoted words that need no shell, and that may fail."""
 
 
 @dataclass(frozen=True)

@@ -37,15 +37,15 @@ def _ids(table: bytes) -> dict[str, str]:
     return {row[0]: row[2] for row in rows if len(row) > 2}
 
 
-async def ensure_account(guest: Guest, user: str) -> None:
-    """`user` may be an id, or have a `:group`. Only a missing name is added."""
+async def ensure_account(guest: Guest, user: str) -> bool:
+    """`user` may be an id, or have a `:group`. Only a missing name is added. Says if it was."""
     name = user.partition(":")[0]
     if name.isdecimal() or name == "root":
-        return
+        return False
     accounts = await _read(guest, "/etc/passwd") or b"root:x:0:0:root:/root:/bin/sh\n"
     uids = _ids(accounts)
     if name in uids:
-        return
+        return False
     if not _NAME.fullmatch(name):
         raise InvalidRequestError(f"{name[:80]!r} cannot be the name of a user")
     groups = await _read(guest, "/etc/group") or b"root:x:0:\n"
@@ -66,5 +66,6 @@ async def ensure_account(guest: Guest, user: str) -> None:
         rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
         for_root += archive_entry(f"/etc/sudoers.d/{name}", stat.S_IFREG | 0o440, now, len(rule))
         for_root += rule
-    await guest.unpack(once(for_root), "0:0")
-    await guest.unpack(once(archive_entry(f"/home/{name}", stat.S_IFDIR | 0o755, now)), name)
+    await guest.files.unpack(once(for_root), "0:0")
+    await guest.files.unpack(once(archive_entry(f"/home/{name}", stat.S_IFDIR | 0o755, now)), name)
+    return True

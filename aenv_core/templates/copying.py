@@ -81,16 +81,16 @@ def _batch(entries: Iterator[bytes]) -> bytes:
     return bytes(batch)
 
 
+async def in_batches(entries: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Reads them in a thread."""
+    while batch := await asyncio.to_thread(_batch, entries):
+        yield batch
+
+
 async def copy_into(guest: Guest, tar: Path, step: Copy, workdir: str, owner: str) -> None:
     destination = posixpath.normpath(posixpath.join(workdir, step.destination))
     existing = await guest.files.find(destination)
     into_folder = posixpath.basename(step.destination) in ("", ".", "..") or bool(
         existing and stat.S_ISDIR(existing.mode)
     )
-    entries = _entries(tar, step, destination, into_folder)
-
-    async def archive() -> AsyncIterator[bytes]:
-        while batch := await asyncio.to_thread(_batch, entries):
-            yield batch
-
-    await guest.unpack(archive(), owner)
+    await guest.files.unpack(in_batches(_entries(tar, step, destination, into_folder)), owner)

@@ -23,7 +23,7 @@ _SHOWN = 200
 class Change:
     start: StartSettings
     """What the settings become."""
-    work: Callable[[Guest], Awaitable[None]] | None = None
+    work: Callable[[Guest], Awaitable[object]] | None = None
     """Done in a guest with the earlier settings, whose disk is then kept."""
 
 
@@ -39,7 +39,11 @@ def describe(step: Step) -> str:
             words = f"WORKDIR {step.path}"
         case SetUser():
             words = f"USER {step.user}"
-    line = " ".join(words.split())
+    return abridged(words)
+
+
+def abridged(text: str) -> str:
+    line = " ".join(text.split())
     return line if len(line) <= _SHOWN else f"{line[:_SHOWN]}..."
 
 

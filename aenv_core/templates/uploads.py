@@ -1,27 +1,34 @@
-"""The tar files that COPY steps read."""
+"""The tar files that COPY steps read. A client uploads one again if it has been collected."""
 
 import asyncio
 import errno
 import hashlib
+import os
 import re
 import shutil
 import tarfile
+import threading
+import time
 import zlib
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from pathlib import Path
 
 from aenv_core.durable import sync
 from aenv_core.ids import new_id
+from aenv_core.images.tarstream import StrictTarInfo
 from aenv_core.model.errors import DiskFullError, InvalidRequestError
 
 _DIGEST = re.compile(r"[0-9a-f]{16,128}")
 _MAX_MEMBERS = 2_000_000
+_KEPT_SECONDS = 24 * 3600
+_COLLECT_SECONDS = 3600
 
 
 def _check_tar(path: Path) -> None:
     """A damaged one would fail every later build of the same files."""
     try:
-        with tarfile.open(path) as archive:
+        with tarfile.open(path, tarinfo=StrictTarInfo) as archive:
             for count, _ in enumerate(archive):
                 if count >= _MAX_MEMBERS:
                     raise InvalidRequestError(f"the upload holds over {_MAX_MEMBERS} files")
@@ -38,6 +45,7 @@ class Uploads:
         self._folder = folder
         self._drafts = folder / "drafts"
         self._max_mb = max_mb
+        self._collecting = threading.Lock()
 
     def open(self) -> None:
         shutil.rmtree(self._drafts, ignore_errors=True)
@@ -47,6 +55,24 @@ class Uploads:
         if not _DIGEST.fullmatch(upload):
             raise InvalidRequestError(f"{upload[:80]!r} is not a digest in lower-case hex")
         return self._folder / hashlib.sha256(f"{owner}\0{upload}".encode()).hexdigest()
+
+    def use(self, owner: str, upload: str) -> bool:
+        """Says if it is there. If so, it is kept for another day."""
+        with self._collecting, suppress(FileNotFoundError):
+            os.utime(self.path(owner, upload))
+            return True
+        return False
+
+    def collect(self) -> None:
+        for path in self._folder.iterdir():
+            with self._collecting, suppress(OSError):
+                if path.is_file() and path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    path.unlink()
+
+    async def keep_collecting(self) -> None:
+        while True:
+            await asyncio.to_thread(self.collect)
+            await asyncio.sleep(_COLLECT_SECONDS)
 
     async def put(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
         path, draft = self.path(owner, upload), self._drafts / new_id()

@@ -10,6 +10,7 @@ from dataclasses import replace
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.flights import Flights
+from aenv_core.guest.client import Guest
 from aenv_core.ids import new_id
 from aenv_core.images import Image, Images
 from aenv_core.model.errors import AenvError, CannotSaveError, UnsupportedError
@@ -111,12 +112,17 @@ class Workshop:
 
     @asynccontextmanager
     async def _guest(self, snapshot: Snapshot, resources: Resources) -> AsyncIterator[Instance]:
-        async with self.bench():
-            instance = await self._instances.start(snapshot, resources, building=True)
-            try:
-                yield instance
-            finally:
-                self._instances.end(instance)
+        instance = await self._instances.start(snapshot, resources, building=True)
+        try:
+            yield instance
+        finally:
+            self._instances.end(instance)
+
+    @asynccontextmanager
+    async def second_guest(self, snapshot: Snapshot, resources: Resources) -> AsyncIterator[Guest]:
+        """For a step to read from. It shares the step's bench: a wait for one could deadlock."""
+        async with self._guest(snapshot, resources) as instance:
+            yield instance.guest
 
     async def apply(
         self, owner: str, parent: Snapshot, change: Change, resources: Resources, held: ExitStack
@@ -125,7 +131,7 @@ class Workshop:
         result = replace(parent, start=change.start)
         if not change.work:
             return await self._library.add(owner, result, {}, held, parents=[parent.id])
-        async with self._guest(parent, resources) as instance:
+        async with self.bench(), self._guest(parent, resources) as instance:
             await change.work(instance.guest)
             instance.abandon()
             await instance.machine.stop(keep_disk=True)

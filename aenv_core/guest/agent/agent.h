@@ -1,12 +1,14 @@
 // PID 1 of every sandbox. docs/agent-protocol.md describes what it speaks.
 #pragma once
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/limits.h>
 #include <poll.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -89,10 +91,11 @@ bool put_info(struct buffer *, const char *path);
 void emit_info(const char *path);
 void make_parents(const struct user *, const char *path);
 char *join(const char *folder, const char *name);
+int is_named(const struct dirent *);
 void copy_input(int fd, uint64_t length, const char *path);
 
 helper_fn help_stat, help_list, help_mkdir, help_move, help_remove, help_read, help_write;
-helper_fn help_unpack, help_settle, help_watch, help_forward;
+helper_fn help_match, help_pack, help_tree, help_unpack, help_settle, help_watch, help_forward;
 
 // relay.c
 int relay_main(char **cgroup_files);

@@ -1,7 +1,6 @@
 // The file operations of the API.
 #include "agent.h"
 
-#include <dirent.h>
 #include <sys/xattr.h>
 
 static char *take_path(const struct user *user, struct cursor *fields) {
@@ -9,10 +8,6 @@ static char *take_path(const struct user *user, struct cursor *fields) {
 }
 
 void help_stat(const struct user *user, struct cursor *fields) { emit_info(take_path(user, fields)); }
-
-static int is_named(const struct dirent *entry) {
-    return strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..");
-}
 
 static bool is_folder(const char *path) {
     struct stat status;

@@ -18,6 +18,7 @@ static const struct { const char *name; helper_fn *run; } helpers[] = {
     {"move", help_move},       {"remove", help_remove},   {"read", help_read},
     {"write", help_write},     {"unpack", help_unpack},   {"settle", help_settle},
     {"watch", help_watch},     {"forward", help_forward}, {"processes", help_processes},
+    {"match", help_match},     {"pack", help_pack},       {"tree", help_tree},
 };
 
 _Noreturn void helper_run(const struct user *user, struct cursor *fields) {
@@ -55,6 +56,10 @@ char *join(const char *folder, const char *name) {
     char *path;
     if (asprintf(&path, "%s/%s", strcmp(folder, "/") ? folder : "", name) < 0) fail(name);
     return path;
+}
+
+int is_named(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..");
 }
 
 static void put_xattrs(struct buffer *record, const char *path) {

@@ -1,7 +1,11 @@
 // Puts files in place for builds and at boot, without help from the image's own programs.
 #include "agent.h"
 
-enum { MAX_ENTRY = 4 * PATH_MAX };
+#include <sys/xattr.h>
+
+enum { MAX_ENTRY = 1 << 20 };
+enum unpack_flag { KEEP_OWNERS = 1, UPDATE_FOLDERS = 2, SET_MODE = 4 };
+struct unpacking { const struct user *user; uint32_t flags, mode; };
 
 static bool read_exactly(void *into, size_t size) {
     for (char *at = into; size;) {
@@ -13,36 +17,64 @@ static bool read_exactly(void *into, size_t size) {
     return true;
 }
 
-// A mode with no file type makes a hard link.
-static void unpack_entry(const struct user *user, struct cursor *entry) {
-    char *path = take_text(entry), *target = take_text(entry);
-    mode_t mode = take_u32(entry);
-    struct timespec modified = {.tv_sec = take_u64(entry)};
-    uint64_t size = take_u64(entry);
-    make_parents(user, path);
-    struct stat existing;
-    if (S_ISDIR(mode) && !stat(path, &existing) && S_ISDIR(existing.st_mode)) return;
+// `size` is a file's length, or a device's number. A mode with no file type makes a hard link.
+static void make_node(const char *path, const char *target, mode_t mode, uint64_t size) {
     if (unlink(path) && errno != ENOENT) fail(path);
     if (S_ISREG(mode)) {
         int fd = open(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
         if (fd < 0) fail(path);
         copy_input(fd, size, path);
         if (close(fd)) fail(path);
-    } else if (S_ISDIR(mode) ? mkdir(path, 0700) : S_ISLNK(mode) ? symlink(target, path) : link(target, path)) {
+    } else if (S_ISDIR(mode)   ? mkdir(path, 0700)
+               : S_ISLNK(mode) ? symlink(target, path)
+               : mode & S_IFMT ? mknod(path, mode & S_IFMT, size)
+                               : link(target, path)) {
         fail(path);
     }
+}
+
+// Others belong to the system that the file came from, as SELinux's labels do.
+static bool is_portable_xattr(const char *name) {
+    return !strncmp(name, "user.", 5) || !strncmp(name, "system.posix_acl_", 17) ||
+           !strcmp(name, "security.capability");
+}
+
+static void unpack_entry(const struct unpacking *how, struct cursor *entry) {
+    char *path = take_text(entry), *target = take_text(entry);
+    mode_t mode = take_u32(entry);
+    struct timespec modified = {.tv_sec = take_u64(entry)};
+    uint64_t size = take_u64(entry);
+    uid_t uid = take_u32(entry);
+    gid_t gid = take_u32(entry);
+    if (!(how->flags & KEEP_OWNERS)) uid = how->user->uid, gid = how->user->gid;
+    make_parents(how->user, path);
+    struct stat existing;
+    if (S_ISDIR(mode) && !stat(path, &existing) && S_ISDIR(existing.st_mode)) {
+        // A link to a folder, as /lib often is, stays as it is.
+        if (!(how->flags & UPDATE_FOLDERS) || lstat(path, &existing) || S_ISLNK(existing.st_mode)) return;
+    } else if (mode & S_IFMT || strcmp(path, target)) {
+        make_node(path, target, mode, size);
+    }
     if (!(mode & S_IFMT)) return;
-    if (lchown(path, user->uid, user->gid) || (!S_ISLNK(mode) && chmod(path, mode & 07777))) fail(path);
+    // In this order, since a change of owner clears capabilities and an ACL changes the mode.
+    if (lchown(path, uid, gid)) fail(path);
+    while (entry->at < entry->end) {
+        size_t length;
+        char *name = take_text(entry), *value = take_bytes(entry, &length);
+        if (is_portable_xattr(name) && lsetxattr(path, name, value, length, 0)) fail(path);
+    }
+    if (!S_ISLNK(mode) && chmod(path, (how->flags & SET_MODE ? how->mode : mode) & 07777)) fail(path);
     utimensat(AT_FDCWD, path, (struct timespec[]){modified, modified}, AT_SYMLINK_NOFOLLOW);
 }
 
 void help_unpack(const struct user *user, struct cursor *fields) {
-    static char entry[MAX_ENTRY];
-    (void)fields;
+    struct unpacking how = {.user = user, .flags = take_u32(fields)};
+    how.mode = take_u32(fields);
+    char *entry = malloc(MAX_ENTRY);
     for (uint32_t size; read_exactly(&size, sizeof size);) {
         errno = ENAMETOOLONG;
-        if (size > sizeof entry || !read_exactly(entry, size)) fail("archive");
-        unpack_entry(user, &(struct cursor){entry, entry + size});
+        if (!entry || size > MAX_ENTRY || !read_exactly(entry, size)) fail("archive");
+        unpack_entry(&how, &(struct cursor){entry, entry + size});
     }
 }
 

@@ -1,0 +1,116 @@
+// Reads a tree for COPY --from, as the entries that another guest's `unpack` takes.
+#include "agent.h"
+
+#include <glob.h>
+#include <search.h>
+#include <sys/xattr.h>
+
+struct inode { dev_t device; ino_t number; char *first_name; };
+
+static void *linked_inodes;
+static dev_t root_device;
+
+// Tells of each path that fits a pattern. One that exists as it is written fits itself.
+void help_match(const struct user *user, struct cursor *fields) {
+    char *pattern = user_path(user, take_text(fields));
+    struct stat status;
+    if (!lstat(pattern, &status)) return emit_info(pattern);
+    glob_t found;
+    int outcome = glob(pattern, GLOB_PERIOD, NULL, &found);
+    if (outcome == GLOB_NOMATCH) return;
+    if (outcome) fail(pattern);
+    for (size_t i = 0; i < found.gl_pathc; i++) emit_info(found.gl_pathv[i]);
+}
+
+static int compare_inodes(const void *left, const void *right) {
+    return memcmp(left, right, offsetof(struct inode, first_name));
+}
+
+// The name under which the same file was packed already, if it was.
+static const char *earlier_name(const struct stat *status, const char *name) {
+    if (!S_ISREG(status->st_mode) || status->st_nlink < 2) return NULL;
+    struct inode *own = malloc(sizeof *own), **known;
+    if (!own) fail(name);
+    *own = (struct inode){status->st_dev, status->st_ino, strdup(name)};
+    if (!(known = tsearch(own, &linked_inodes, compare_inodes))) fail(name);
+    return *known == own ? NULL : (*known)->first_name;
+}
+
+static void put_all_xattrs(struct buffer *record, const char *path) {
+    static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+    ssize_t total = llistxattr(path, names, sizeof names);
+    for (ssize_t at = 0; at < total; at += strlen(names + at) + 1) {
+        ssize_t size = lgetxattr(path, names + at, value, sizeof value);
+        if (size < 0) fail(path);
+        put_text(record, names + at);
+        put_bytes(record, value, size);
+    }
+}
+
+static void pack_content(const char *path, uint64_t left) {
+    static char chunk[MAX_CHUNK];
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOFOLLOW);
+    if (fd < 0) fail(path);
+    emit_flush();
+    while (left) {
+        errno = EIO;
+        ssize_t count = read(fd, chunk, left < sizeof chunk ? left : sizeof chunk);
+        if (count <= 0 || !write_all(1, chunk, count)) fail(path);
+        left -= count;
+    }
+    close(fd);
+}
+
+static void pack_entry(const char *path, const char *name, const struct stat *status) {
+    static struct buffer record;
+    static char target[PATH_MAX];
+    ssize_t length = S_ISLNK(status->st_mode) ? readlink(path, target, sizeof target - 1) : 0;
+    if (length < 0) fail(path);
+    target[length] = 0;
+    const char *linked = earlier_name(status, name);
+    put_text(&record, name);
+    put_text(&record, linked ? linked : target);
+    put_u32(&record, linked ? 0 : status->st_mode);
+    put_u64(&record, status->st_mtime);
+    put_u64(&record, S_ISREG(status->st_mode) ? (uint64_t)status->st_size : status->st_rdev);
+    put_u32(&record, status->st_uid);
+    put_u32(&record, status->st_gid);
+    put_all_xattrs(&record, path);
+    emit(&record);
+    if (S_ISREG(status->st_mode) && !linked) pack_content(path, status->st_size);
+}
+
+// Sockets are left out, and so is what is mounted, such as /proc.
+static void pack_inside(const char *folder, const char *folder_name) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_named, alphasort);
+    if (count < 0) fail(folder);
+    for (int i = 0; i < count; i++) {
+        char *path = join(folder, entries[i]->d_name), *name = join(folder_name, entries[i]->d_name);
+        struct stat status;
+        if (lstat(path, &status)) fail(path);
+        if (S_ISDIR(status.st_mode) ? status.st_dev == root_device : !S_ISSOCK(status.st_mode)) {
+            pack_entry(path, name, &status);
+            if (S_ISDIR(status.st_mode)) pack_inside(path, name);
+        }
+        free(path);
+        free(name);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+// Takes pairs of a path, which is followed, and its new name. A folder gives only its contents.
+void help_pack(const struct user *user, struct cursor *fields) {
+    static char real[PATH_MAX];
+    struct stat status;
+    (void)user;
+    if (stat("/", &status)) fail("/");
+    root_device = status.st_dev;
+    while (fields->at < fields->end) {
+        char *path = take_text(fields), *name = take_text(fields);
+        if (!realpath(path, real) || lstat(real, &status)) fail(path);
+        if (S_ISDIR(status.st_mode)) pack_inside(real, name);
+        else pack_entry(real, name, &status);
+    }
+}

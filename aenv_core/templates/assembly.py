@@ -1,0 +1,55 @@
+"""One build's use of the workshop: snapshots made from others, through the step cache."""
+
+import functools
+import stat
+from contextlib import AbstractAsyncContextManager, ExitStack
+
+from aenv_core.guest.client import Guest, archive_entry, once
+from aenv_core.images import Image
+from aenv_core.model.machine import Resources
+from aenv_core.model.recipe import FromImage
+from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
+from aenv_core.templates.logs import BuildLog
+from aenv_core.templates.steps import Change, make_workdir
+from aenv_core.templates.workshop import Make, Workshop, digest
+
+
+class Assembly:
+    def __init__(
+        self, owner: str, resources: Resources, workshop: Workshop, log: BuildLog, held: ExitStack
+    ) -> None:
+        self._owner = owner
+        self.resources = resources
+        self._workshop = workshop
+        self.log = log
+        self._held = held
+
+    async def cached(self, key: str, make: Make, force: bool) -> Snapshot:
+        return await self._workshop.cached(self._owner, key, make, self.log.say, self._held, force)
+
+    async def apply(self, parent: Snapshot, what: object, change: Change, force: bool) -> Snapshot:
+        # The key names the parent's own id, so a step that runs again outdates all after it.
+        make = functools.partial(
+            self._workshop.apply, self._owner, parent, change, self.resources, self._held
+        )
+        return await self.cached(digest(parent.id, what), make, force)
+
+    def second_guest(self, snapshot: Snapshot) -> AbstractAsyncContextManager[Guest]:
+        return self._workshop.second_guest(snapshot, self.resources)
+
+    async def look_up(self, base: FromImage) -> Image:
+        return await self._workshop.images.resolve(base.reference, base.login, self.log.say)
+
+    async def start_from(self, image: Image) -> Snapshot:
+        disk = await self._workshop.image_disk(image, self.log.say)
+        start = StartSettings(image.user or "root", image.workdir, dict(sorted(image.env.items())))
+        bare = Snapshot(disk.id, {IMAGE: disk}, start, self._workshop.vmm)
+
+        async def prepare(guest: Guest) -> None:
+            await make_workdir(guest, start.workdir or "/", "0")
+            if not await guest.files.find("/etc/mtab"):  # Docker adds it too
+                link = archive_entry("/etc/mtab", stat.S_IFLNK, 0, target="/proc/mounts")
+                await guest.files.unpack(once(link), "0")
+
+        what = (start, bare.vmm, self.resources.disk_mb)
+        return await self.apply(bare, what, Change(start, prepare), force=False)

@@ -1,0 +1,159 @@
+"""One Dockerfile's build: every image is looked up and every stage planned, and then they run."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from e2b_dockerfile_utils import DockerfileInstruction
+
+from aenv_core.guest.client import Guest, once
+from aenv_core.images import Image
+from aenv_core.images.reference import parse_reference
+from aenv_core.model.guest import Command
+from aenv_core.model.recipe import FromDockerfile, FromImage
+from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes.scripts import run_command
+from aenv_core.templates.accounts import ensure_account
+from aenv_core.templates.assembly import Assembly
+from aenv_core.templates.dockerfile.actions import Action, CopyFiles, CopyFrom, Execute, MakeFolders
+from aenv_core.templates.dockerfile.context import Context
+from aenv_core.templates.dockerfile.placing import copy_files, copy_from, file_entry
+from aenv_core.templates.dockerfile.planning import PROXY_ARGUMENT, Plan, Planner, Settings
+from aenv_core.templates.dockerfile.stages import Dockerfile, Origin, parse
+from aenv_core.templates.dockerfile.words import at_line
+from aenv_core.templates.steps import Change, abridged, make_workdir
+
+
+class DockerfileBuilder:
+    def __init__(
+        self,
+        request: FromDockerfile,
+        tar: Path | None,
+        assembly: Assembly,
+        force: bool,
+        on_line: Callable[[int], None],
+    ) -> None:
+        self._request = request
+        self._tar = tar
+        self._assembly = assembly
+        self._log = assembly.log
+        self._force = force
+        self._on_line = on_line
+        self._images: dict[str, Image] = {}
+        self._built: dict[Origin, Snapshot] = {}
+        self._steps_begun = self._step_count = 0
+
+    async def run(self) -> Snapshot:
+        dockerfile = await asyncio.to_thread(parse, self._request)
+        await self._look_up_images(dockerfile)
+        plans = await self._plan(dockerfile)
+        self._step_count = sum(1 + len(plan.steps) for plan in plans.values())
+        for index, stage in dockerfile.stages.items():
+            with self._step(stage.header):
+                snapshot = await self._snapshot_of(stage.base)
+            for instruction, action in plans[index].steps:
+                with self._step(instruction):
+                    snapshot = await self._apply(snapshot, instruction, action)
+            self._built[index] = snapshot
+
+        settings = plans[dockerfile.target].settings
+        if self._request.cmd is not None:
+            settings = replace(settings, cmd=self._request.cmd)
+        start = settings.start()
+        change = Change(start, lambda guest: self._provide(guest, start.user))
+        if start.user == "root":
+            change = Change(start)
+        return await self._assembly.apply(self._built[dockerfile.target], start, change, False)
+
+    @contextmanager
+    def _step(self, instruction: DockerfileInstruction) -> Iterator[None]:
+        self._on_line(instruction.start_line)
+        self._steps_begun += 1
+        progress = f"[{self._steps_begun}/{self._step_count}]"
+        self._log.say(f"{progress} line {instruction.start_line}: {abridged(instruction.original)}")
+        with at_line(instruction.start_line):
+            yield
+
+    async def _look_up_images(self, dockerfile: Dockerfile) -> None:
+        for stage in dockerfile.stages.values():
+            for line, origin in stage.origins.items():
+                if isinstance(origin, str) and origin not in self._images:
+                    with at_line(line):
+                        login = self._request.login
+                        if login and not _share_registry(origin, dockerfile.base_image):
+                            login = None
+                        image = await self._assembly.look_up(FromImage(origin, login))
+                    self._images[origin] = image
+
+    async def _plan(self, dockerfile: Dockerfile) -> dict[int, Plan]:
+        given = self._request.arguments
+        warnings = [
+            f"No ARG takes the build argument {name}"
+            for name in sorted(given.keys() - dockerfile.declared)
+            if not PROXY_ARGUMENT.fullmatch(name)
+        ]
+        context = await asyncio.to_thread(Context, self._tar)
+        planner = Planner(dockerfile, given, context, warnings.append)
+        plans: dict[int, Plan] = {}
+        for index, stage in dockerfile.stages.items():
+            if isinstance(stage.base, int):
+                settings = plans[stage.base].settings
+            else:
+                with at_line(stage.header.start_line):
+                    settings = Settings.of(self._images[stage.base])
+                # `aenv tasks` reads this line.
+                self._log.say(
+                    f"{stage.base} has USER {settings.user} and WORKDIR {settings.workdir}"
+                )
+            plans[index] = await asyncio.to_thread(planner.plan, stage, settings)
+        for warning in warnings:
+            self._log.say(warning, "warn")
+        return plans
+
+    async def _snapshot_of(self, origin: Origin) -> Snapshot:
+        if isinstance(origin, str) and origin not in self._built:
+            self._built[origin] = await self._assembly.start_from(self._images[origin])
+        return self._built[origin]
+
+    async def _apply(
+        self, parent: Snapshot, instruction: DockerfileInstruction, action: Action
+    ) -> Snapshot:
+        # Before the step takes its bench, since a pull needs one too.
+        origin = await self._snapshot_of(action.origin) if isinstance(action, CopyFrom) else parent
+        work = functools.partial(self._perform, action, abridged(instruction.original), origin)
+        change = Change(parent.start, work)
+        return await self._assembly.apply(parent, (action, origin.id), change, self._force)
+
+    async def _perform(self, action: Action, shown: str, origin: Snapshot, guest: Guest) -> None:
+        match action:
+            case Execute():
+                await self._provide(guest, action.user)
+                if action.script:
+                    await guest.files.unpack(
+                        once(file_entry(action.argv[0], action.script, 0o755)), "0"
+                    )
+                await make_workdir(guest, action.workdir, "0")  # an earlier step may remove it
+                env = {**action.proxies, **action.env}
+                command = Command(action.argv, env, action.workdir, action.user)
+                await run_command(guest, command, f"`{shown}`", self._log.output)
+            case MakeFolders():
+                await self._provide(guest, action.user)
+                for path in action.paths:
+                    await make_workdir(guest, path, action.user)
+            case CopyFiles():
+                await copy_files(guest, action, self._tar)
+            case CopyFrom():
+                async with self._assembly.second_guest(origin) as reader:
+                    await copy_from(reader, guest, action, self._assembly.resources.disk_mb)
+
+    async def _provide(self, guest: Guest, user: str) -> None:
+        if await ensure_account(guest, user):
+            self._log.say(f"Added the account of USER {user}, which was missing", "warn")
+        await guest.files.stat("/", user)  # fails for a missing group
+
+
+def _share_registry(*images: str) -> bool:
+    return len({parse_reference(image).registry for image in images}) == 1

@@ -1,0 +1,121 @@
+"""The uploaded context as a tree. Nothing of it is unpacked on the host."""
+
+import hashlib
+import io
+import posixpath
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
+
+from aenv_core.host.dockerfiles import part_matches, source_parts
+from aenv_core.images.tarstream import StrictTarInfo
+from aenv_core.model.errors import InvalidRequestError
+
+_MAX_LINK_HOPS = 40
+
+
+@dataclass
+class _Node:
+    member: tarfile.TarInfo
+    digest: str = ""
+    children: dict[str, "_Node"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A file or a folder that a source names. Its `repr` changes when a copy of it would."""
+
+    name: str
+    digest: str
+    is_folder: bool
+    members: Sequence[tuple[str, tarfile.TarInfo]] = field(repr=False)
+    """By path within the folder, or the file alone. Hard links share one TarInfo."""
+
+
+def _folder() -> _Node:
+    member = tarfile.TarInfo()
+    member.type, member.mode = tarfile.DIRTYPE, 0o755
+    return _Node(member)
+
+
+class Context:
+    def __init__(self, tar: Path | None) -> None:
+        """Reads the whole file, so it is for a thread."""
+        self._root = _folder()
+        if tar:
+            with tarfile.open(tar, tarinfo=StrictTarInfo) as archive:
+                for member in archive:
+                    self._add(archive, member)
+
+    def _add(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        if not (parts := source_parts(member.name)):
+            return
+        node = _Node(member)
+        if member.isreg():
+            content = cast(io.BufferedReader, archive.extractfile(member))
+            node.digest = hashlib.file_digest(content, "sha256").hexdigest()
+        elif member.islnk():
+            linked = self._follow(source_parts(member.linkname))
+            if not linked or not linked.member.isreg():
+                raise InvalidRequestError(f"the context's {member.name[:200]!r} links to no file")
+            node = _Node(linked.member, linked.digest)
+        parent = self._root
+        for name in parts[:-1]:
+            parent = parent.children.get(name) or parent.children.setdefault(name, _folder())
+        if member.isdir() and parts[-1] in parent.children:
+            node.children = parent.children[parts[-1]].children
+        parent.children[parts[-1]] = node
+
+    def _follow(self, parts: Sequence[str]) -> _Node | None:
+        """Symlinks are followed as if the context were the root."""
+        trail, rest, hops = [self._root], list(reversed(parts)), 0
+        while rest:
+            if (name := rest.pop()) in ("", ".", ".."):
+                trail = (trail[:-1] or trail) if name == ".." else trail
+            elif not (node := trail[-1].children.get(name)) or hops > _MAX_LINK_HOPS:
+                return None
+            elif node.member.issym():
+                hops += 1
+                rest += reversed(node.member.linkname.split("/"))
+                trail = trail[:1] if node.member.linkname.startswith("/") else trail
+            else:
+                trail.append(node)
+        return trail[-1]
+
+    def select(self, source: str) -> list[Selection]:
+        paths: list[tuple[str, ...]] = [()]
+        for pattern in source_parts(source):
+            paths = [
+                (*path, name)
+                for path in paths
+                for name in sorted((self._follow(path) or _folder()).children)
+                if part_matches(pattern, name)
+            ]
+        return [self._selection(path) for path in paths]
+
+    def _selection(self, path: Sequence[str]) -> Selection:
+        if not (root := self._follow(path)):
+            raise InvalidRequestError(f"{'/'.join(path)!r} is a link to nothing in the context")
+        nodes = list(_inside(root)) if root.member.isdir() else [("", root)]
+        digest = hashlib.sha256()
+        first_names: dict[int, str] = {}
+        for name, node in nodes:
+            member = node.member
+            first = first_names.setdefault(id(member), name)
+            traits = name, first, member.type, member.mode, member.linkname, node.digest
+            digest.update(ascii(traits).encode())
+        members = [(name, node.member) for name, node in nodes]
+        return Selection("".join(path[-1:]), digest.hexdigest(), root.member.isdir(), members)
+
+
+def _inside(folder: _Node) -> Iterator[tuple[str, _Node]]:
+    """Each folder before its contents."""
+    waiting = [("", folder)]
+    while waiting:
+        prefix, parent = waiting.pop()
+        for name, node in sorted(parent.children.items()):
+            yield (path := posixpath.join(prefix, name)), node
+            if node.member.isdir():
+                waiting.append((path, node))

@@ -1,0 +1,97 @@
+"""Tar members as the entries that a guest unpacks. It reads files, so it is for a thread."""
+
+import io
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, cast
+
+from aenv_core.guest.client import archive_entry
+from aenv_core.host.dockerfiles import source_parts
+from aenv_core.images.failures import one_line
+from aenv_core.images.tarstream import DAMAGE, StrictTarInfo, decompressed
+from aenv_core.model.errors import InvalidRequestError
+from aenv_core.templates.dockerfile.context import Selection
+
+_CHUNK = 256 << 10
+_XATTR = "SCHILY.xattr."
+_KINDS = {
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+}
+
+
+def copied(tar: Path, placed: Sequence[tuple[Selection, str]]) -> Iterator[bytes]:
+    first_paths: dict[int, str] = {}
+    with tarfile.open(tar) as archive:
+        for selection, top in placed:
+            for name, member in selection.members:
+                path = posixpath.join(top, name) if name else top
+                first = first_paths.setdefault(member.offset, path) if member.isreg() else path
+                if first == path:
+                    yield from _entry(archive, member, path)
+                else:
+                    yield archive_entry(path, 0, 0, target=first)
+
+
+def is_archive(tar: Path, selection: Selection) -> bool:
+    """By its content, and not by its name."""
+    if selection.is_folder or not (member := selection.members[0][1]).isreg():
+        return False
+    with tarfile.open(tar) as context:
+        try:
+            with _open_inside(context, member) as archive:
+                return archive.next() is not None
+        except (*DAMAGE, OSError):
+            return False
+
+
+def unpacked(tar: Path, selection: Selection, folder: str) -> Iterator[bytes]:
+    def inside(name: str) -> str:
+        return posixpath.join(folder, *source_parts(name))
+
+    try:
+        with (
+            tarfile.open(tar) as context,
+            _open_inside(context, selection.members[0][1]) as archive,
+        ):
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                if member.islnk():
+                    yield archive_entry(inside(member.name), 0, 0, target=inside(member.linkname))
+                elif source_parts(member.name):
+                    yield from _entry(archive, member, inside(member.name))
+    except (*DAMAGE, OSError) as error:
+        raise InvalidRequestError(f"{selection.name!r} is damaged: {one_line(error)}") from error
+
+
+def _open_inside(context: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarFile:
+    content = decompressed(cast(io.BufferedReader, context.extractfile(member)))
+    return tarfile.open(fileobj=content, mode="r|", tarinfo=StrictTarInfo, bufsize=64 << 10)
+
+
+def _entry(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> Iterator[bytes]:
+    kind = _KINDS.get(member.type, stat.S_IFREG)
+    if not all(
+        0 <= n < (1 << 31) for n in (member.uid, member.gid, member.devmajor, member.devminor)
+    ):
+        raise InvalidRequestError(f"{member.name[:200]!r} has an owner or a device out of range")
+    size = member.size if kind == stat.S_IFREG else os.makedev(member.devmajor, member.devminor)
+    xattrs = {
+        key.removeprefix(_XATTR): value.encode(errors="surrogateescape")
+        for key, value in member.pax_headers.items()
+        if key.startswith(_XATTR)
+    }
+    modified = int(min(max(0, member.mtime), 1 << 33))
+    mode, owner = kind | member.mode & 0o7777, (member.uid, member.gid)
+    yield archive_entry(path, mode, modified, size, member.linkname, owner, xattrs)
+    if kind == stat.S_IFREG:
+        content = cast(IO[bytes], archive.extractfile(member))
+        while data := content.read(_CHUNK):
+            yield data

@@ -1,0 +1,212 @@
+"""Turns a stage's instructions into actions and settings. Nothing runs here."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from e2b_dockerfile_utils import (
+    DockerfileHeredoc,
+    DockerfileInstruction,
+    chomp_heredoc_content,
+    parse_heredoc,
+)
+
+from aenv_core.guest.processes import check_variables
+from aenv_core.images import Image
+from aenv_core.model.errors import InvalidRequestError, UnsupportedError
+from aenv_core.model.snapshot import StartSettings
+from aenv_core.templates.dockerfile.actions import (
+    Action,
+    CopyFiles,
+    CopyFrom,
+    Destination,
+    Execute,
+    Inline,
+    MakeFolders,
+    is_pattern,
+)
+from aenv_core.templates.dockerfile.context import Context, Selection
+from aenv_core.templates.dockerfile.rules import flag, parse_mode, refuse_remote
+from aenv_core.templates.dockerfile.stages import Dockerfile, Stage
+from aenv_core.templates.dockerfile.words import Words, at_line
+
+PROXY_ARGUMENT = re.compile("(HTTPS?|FTP|NO|ALL)_PROXY", re.IGNORECASE)
+"""These reach RUN with no ARG."""
+
+# A prompt, or what only keeps a container alive. A sandbox needs neither.
+_IDLE = re.compile(
+    r"(\S*sh -c )?(exec )?(\S*/)?"
+    r"((ba|da|a|z)?sh( -[il]+| --login)?|python[0-9.]*|node|irb|sleep inf\w*|tail -[fF] /dev/null)"
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a stage starts with, and passes on to those built on it."""
+
+    user: str
+    workdir: str
+    env: Mapping[str, str]
+    shell: Sequence[str]
+    entrypoint: Sequence[str]
+    cmd: Sequence[str] | None = None
+    """None until the Dockerfile sets it or the entrypoint: an image's own command never runs."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, image: Image) -> "Settings":
+        if image.has_triggers:
+            raise UnsupportedError("building on an image with ONBUILD is not supported")
+        # The built-in image's user is for the `base` template. Here it stands in for Debian's.
+        user, workdir = (None, None) if image.is_built_in else (image.user, image.workdir)
+        shell = image.shell or ("/bin/sh", "-c")
+        return cls(user or "root", workdir or "/", image.env, shell, image.entrypoint)
+
+    def start(self) -> StartSettings:
+        start = StartSettings(self.user, self.workdir, dict(sorted(self.env.items())))
+        argv = [] if self.cmd is None else [*self.entrypoint, *self.cmd]
+        if not argv or _IDLE.fullmatch(" ".join(argv)):
+            return start
+        return replace(start, start_command=shlex.join(argv), is_entrypoint=True)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: Sequence[tuple[DockerfileInstruction, Action]]
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Planner:
+    dockerfile: Dockerfile
+    given: Mapping[str, str]
+    """The request's values for ARG."""
+    context: Context
+    warn: Callable[[str], None]
+
+    def plan(self, stage: Stage, settings: Settings) -> Plan:
+        steps = []
+        if not any(each.name == "CMD" for each in stage.instructions) and any(
+            each.name == "ENTRYPOINT" for each in stage.instructions
+        ):
+            settings = replace(settings, cmd=())
+        for each in stage.instructions:
+            with at_line(each.start_line):
+                words = Words(self.dockerfile.escape, {**settings.arguments, **settings.env})
+                settings = self._settings_after(each, settings, words)
+                if action := self._action(each, stage, settings, words):
+                    steps.append((each, action))
+        return Plan(steps, settings)
+
+    def _settings_after(self, each: DockerfileInstruction, old: Settings, words: Words) -> Settings:
+        match each.name:
+            case "ENV":
+                pairs = zip(each.args[::3], each.args[1::3], strict=True)
+                env = {**old.env, **{words.expand(name): words.expand(v) for name, v in pairs}}
+                check_variables(env)
+                return replace(old, env=env)
+            case "ARG":
+                return replace(old, arguments=self._arguments_after(each, old))
+            case "WORKDIR":
+                return replace(old, workdir=_absolute(old.workdir, words.expand(each.args[0])))
+            case "USER":
+                return replace(old, user=words.expand(each.args[0]) or "root")
+            case "SHELL":
+                return replace(old, shell=tuple(each.args))
+            case "CMD":
+                return replace(old, cmd=_argv(each, old))
+            case "ENTRYPOINT":
+                return replace(old, entrypoint=_argv(each, old))
+        return old
+
+    def _arguments_after(self, each: DockerfileInstruction, old: Settings) -> dict[str, str]:
+        arguments = dict(old.arguments)
+        for word in each.args:
+            name, default = Words(self.dockerfile.escape, {**arguments, **old.env}).declare(word)
+            if default is None:
+                default = self.dockerfile.arguments.get(name)
+            if (value := self.given.get(name, default)) is not None:
+                arguments[name] = value
+            check_variables(arguments)
+        return arguments
+
+    def _action(
+        self, each: DockerfileInstruction, stage: Stage, settings: Settings, words: Words
+    ) -> Action | None:
+        match each.name:
+            case "RUN":
+                return self._run(each, settings)
+            case "WORKDIR" if settings.workdir != "/":
+                return MakeFolders((settings.workdir,), settings.user)
+            case "VOLUME":
+                return MakeFolders([_absolute("/", words.expand(path)) for path in each.args], "0")
+            case "COPY" | "ADD":
+                destination = _destination(each, settings, words)
+                if (origin := stage.sources.get(each.start_line)) is not None:
+                    paths = [_absolute("/", words.expand(word)) for word in each.args[:-1]]
+                    return CopyFrom(paths, destination, origin)
+                return CopyFiles(self._sources(each, words), destination, each.name == "ADD")
+        return None
+
+    def _run(self, each: DockerfileInstruction, settings: Settings) -> Execute:
+        if flag(each, "mount"):
+            self.warn(
+                f"Line {each.start_line}: no cache is mounted, so its files stay in the stage"
+            )
+        argv, script = _argv(each, settings), None
+        if len(each.heredocs) == 1 and re.fullmatch(r"[0-9]*<<-?\s*\S+", each.args[0]):
+            body = _content(each.heredocs[0])
+            argv = (*settings.shell, body)
+            if body.startswith("#!"):  # /dev is not part of the result
+                argv, script = ("/dev/pipes/script",), body
+        elif each.heredocs:
+            bodies = "".join(f"\n{heredoc.content}{heredoc.name}" for heredoc in each.heredocs)
+            argv = (*settings.shell, each.args[0] + bodies)
+        env = dict(sorted({**settings.arguments, **settings.env}.items()))
+        proxies = {name: v for name, v in self.given.items() if PROXY_ARGUMENT.fullmatch(name)}
+        return Execute(argv, env, settings.user, settings.workdir, script, proxies)
+
+    def _sources(self, each: DockerfileInstruction, words: Words) -> list[Selection | Inline]:
+        sources: list[Selection | Inline] = []
+        heredocs = list(each.heredocs)
+        for word in each.args[:-1]:
+            if heredocs and parse_heredoc(word):
+                content = _content(heredoc := heredocs.pop(0))
+                if heredoc.expand:
+                    content = words.expand(content, keep_quotes=True)
+                sources.append(Inline(posixpath.basename(heredoc.name), content))
+                continue
+            refuse_remote([source := words.expand(word)])
+            if not (found := self.context.select(source)):
+                if not is_pattern(source):
+                    raise InvalidRequestError(
+                        f"{source[:200]!r} is not in the context, or .dockerignore leaves it out"
+                    )
+                self.warn(f"Line {each.start_line}: nothing matches {source[:200]!r}")
+            sources += found
+        return sources
+
+
+def _absolute(folder: str, path: str) -> str:
+    return "/" + posixpath.normpath(posixpath.join(folder, path)).lstrip("/")
+
+
+def _argv(each: DockerfileInstruction, settings: Settings) -> tuple[str, ...]:
+    return tuple(each.args) if each.json or not each.args else (*settings.shell, each.args[0])
+
+
+def _content(heredoc: DockerfileHeredoc) -> str:
+    return chomp_heredoc_content(heredoc.content) if heredoc.chomp else heredoc.content
+
+
+def _destination(each: DockerfileInstruction, settings: Settings, words: Words) -> Destination:
+    path = words.expand(each.args[-1])
+    owner, mode = (words.expand(flag(each, name) or "") for name in ("chown", "chmod"))
+    return Destination(
+        _absolute(settings.workdir, path),
+        is_folder=posixpath.basename(path) in ("", ".", ".."),
+        owner=f"{owner}:{owner}" if owner.isdecimal() else owner or None,
+        mode=parse_mode(mode) if mode else None,
+    )

@@ -42,4 +42,4 @@ def test_its_plugin_serves(site, make_server):
         assert counted.stdout == "1\n", counted.stderr
         assert httpx.get(f"{server.url}/acme/count").status_code == 401
     wait_until(lambda: f"acme saw {sandbox.sandbox_id} ended" in server.log())
-    assert server.log().count(f"acme saw {sandbox.sandbox_id} running") == 1
+    assert server.log().count(f"acme saw {sandbox.sandbox_id} started") == 1

@@ -1,8 +1,6 @@
-import os
 import platform
 import sys
 import tomllib
-from pathlib import Path
 
 from tests.install.tools import run
 
@@ -20,17 +18,3 @@ def test_the_programs_compile_for_the_other_machine(repository, tmp_path):
     compiler = (sys.executable, "-m", "ziglang", "cc", "-target", f"{other}-linux-musl")
     for source in sources:
         run(*compiler, "-std=gnu11", "-O0", "-c", "-o", tmp_path / "object.o", source)
-
-
-def test_another_copy_of_zig_reuses_the_c_library(repository, wheels, tmp_path):
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zig")
-    cache = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or cache)
-
-    def libraries():
-        return {path: path.stat().st_mtime_ns for path in cache.glob("o/*/libc.a")}
-
-    before = libraries()
-    build = ("uv", "build", "--wheel", "--link-mode=copy", "--python", sys.executable)
-    run(*build, "--out-dir", tmp_path, repository / "plugins/aenv_container")
-    assert before
-    assert libraries() == before

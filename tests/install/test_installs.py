@@ -72,7 +72,15 @@ def path_without_compilers(folder):
     return str(folder)
 
 
+def compiled_c_libraries():
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zig")
+    cache = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or default)
+    return {path: path.stat().st_mtime_ns for path in cache.glob("o/*/libc.a")}
+
+
+@pytest.mark.usefixtures("wheels")  # whose build leaves a C library to reuse
 def test_chosen_plugins_from_a_git_url_on_a_host_with_no_compiler(environment, repository):
+    libraries = compiled_c_libraries()
     path, log = path_without_compilers(environment.folder / "path"), environment.folder / "pip.log"
     url = f"git+{repository.as_uri()}"
     chosen = [f"{url}#subdirectory=plugins/{name}" for name in ("aenv_container", "aenv_e2b_api")]
@@ -84,6 +92,8 @@ def test_chosen_plugins_from_a_git_url_on_a_host_with_no_compiler(environment, r
     looked_up = set(re.findall(r"to search for versions of ([\w.-]+)", log.read_text()))
     assert {"hatchling", "pydantic"} <= looked_up
     assert not [name for name in looked_up if "aenv" in name.lower()]
+    assert libraries
+    assert compiled_c_libraries() == libraries, "pip's copies of zig compiled it again"
 
     with environment.server(PATH=path) as server:
         assert episode(server, repository / "examples/tasks/sum-orders") == (0, 1)

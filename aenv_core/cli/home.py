@@ -11,11 +11,7 @@ from aenv_core.durable import make_folder
 from aenv_core.guest.binary import agent_path
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
-from aenv_core.server.credentials import stored_api_key
-from aenv_core.server.listener import url_of
 from aenv_core.settings.schema import Settings
-from aenv_core.settings.sources import Sources
-from aenv_core.settings.values import split_address
 
 config_option = click.option(
     "--config",
@@ -56,16 +52,3 @@ def start_logging(settings: Settings) -> None:
     # These report every request, message or step, and some quote signed URLs.
     for library in ("alembic", "httpcore", "httpx", "pyroute2", "stevedore", "uvicorn"):
         logging.getLogger(library).setLevel(max(logging.WARNING, logging.root.level))
-
-
-def local_server() -> tuple[str, str]:
-    """The URL and the API key of the home that the settings name."""
-    settings = Sources.read().settings()
-    key = settings.api_key.get_secret_value() if settings.api_key else None
-    key = key or stored_api_key(settings.home_path)
-    running = None
-    if os.name == "posix":
-        from aenv_core.server.lock import served_url
-
-        running = served_url(settings.home_path)
-    return running or url_of(*split_address(settings.listen)), key

@@ -1,25 +1,32 @@
 """The top of the command tree. A subcommand is imported only when it is run."""
 
+from __future__ import annotations
+
 import errno
-import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
-from pkgutil import resolve_name
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from aenv_core.interfaces.provider import CliCommand
+from aenv_core.interfaces.provider import CliCommand, ServerAccess
 from aenv_core.model.errors import AenvError, SetupError
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+_INTERRUPTED = 130
 
 
-def _built_in(name: str, summary: str, module: str, *, linux: bool = True) -> CliCommand:
+def _built_in(name: str, summary: str, module: str = "", *, linux: bool = False) -> CliCommand:
     def load() -> click.Command:
         if linux and sys.platform != "linux":
             raise SetupError(f"`aenv {name}` needs Linux; run it on the server's host")
-        command: click.Command = resolve_name(f"aenv_core.cli.{module}:{name}")
+        command: click.Command = getattr(import_module(f"aenv_core.cli.{module or name}"), name)
         return command
 
     return CliCommand(name, summary, load)
@@ -28,11 +35,16 @@ def _built_in(name: str, summary: str, module: str, *, linux: bool = True) -> Cl
 _BUILT_INS = {
     command.name: command
     for command in (
-        _built_in("doctor", "Say what this host can do, and how to mend the rest.", "doctor"),
-        _built_in("image", "Manage this home's images.", "images"),
-        _built_in("serve", "Run the server.", "serve"),
-        _built_in("setup", "Get what the installed plugins need on this host.", "setup"),
-        _built_in("teardown", "Stop this home's sandboxes. Stored data stays.", "teardown"),
+        _built_in("auth", "Save a server's URL and API key."),
+        _built_in("completion", "Print a shell's completion script."),
+        _built_in("config", "Show the settings, and where each came from."),
+        _built_in("doctor", "Say what this host can do, and how to mend the rest.", linux=True),
+        _built_in("env", "Print the exports that point the E2B SDK at the server.", "auth"),
+        _built_in("image", "Manage this home's images.", "images", linux=True),
+        _built_in("plugins", "List the installed plugins."),
+        _built_in("serve", "Run the server.", linux=True),
+        _built_in("setup", "Get what the installed plugins need on this host.", linux=True),
+        _built_in("teardown", "Stop this home's sandboxes. Stored data stays.", linux=True),
     )
 }
 
@@ -40,35 +52,44 @@ _BUILT_INS = {
 class _Root(click.Group):
     @cached_property
     def _added(self) -> tuple[dict[str, CliCommand], list[str]]:
-        """The plugins' commands, and the faults that kept others out."""
+        """The plugins' commands by name and by alias, and the faults that kept others out."""
         from aenv_core.plugins.registry import Registry
 
         registry = Registry()
         commands: dict[str, CliCommand] = {}
-        owners = dict.fromkeys(_BUILT_INS, "aenv-core")
+        owners: dict[str, str | None] = dict.fromkeys(_BUILT_INS)
         faults = []
+        # Only for messages, since it parses the distribution's metadata.
+        package_of = registry.installed.package
         for plugin in registry.installed.names:
-            package = registry.installed.package(plugin)
             try:
                 offered = registry.commands(plugin)
             except SetupError as fault:
                 faults.append(str(fault))
                 continue
             for command in offered:
-                if owner := owners.get(command.name):
-                    commands.pop(command.name, None)
+                load = partial(_load_added, command, partial(package_of, plugin))
+                for name in (command.name, *command.aliases):
+                    if name not in owners:
+                        owners[name] = plugin
+                        commands[name] = CliCommand(
+                            command.name, command.summary, load, command.aliases
+                        )
+                        continue
+                    commands.pop(name, None)
+                    first = package_of(owner) if (owner := owners[name]) else "aenv-core"
                     faults.append(
-                        f"the command {command.name!r} is offered by {owner} and {package}; "
-                        f"uninstall {package}"
+                        f"the command {name!r} is offered by {first} and {package_of(plugin)}; "
+                        f"uninstall {package_of(plugin)}"
                     )
-                    continue
-                owners[command.name] = package
-                load = partial(_load_added, command, package)
-                commands[command.name] = CliCommand(command.name, command.summary, load)
         return commands, faults
 
+    def _listed(self) -> list[CliCommand]:
+        every = _BUILT_INS | self._added[0]
+        return [every[name] for name in sorted(every) if every[name].name == name]
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_BUILT_INS | self._added[0])
+        return [command.name for command in self._listed()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _BUILT_INS:
@@ -76,47 +97,107 @@ class _Root(click.Group):
         commands, faults = self._added
         if cmd_name in commands:
             return commands[cmd_name].load()
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
         if faults:
             causes = "; or because ".join(faults)
             raise SetupError(f"there is no command {cmd_name!r}, perhaps because {causes}")
-        return None
+        from difflib import get_close_matches
+
+        close = get_close_matches(cmd_name, self.list_commands(ctx), n=1)
+        hint = f" Is {close[0]!r} meant?" if close else ""
+        raise click.UsageError(f"No such command {cmd_name!r}.{hint}", ctx)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        commands, faults = self._added
-        for fault in faults:
+        for fault in self._added[1]:
             click.echo(f"Warning: {fault}", err=True)
-        every = _BUILT_INS | commands
         with formatter.section("Commands"):
-            formatter.write_dl([(name, every[name].summary) for name in sorted(every)])
+            formatter.write_dl(
+                [(", ".join([each.name, *each.aliases]), each.summary) for each in self._listed()]
+            )
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click's own would import every command."""
+        from click.shell_completion import CompletionItem
+
+        commands = [
+            CompletionItem(command.name, help=command.summary)
+            for command in self._listed()
+            if command.name.startswith(incomplete)
+        ]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors_in_one_line(ctx):
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _errors_in_one_line(ctx):
             return super().invoke(ctx)
-        except (AenvError, OSError) as error:
-            if isinstance(error, OSError) and error.errno == errno.EPIPE:
-                raise  # click ends quietly on it.
-            logger.debug("The command failed", exc_info=True)
-            raise click.ClickException(" ".join(str(error).splitlines())) from error
 
 
-def _load_added(command: CliCommand, package: str) -> click.Command:
+@contextmanager
+def _errors_in_one_line(context: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, click.Abort):
+        raise
+    except KeyboardInterrupt:
+        context.exit(_INTERRUPTED)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EPIPE:
+            raise  # click ends quietly on it.
+        # Whoever finds a server dead cannot ask it again where it failed.
+        is_crash = not isinstance(error, AenvError | OSError | click.ClickException)
+        if (is_crash and context.invoked_subcommand == "serve") or _is_debugging():
+            import traceback
+
+            traceback.print_exc()
+        raise _failure(error, context) from error
+
+
+def _is_debugging() -> bool:
+    logging = sys.modules.get("logging")
+    by_settings = logging is not None and logging.root.level == logging.DEBUG
+    return by_settings or os.environ.get("AENV_LOG_LEVEL") == "debug"
+
+
+def _failure(error: Exception, context: click.Context) -> click.ClickException:
+    from aenv_core.host.terminal import Failure
+
+    match error:
+        case click.UsageError():
+            message = error.format_message()
+            stop = "" if message.endswith((".", "?", "?)")) else "."
+            command = (error.ctx or context).command_path
+            return Failure(f"{message}{stop} See `{command} --help`.", error.exit_code)
+        case click.ClickException():
+            return Failure(error.format_message(), error.exit_code)
+        case OSError() if error.filename is not None:
+            return Failure(f"{error.filename2 or error.filename}: {error.strerror}")
+        case AenvError() | OSError():
+            return Failure(str(error))
+    return Failure(f"{type(error).__name__}: {error}; set AENV_LOG_LEVEL=debug to see where")
+
+
+def _load_added(command: CliCommand, package: partial[str]) -> click.Command:
     try:
         return command.load()
     except ImportError as error:
         raise SetupError(
-            f"the command {command.name!r} cannot be imported ({error}); reinstall {package}"
+            f"the command {command.name!r} cannot be imported ({error}); reinstall {package()}"
         ) from error
 
 
-def _local_server() -> tuple[str, str]:
-    from aenv_core.cli.home import local_server
+def _find_server() -> ServerAccess:
+    from aenv_core.cli.access import find_server
 
-    return local_server()
+    return find_server()
 
 
-@click.group(cls=_Root, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="aenv-core", prog_name="aenv")
-@click.pass_context
-def main(context: click.Context) -> None:
+@click.group(
+    cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "obj": _find_server}
+)
+@click.version_option(None, "--version", "-V", package_name="aenv-core", prog_name="aenv")
+def main() -> None:
     """Sandboxes for training and evaluating agents."""
-    context.obj = _local_server

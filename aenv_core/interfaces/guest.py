@@ -4,7 +4,7 @@ Every call raises SandboxNotFoundError once the sandbox has ended, also in mid-s
 UnknownUserError for a user that it lacks. A user is `name`, `uid` or either with `:group`.
 """
 
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from aenv_core.model.guest import (
     Output,
     ProcessInfo,
     TerminalSize,
+    TreeEntry,
 )
 
 
@@ -109,3 +110,17 @@ class Files(Protocol):
     def watch(
         self, path: str, user: str | None = None, *, recursive: bool = False
     ) -> AbstractAsyncContextManager[Watch]: ...
+
+
+class Trees(Protocol):
+    """Files and folders with their modes, times and symlinks. Paths and failures are as `Files`."""
+
+    def read(
+        self, path: str, user: str | None = None, *, follow: bool = False
+    ) -> AsyncGenerator[TreeEntry | bytes]:
+        """As the guest tells it, so trust no name. `follow` is for `path` alone."""
+
+    async def write(
+        self, path: str, parts: AsyncIterable[TreeEntry | bytes], user: str | None = None
+    ) -> None:
+        """Replaces files. A folder that exists is merged with, and keeps its mode."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -56,9 +56,20 @@ class Provider(Generic[SettingsT, ContextT, BackendT]):
 class CliCommand:
     """A subcommand of `aenv`, imported only when it is run.
 
-    Calling its click context's `obj` gives the URL and the API key of this machine's server.
+    Calling its click context's `obj` gives the `ServerAccess` that the user has chosen.
     """
 
     name: str
     summary: str
     load: Callable[[], click.Command]
+    aliases: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ServerAccess:
+    """The server that a command is to call. Send the key nowhere else."""
+
+    url: str
+    key: str = field(repr=False)
+    source: str
+    """Where the key came from, for messages."""

@@ -65,6 +65,22 @@ class FileInfo:
     """Those in the `user.` namespace, by full name."""
 
 
+@dataclass(frozen=True)
+class TreeEntry:
+    """In a stream of these, a folder comes before its contents, and a file before its bytes."""
+
+    name: str
+    """Relative to the tree's top, whose own is empty."""
+    mode: int
+    """`st_mode`, with the type bits."""
+    modified: int
+    """In Unix seconds."""
+    size: int
+    """In what is read, only an estimate, and the top's is that of all files."""
+    target: str
+    """What a symlink holds."""
+
+
 class ChangeKind(Enum):
     CREATE = 1
     WRITE = 2

@@ -27,6 +27,9 @@ class Installed:
             sorted(entry.dist.name if entry.dist else entry.value for entry in self._named(name))
         )
 
+    def version(self, name: str) -> str:
+        return " and ".join(entry.dist.version for entry in self._named(name) if entry.dist)
+
     def load(self, name: str, wanted_by: str) -> object:
         entries = self._named(name)
         if len(entries) > 1:

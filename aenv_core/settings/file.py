@@ -1,4 +1,4 @@
-"""Finds and parses the settings file."""
+"""Finds the settings file, and parses TOML as people save it. Quick to import."""
 
 import codecs
 import os
@@ -12,6 +12,7 @@ from aenv_core.model.errors import SetupError
 
 PATH_VARIABLE = "AENV_CONFIG_PATH"
 DEFAULT_PATH = Path("/etc/aenv/config.toml")
+DEFAULT_HOME = Path("/var/lib/aenv")
 
 
 def find_file(named: Path | None) -> Path | None:
@@ -31,12 +32,17 @@ def read_file(path: Path) -> dict[str, Any]:
             f"cannot read the settings file {path}: {error.strerror}; "
             f"name a readable file in --config or {PATH_VARIABLE}"
         ) from error
+    return parse_toml(content, path)
+
+
+def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path} is not UTF-8 text (at line {line}); save it as UTF-8") from error
+    text = re.sub(r"\r+\n|\r", "\n", text)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -44,9 +50,11 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _cure(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Names a look-alike character, such as pasting from a web page brings."""
+    """Names what pasting from a web page brings: a code fence, or a look-alike character."""
     if place := re.search(r"at line (\d+), column (\d+)", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if character == "`":
+            return "remove the lines of backticks"
         if not character.isascii():
             return f"retype the {unicodedata.name(character, 'character').lower()} there in ASCII"
     return "correct that line, and put text in quotes"

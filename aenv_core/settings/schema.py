@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from aenv_core.settings.file import DEFAULT_HOME
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.section import Section
@@ -26,7 +27,7 @@ class BackendSettings(Section):
 
 
 class Settings(Section):
-    home_path: Folder = Path("/var/lib/aenv")
+    home_path: Folder = DEFAULT_HOME
     cache_path: Folder = Path("/var/cache/aenv")
     listen: ListenAddress = "127.0.0.1:8000"
     log_level: Literal["debug", "info", "warning", "error"] = "info"

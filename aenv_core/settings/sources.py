@@ -1,5 +1,7 @@
 """Joins the file, the variables and the options, and explains what is wrong with them."""
 
+import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -78,15 +80,22 @@ class Sources:
         name = ".".join(str(part) for part in location if not isinstance(part, int))
         return f"{name if name.isprintable() else repr(name)} ({self._origin(location)})"
 
-    def _origin(self, location: Location) -> str:
+    def source(self, location: Location) -> str | None:
+        """The option, variable or file that gives a setting. None for a default."""
         if location[0] in self.options:
-            return f"in --{location[0]}"
+            return f"--{location[0]}"
         wanted = variable_name(location) + "__"
         for name in variables_set().values():
             given = name.upper() + "__"
-            if wanted.startswith(given) or given.startswith(wanted):
-                return f"in {name}"
-        return f"in {self.path}" if _holds(self.file, location) else "by default"
+            if given.startswith(wanted) or (
+                wanted.startswith(given) and _gives(name, location[given.count("__") :])
+            ):
+                return name
+        return str(self.path) if _holds(self.file, location) else None
+
+    def _origin(self, location: Location) -> str:
+        source = self.source(location)
+        return f"in {source}" if source else "by default"
 
     def _validate(self, model: type[ModelT], table: Location, values: dict[str, Any]) -> ModelT:
         self._refuse_unread_variables(model, table)
@@ -167,6 +176,15 @@ def _merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = _merge(merged[key], value) if both_tables else value
     return merged
+
+
+def _gives(variable: str, inner: Location) -> bool:
+    """A variable with a JSON table gives only the keys in it."""
+    try:
+        table = json.loads(os.environ[variable])
+    except ValueError:
+        return True
+    return not isinstance(table, dict) or _holds(table, inner)
 
 
 def _holds(values: Any, location: Location) -> bool:

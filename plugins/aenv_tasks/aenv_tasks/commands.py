@@ -1,7 +1,6 @@
 """`aenv tasks build` and `aenv tasks check`."""
 
 import asyncio
-import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -10,6 +9,8 @@ from typing import Any
 
 import click
 
+from aenv_core.host.terminal import output_option
+from aenv_tasks.building import Templates
 from aenv_tasks.connection import connect
 from aenv_tasks.progress import Progress
 from aenv_tasks.report import print_builds, print_checks, print_warnings
@@ -23,9 +24,7 @@ _PARAMETERS = (
     click.argument(
         "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
     ),
-    click.option(
-        "--output", "-o", type=click.Choice(["table", "json"]), default="table", show_default=True
-    ),
+    output_option,
     click.option(
         "--jobs",
         "-j",
@@ -35,6 +34,12 @@ _PARAMETERS = (
         help="How many builds and episodes run at once.",
     ),
     click.option("--rebuild", is_flag=True, help="Build again, and use no cached step."),
+    click.option(
+        "--harbor/--no-harbor",
+        default=True,
+        show_default=True,
+        help="Also build Harbor's own steps, for its next run, and say where they differ.",
+    ),
     click.option(
         "--logs",
         type=click.Path(file_okay=False, writable=True, path_type=Path),
@@ -53,15 +58,16 @@ def _shared_parameters(command: Callable[..., None]) -> Callable[..., None]:
 def tasks() -> None:
     """Build and check folders of Harbor-format tasks.
 
-    The server is the one in E2B_API_URL and E2B_API_KEY, or else this machine's.
+    The server is the one in E2B_API_URL and E2B_API_KEY, else the one that `aenv auth`
+    saved, else this machine's.
     """
 
 
 @tasks.command()
 @_shared_parameters
-def build(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None) -> None:
+def build(output: str, **options: Any) -> None:
     """Build the template of every task in DIR."""
-    outcomes = _run(folder, jobs, rebuild, logs, check=False)
+    outcomes = _run(**options, check=False)
     print_builds(outcomes, output)
     if any(outcome.error for outcome in outcomes):
         sys.exit(_EXIT_ERROR)
@@ -69,12 +75,12 @@ def build(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None
 
 @tasks.command()
 @_shared_parameters
-def check(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None) -> None:
+def check(output: str, **options: Any) -> None:
     """Score every task in DIR twice: solved, and untouched.
 
     Exits with 1 if a task is broken, or else with 3 if one does not score 1 and 0.
     """
-    outcomes = _run(folder, jobs, rebuild, logs, check=True)
+    outcomes = _run(**options, check=True)
     print_checks(outcomes, output)
     if any(outcome.error for outcome in outcomes):
         sys.exit(_EXIT_ERROR)
@@ -83,16 +89,17 @@ def check(folder: Path, output: str, jobs: int, rebuild: bool, logs: Path | None
 
 
 def _run(
-    folder: Path, jobs: int, rebuild: bool, logs: Path | None, *, check: bool
+    folder: Path, jobs: int, rebuild: bool, harbor: bool, logs: Path | None, *, check: bool
 ) -> list[Outcome]:
     found = find_tasks(folder)
     if not found:
         raise click.ClickException(f"{folder} holds no task: no task.toml is in or under it")
-    client = connect(os.environ, click.get_current_context().obj)
+    server = click.get_current_context().obj()
+    templates = Templates(connect(server), server, rebuild)
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
     progress = Progress(len(found))
-    runner = Runner(client, progress, jobs=jobs, rebuild=rebuild, logs=logs)
+    runner = Runner(templates, progress, jobs=jobs, harbor=harbor, logs=logs)
     with progress.shown():
         outcomes = asyncio.run(_until_signalled(runner.run(found, check=check)))
     print_warnings(outcomes)

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from aenv_tasks.text import one_line
+from aenv_core.host.terminal import one_line
 
 
 class Progress:

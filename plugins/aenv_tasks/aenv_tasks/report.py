@@ -1,11 +1,10 @@
 """Results on standard output, warnings on standard error."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
+from aenv_core.host.terminal import print_json, print_table, printable
 from aenv_tasks.runner import Outcome
 
 _MAX_NAMES = 3
@@ -13,7 +12,7 @@ _MAX_NAMES = 3
 
 def print_builds(outcomes: Sequence[Outcome], output: str) -> None:
     if output == "json":
-        _print_json(
+        print_json(
             [
                 {
                     "task": each.task,
@@ -31,12 +30,12 @@ def print_builds(outcomes: Sequence[Outcome], output: str) -> None:
         else (each.task, "-", f"error: {each.error}")
         for each in outcomes
     ]
-    _print_table([("TASK", "TEMPLATE", "RESULT"), *rows])
+    print_table([("TASK", "TEMPLATE", "RESULT"), *rows])
 
 
 def print_checks(outcomes: Sequence[Outcome], output: str) -> None:
     if output == "json":
-        _print_json(
+        print_json(
             [
                 {
                     "task": each.task,
@@ -52,7 +51,7 @@ def print_checks(outcomes: Sequence[Outcome], output: str) -> None:
         (each.task, _reward(each, "solution"), _reward(each, "empty"), _verdict(each))
         for each in outcomes
     ]
-    _print_table([("TASK", "SOLUTION", "EMPTY", "RESULT"), *rows])
+    print_table([("TASK", "SOLUTION", "EMPTY", "RESULT"), *rows])
 
 
 def print_warnings(outcomes: Sequence[Outcome]) -> None:
@@ -63,7 +62,8 @@ def print_warnings(outcomes: Sequence[Outcome]) -> None:
             tasks_by_warning.setdefault(warning, []).append(outcome.task)
     for warning, names in tasks_by_warning.items():
         more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-        click.echo(f"warning: {', '.join(names[:_MAX_NAMES])}{more}: {warning}", err=True)
+        line = f"warning: {', '.join(names[:_MAX_NAMES])}{more}: {warning}"
+        click.echo(printable(line), err=True)
 
 
 def _reward(outcome: Outcome, kind: str) -> str:
@@ -74,14 +74,3 @@ def _verdict(outcome: Outcome) -> str:
     if outcome.error:
         return f"error: {outcome.error}"
     return "ok" if outcome.is_sound else "expected 1 and 0; --logs shows why"
-
-
-def _print_json(rows: list[dict[str, Any]]) -> None:
-    click.echo(json.dumps(rows, indent=2))
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    """One line a row however long, so that grep finds a task with its error."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

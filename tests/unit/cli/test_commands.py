@@ -1,5 +1,7 @@
 """The `aenv` command, as far as it gets without starting a sandbox."""
 
+import ast
+import json
 import os
 import re
 import socket
@@ -8,6 +10,7 @@ import subprocess
 import pytest
 
 from aenv_core.server.lock import lock_home
+from tests.support.cli import error_of
 from tests.support.plugins import install_plugin
 from tests.support.server import AENV
 
@@ -18,13 +21,15 @@ from aenv_core.model.errors import NotFoundError
 @click.command()
 @click.argument("name")
 @click.pass_obj
-def greet(local_server, name):
+def greet(find_server, name):
     if name == "nobody":
         raise NotFoundError("nobody is here")
-    click.echo(local_server() if name == "server" else f"hello {name}")
+    if name == "crash":
+        raise KeyError(name)
+    click.echo(vars(find_server()) if name == "server" else f"hello {name}")
 
 @hookimpl
-def aenv_commands(): return [CliCommand("greet", "Say hello.", lambda: greet)]
+def aenv_commands(): return [CliCommand("greet", "Say hello.", lambda: greet, ["hi"])]
 """
 
 
@@ -37,8 +42,11 @@ def home(tmp_path):
 @pytest.fixture
 def aenv(tmp_path, home):
     def aenv(*arguments, **variables):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
+        env = {
+            name: value for name, value in os.environ.items() if not re.match("AENV_|E2B_", name)
+        }
         env |= {"AENV_HOME_PATH": str(home), "AENV_CONFIG_PATH": os.devnull}
+        env["XDG_CONFIG_HOME"] = str(tmp_path)
         return subprocess.run(
             [AENV, *arguments],
             env=env | {"PYTHONPATH": str(tmp_path)} | variables,
@@ -49,12 +57,6 @@ def aenv(tmp_path, home):
         )
 
     return aenv
-
-
-def error_of(result):
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    return line
 
 
 def test_help_imports_nothing_slow_or_linux_only(aenv):
@@ -74,17 +76,81 @@ def test_each_command_loads(aenv, command):
 def test_a_plugin_adds_a_command(aenv, tmp_path):
     install_plugin(tmp_path, "greeter", GREET)
     assert "Say hello." in aenv("--help").stdout
-    assert aenv("greet", "you").stdout == "hello you\n"
+    assert aenv("hi", "you").stdout == "hello you\n"
     assert error_of(aenv("greet", "nobody")) == "Error: nobody is here"
+
+
+def test_a_crash_is_one_line_unless_debugging(aenv, tmp_path):
+    install_plugin(tmp_path, "greeter", GREET)
+    assert "KeyError: 'crash'; set AENV_LOG_LEVEL=debug" in error_of(aenv("greet", "crash"))
+    assert "Traceback" in aenv("greet", "crash", AENV_LOG_LEVEL="debug").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--verbose"], "No such option"),
+        (["serv"], "Is 'serve' meant?"),
+        (["image", "remove"], "Missing argument 'NAME'. See `aenv image remove --help`."),
+        (["plugins", "--output", "yaml"], "'yaml' is not one of"),
+    ],
+)
+def test_wrong_usage_is_one_line(aenv, arguments, words):
+    assert words in error_of(aenv(*arguments), status=2)
+
+
+def test_plugins_lists_what_each_offers_or_why_it_is_broken(aenv, tmp_path):
+    install_plugin(tmp_path, "greeter", GREET)
+    install_plugin(tmp_path, "broken", "import absent_library")
+    rows = {row["name"]: row for row in json.loads(aenv("plugins").stdout)}
+    assert (rows["spread"]["roles"], rows["spread"]["package"]) == (["scheduler"], "aenv-core")
+    assert (rows["greeter"]["commands"], rows["greeter"]["version"]) == (["greet"], "1.0")
+    assert "absent_library" in rows["broken"]["problem"]
+
+
+def test_config_tells_each_settings_source_and_hides_secrets(aenv, tmp_path):
+    source = """
+    class Own(BaseModel):
+        access_key: str = ""
+        url: str = ""
+        headers: dict[str, str] = {}
+    @hookimpl
+    def aenv_scheduler(): return provider(settings=Own)
+    """
+    install_plugin(tmp_path, "mine", source)
+    path = tmp_path / "config.toml"
+    path.write_text(
+        'api_key = "hush1"\npool.max_per_template = 2\npool.max_total = 3\n[plugins.mine]\n'
+        'url = "db://me:hush2@host/x"\nheaders = { Authorization = "hush3" }'
+    )
+    variables = {"AENV_POOL": '{"max_total": 5}', "AENV_PLUGINS__MINE__ACCESS_KEY": "hush4"}
+    printed = aenv("config", "--config", path, **variables).stdout
+    rows = {row["name"]: (row["value"], row["source"]) for row in json.loads(printed)}
+    assert rows["pool.max_per_template"] == (2, str(path))
+    assert rows["pool.max_total"] == (5, "AENV_POOL")
+    assert rows["listen"] == ("127.0.0.1:8000", "default")
+    assert rows["plugins.mine.url"] == ("db://**********@host/x", str(path))
+    assert "hush" not in printed
 
 
 def test_a_plugins_command_finds_the_local_server(aenv, tmp_path, home):
     install_plugin(tmp_path, "greeter", GREET)
     assert "start `aenv serve` first" in error_of(aenv("greet", "server"))
+    (home / "secrets").mkdir()
+    (home / "secrets/api-key").write_text("stored\n")
+
+    def found(**variables):
+        server = ast.literal_eval(aenv("greet", "server", **variables).stdout)
+        return server["url"], server["key"]
+
+    url = "http://127.0.0.1:1"
     with lock_home(home, "serve") as lock:
-        lock.announce("http://127.0.0.1:1")
-        assert "('http://127.0.0.1:1', 'k')" in aenv("greet", "server", AENV_API_KEY="k").stdout
-    assert "('http://127.0.0.1:8000', 'k')" in aenv("greet", "server", AENV_API_KEY="k").stdout
+        lock.announce(url)
+        assert found() == found(E2B_API_URL="http://localhost:1/") == (url, "stored")
+        assert found(AENV_API_KEY="k") == found(E2B_API_KEY="k") == (url, "k")
+        assert "no key is known" in error_of(aenv("greet", "server", E2B_API_URL=url + "0"))
+    assert "no server runs" in error_of(aenv("greet", "server"))
+    assert found(AENV_API_KEY="k") == found(E2B_API_KEY="k") == ("http://127.0.0.1:8000", "k")
 
 
 def test_a_broken_plugin_is_reported_and_spares_other_commands(aenv, tmp_path):

@@ -52,8 +52,10 @@ def test_the_file_is_the_option_else_the_variable_else_the_default(load, tmp_pat
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(load, encoding):
-    settings = load('home_path = "/srv/é"\r\n[pool]\r\nmax_total = 5\r\n'.encode(encoding))
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_files_as_people_save_them(load, encoding, newline):
+    lines = ["", 'home_path = "/srv/é"', "", "[pool]", "max_total = 5"]
+    settings = load(newline.join(lines).encode(encoding))
     assert (settings.home_path, settings.pool.max_total) == (Path("/srv/é"), 5)
 
 
@@ -118,6 +120,7 @@ def test_folders_become_absolute(load, monkeypatch, tmp_path):
         ("\nlisten = a:1\n", ["not valid TOML", "line 2"]),
         ('listen =\u00a0"a:1"', ["no-break space"]),
         ("\r\nlisten = \u201ca:1\u201d", ["line 2", "left double quotation mark"]),
+        ('```toml\nlisten = "a:1"\n```', ["line 1", "backticks"]),
         (b"\n# caf\xe9", ["UTF-8", "line 2"]),
     ],
 )

@@ -1,0 +1,72 @@
+"""What commands print. Portable, and quick to import."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import click
+
+RowT = TypeVar("RowT")
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal, whoever wrote it."""
+    plain = _ESCAPE_SEQUENCE.sub("", text)
+    return "".join(char if char.isprintable() else " " for char in plain)
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+class Failure(click.ClickException):
+    """Ends the command with one line on standard error, and that exit status."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(one_line(message))
+        self.exit_code = status
+
+
+def _choose_output(_context: click.Context, _option: click.Parameter, given: str | None) -> str:
+    return given or ("table" if sys.stdout and sys.stdout.isatty() else "json")
+
+
+output_option = click.option(
+    "--output",
+    "-o",
+    type=click.Choice(["table", "json"]),
+    callback=_choose_output,
+    help="[default: a table on a terminal, and else JSON]",
+)
+
+
+def print_rows(
+    rows: Sequence[RowT], output: str, columns: Mapping[str, Callable[[RowT], object]]
+) -> None:
+    """The rows as they are in JSON, or else those columns of them."""
+    if output == "json":
+        print_json(rows)
+        return
+    cells = [[_cell(column(row)) for column in columns.values()] for row in rows]
+    print_table([list(columns), *cells])
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """One line a row however long, so that grep finds all of it."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return "-" if value in (None, "") else str(value)

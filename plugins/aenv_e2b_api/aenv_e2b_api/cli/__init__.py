@@ -1,0 +1,1 @@
+"""The client commands. They run anywhere, so nothing here imports the server's side."""

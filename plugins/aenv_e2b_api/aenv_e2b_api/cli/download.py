@@ -1,0 +1,81 @@
+"""`aenv download`."""
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from aenv_core.host.terminal import printable
+from aenv_core.model.errors import AenvError
+from aenv_core.model.guest import TreeEntry
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.cli.landing import land
+from aenv_e2b_api.cli.lookup import sandbox_argument
+from aenv_e2b_api.cli.options import follow_option, user_option
+from aenv_e2b_api.cli.progress import Meter, meter
+from aenv_e2b_api.cli.signals import handling
+from aenv_e2b_api.envd.tree_format import part_of
+
+
+@click.command()
+@sandbox_argument("running")
+@click.argument("remote_path")
+@click.argument("local_path", type=click.Path(readable=False), default=".")
+@user_option
+@follow_option
+@click.option("--force", "-f", is_flag=True, help="Replace local files that are in the way.")
+def download(
+    sandbox: str, remote_path: str, local_path: str, user: str | None, follow: bool, force: bool
+) -> None:
+    """Copy a file or a folder out of a sandbox, with its modes, times and symlinks.
+
+    It goes inside LOCAL_PATH if that is a folder or ends in a slash, and else becomes it.
+    """
+    if not (local_path and remote_path):
+        raise click.UsageError("A path is empty.")
+    destination = _destination(remote_path, local_path)
+    envd = Envd.of(sandbox, user)
+    with (
+        handling("SIGTERM", _leave),
+        handling("SIGHUP", _leave),
+        meter(f"Downloading {remote_path}", in_bytes=True) as shown,
+    ):
+        parts = map(part_of, envd.read_tree(remote_path + "/" * follow))
+        top = land(_counted(parts, shown, remote_path), destination, force=force)
+    what = "directory " if stat.S_ISDIR(top.mode) else ""
+    link = f", a symlink to {top.target} (-L would follow it)" if stat.S_ISLNK(top.mode) else ""
+    click.echo(printable(f"Downloaded {what}{envd.id}:{remote_path} to {destination}{link}"))
+
+
+def _destination(remote_path: str, local_path: str) -> Path:
+    """Its name is always the user's, never the guest's."""
+    path = Path(local_path)
+    # An earlier download may have planted a symlink here, so only a slash has it followed.
+    is_folder = path.is_dir() and not path.is_symlink()
+    if is_folder or local_path.endswith(("/", os.sep)):
+        name = posixpath.basename(remote_path.rstrip("/"))
+        if name in ("", "..", "~"):
+            raise AenvError(f"{remote_path} has no name: give a LOCAL_PATH that does not exist yet")
+        path = path.resolve() if name == "." else path / name
+    if not path.parent.is_dir():
+        raise AenvError(f"the folder {path.parent} does not exist")
+    return path
+
+
+def _counted(
+    parts: Iterator[TreeEntry | bytes], shown: Meter, name: str
+) -> Iterator[TreeEntry | bytes]:
+    for part in parts:
+        if isinstance(part, bytes):
+            shown.advance(len(part))
+        elif not part.name:
+            shown.begin(f"Downloading {name}", part.size or None)
+        yield part
+
+
+def _leave(number: int) -> None:
+    """Through the clean-up, unlike the signal's own way."""
+    raise SystemExit(128 + number)

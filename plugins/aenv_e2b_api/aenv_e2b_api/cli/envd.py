@@ -1,0 +1,90 @@
+"""Calls into one sandbox."""
+
+import json
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from aenv_core.model.errors import AenvError
+from aenv_e2b_api.cli.api import Api, Json, RefusedError, encode, with_query
+from aenv_e2b_api.cli.lookup import find_sandbox
+from aenv_e2b_api.envd import framing
+from aenv_e2b_api.envd.tree_format import TREE_PATH
+
+_PING_SECONDS = 10
+_SILENCE_SECONDS = 90
+
+
+class Envd:
+    def __init__(self, api: Api, sandbox: Json, user: str | None = None) -> None:
+        self.api = api
+        self.sandbox = sandbox
+        self.id: str = sandbox["sandboxID"]
+        self._user = user
+        self._headers = {"E2b-Sandbox-Id": self.id, "X-Access-Token": sandbox["envdAccessToken"]}
+        if user:
+            credentials = b64encode(f"{user}:".encode(errors="replace")).decode()
+            self._headers["Authorization"] = f"Basic {credentials}"
+
+    @classmethod
+    def of(cls, reference: str, user: str | None) -> "Envd":
+        api = Api.chosen()
+        sandbox = api.get(f"/sandboxes/{find_sandbox(api, reference)}")
+        if sandbox["state"] == "paused" and not sandbox["lifecycle"]["autoResume"]:
+            name = sandbox["sandboxID"]
+            raise AenvError(f"sandbox {name} is paused; run `aenv resume {name}`")
+        return cls(api, sandbox, user)
+
+    def call(self, method: str, request: Json, seconds: float | None = _SILENCE_SECONDS) -> Any:
+        headers = self._headers | {"Content-Type": "application/json"}
+        with self.api.open("POST", f"/{method}", headers, encode(request), seconds) as reply:
+            return self.api.json_of(reply)
+
+    def events(self, method: str, request: Json) -> Iterator[Json]:
+        headers = {
+            "Content-Type": "application/connect+json",
+            "Keepalive-Ping-Interval": str(_PING_SECONDS),
+        }
+        body = framing.frame(encode(request))
+        for payload in self._frames("POST", f"/{method}", headers, body, _SILENCE_SECONDS):
+            yield json.loads(payload)["event"]
+
+    def stat(self, path: str) -> Json | None:
+        try:
+            entry: Json = self.call("filesystem.Filesystem/Stat", {"path": path})["entry"]
+        except RefusedError as error:
+            if error.code != "not_found":
+                raise
+            return None
+        return entry
+
+    def read_tree(self, path: str) -> Iterator[bytes]:
+        return self._frames("GET", self._tree(path), {}, None, None)
+
+    def write_tree(self, path: str, frames: Iterable[bytes]) -> None:
+        with self.api.open("POST", self._tree(path), self._headers, frames, None) as reply:
+            self.api.json_of(reply)
+
+    def _tree(self, path: str) -> str:
+        return with_query(TREE_PATH, {"path": path})
+
+    def _frames(
+        self, method: str, target: str, headers: Json, body: bytes | None, seconds: float | None
+    ) -> Iterator[bytes]:
+        """The payloads of a Connect stream. Its last frame may hold an error."""
+        with self.api.open(method, target, self._headers | headers, body, seconds) as reply:
+
+            def read(size: int) -> bytes:
+                with self.api.guarded():
+                    data = reply.read(size)
+                if len(data) < size:
+                    raise self.api.lost("the answer is cut short")
+                return data
+
+            while True:
+                flags, size = framing.HEADER.unpack(read(framing.HEADER.size))
+                if flags == framing.END_OF_STREAM:
+                    break
+                yield read(size)
+            if error := json.loads(read(size)).get("error"):
+                raise RefusedError(error["message"], reply.status, error["code"])

@@ -1,0 +1,126 @@
+"""Puts a tree from a hostile guest on the local disk.
+
+It is first built in a private folder, where each entry is new and lies in a folder of the tree's
+own. Only a whole tree with no conflict is then moved into place.
+"""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+from aenv_core.model.errors import AenvError
+from aenv_core.model.guest import TreeEntry
+
+# No set-id bit, with which a guest's program would run as whoever downloads it.
+_KEPT_MODE = 0o777
+# On Windows these make a name a path, a drive or a stream.
+_SEPARATORS = set("\0\\:" if os.name == "nt" else "\0")
+
+
+def land(parts: Iterable[TreeEntry | bytes], destination: Path, *, force: bool) -> TreeEntry:
+    """Gives the tree's top. An existing folder is merged with, and keeps its mode."""
+    # In the destination if it can be, which may be a mount point, or all that is ours to write.
+    near = destination if _is_folder(destination) else destination.parent
+    if not os.access(near, os.W_OK):
+        raise AenvError(f"the folder {near} may not be written")
+    with TemporaryDirectory(prefix=".aenv-", dir=near) as scratch:
+        landing = _Landing(Path(scratch, "tree"), destination, force)
+        landing.receive(parts)
+        return landing.move_in()
+
+
+def _is_folder(path: Path) -> bool:
+    return not os.path.islink(path) and os.path.isdir(path)
+
+
+class _Landing:
+    def __init__(self, draft: Path, destination: Path, force: bool) -> None:
+        self._draft = draft
+        self._destination = destination
+        self._force = force
+        self._folders: dict[str, TreeEntry] = {}
+        self._merged: set[str] = set()
+        """The folders that the destination has already."""
+        self._moves: list[TreeEntry] = []
+        self._top: TreeEntry | None = None
+
+    def receive(self, parts: Iterable[TreeEntry | bytes]) -> None:
+        with ExitStack() as last_entry:
+            file = None
+            for part in parts:
+                if isinstance(part, TreeEntry):
+                    last_entry.close()
+                    self._plan(part)
+                    file = self._make(part, last_entry)
+                elif file:
+                    file.write(part)
+                else:
+                    raise AenvError("the sandbox sent content that belongs to no file")
+
+    def _plan(self, entry: TreeEntry) -> None:
+        parent, _, name = entry.name.rpartition("/")
+        if self._top is None and not entry.name:
+            self._top = entry
+        elif (
+            parent not in self._folders
+            or entry.name.startswith("/")
+            or name in ("", ".", "..")
+            or _SEPARATORS & set(name)
+        ):
+            raise AenvError(f"the sandbox sent the unsafe path {entry.name!r}")
+        elif parent not in self._merged:
+            return  # It comes along with its folder.
+        path = self._destination / entry.name
+        if _is_folder(path):
+            if not stat.S_ISDIR(entry.mode):
+                raise AenvError(f"{path} is a folder here, but not in the sandbox")
+            self._merged.add(entry.name)
+        elif os.path.lexists(path) and not self._force:
+            raise AenvError(f"{path} exists; add --force to replace it")
+        else:
+            self._moves.append(entry)
+
+    def _make(self, entry: TreeEntry, finishing: ExitStack) -> BinaryIO | None:
+        """Each of these fails if the name is taken, also in another case, and follows nothing."""
+        path = self._draft / entry.name
+        try:
+            if stat.S_ISDIR(entry.mode):
+                path.mkdir(0o700)
+                self._folders[entry.name] = entry
+            elif stat.S_ISLNK(entry.mode):
+                os.symlink(entry.target, path)
+            elif stat.S_ISREG(entry.mode):
+                file = path.open("xb")
+                finishing.callback(_restore_details, path, entry)
+                return finishing.enter_context(file)
+            else:
+                name = entry.name or "it"
+                raise AenvError(f"in the sandbox, {name} is not a file, a folder or a symlink")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise AenvError(f"cannot make {self._destination / entry.name}: {cause}") from error
+        return None
+
+    def move_in(self) -> TreeEntry:
+        if self._top is None:
+            raise AenvError("the sandbox sent no file")
+        for entry in self._moves:
+            path = self._destination / entry.name
+            if stat.S_ISDIR(entry.mode):
+                path.unlink(missing_ok=True)  # Only another file can take a file's place.
+            os.replace(self._draft / entry.name, path)
+        # Last, and from the inside out, since a mode may lock us out.
+        for name, entry in reversed(self._folders.items()):
+            if name not in self._merged:
+                _restore_details(self._destination / name, entry)
+        return self._top
+
+
+def _restore_details(path: Path, entry: TreeEntry) -> None:
+    with suppress(OverflowError):
+        os.utime(path, (entry.modified, entry.modified))
+    path.chmod(entry.mode & _KEPT_MODE)

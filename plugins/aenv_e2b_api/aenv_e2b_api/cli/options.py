@@ -1,0 +1,55 @@
+"""What several commands share."""
+
+import os
+from datetime import datetime
+
+import click
+
+DEFAULT_TIMEOUT = 300
+
+POSITIVE = click.IntRange(1, 2**31 - 1)
+
+timeout_option = click.option(
+    "--timeout",
+    type=POSITIVE,
+    default=DEFAULT_TIMEOUT,
+    metavar="SECS",
+    help=f"The sandbox's lifetime from now.  [default: {DEFAULT_TIMEOUT}]",
+)
+cpu_option = click.option(
+    "--cpu", "--cpu-count", "cpus", type=POSITIVE, metavar="COUNT", help="CPU cores."
+)
+memory_option = click.option(
+    "--memory", "--memory-mb", "--mem", "memory", type=POSITIVE, metavar="MIB", help="Memory."
+)
+user_option = click.option(
+    "--user", "-u", metavar="USER", help="Act as this user.  [default: the template's]"
+)
+follow_option = click.option(
+    "--follow", "-L", is_flag=True, help="If the source itself is a symlink, copy what it leads to."
+)
+
+
+class AliasedGroup(click.Group):
+    """Takes `ls` for `list`, and `rm` for `delete`."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, {"ls": "list", "rm": "delete"}.get(cmd_name, cmd_name))
+
+
+def assignments(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    """NAME=VALUE, or as in Docker a bare NAME for this shell's own value."""
+    values = {}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not name or not (equals or name in os.environ):
+            raise click.BadParameter(f"write NAME=VALUE, not {text!r}")
+        values[name] = value if equals else os.environ[name]
+    return values
+
+
+def moment(text: str | None) -> str | None:
+    """An API's time, in the local zone and to the second."""
+    return text and f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,163 @@
+"""A process in a sandbox, joined to this one's standard streams and signals."""
+
+import signal
+import sys
+import time
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
+
+from aenv_core.model.errors import AenvError
+from aenv_e2b_api.cli.api import Json, RefusedError, UnreachableError
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.cli.signals import KILL, exit_status, handling, signal_group
+from aenv_e2b_api.cli.stdio import read_input, write_all
+
+_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_GRACE_SECONDS = 3
+_KILL_SECONDS = 5
+_TICK_SECONDS = 0.2
+_SIGPIPE = 13
+
+
+class RemoteProcess:
+    """Threads do all that can block, so that the main one is always free to hear a signal."""
+
+    input_name = "stdin"
+
+    def __init__(self, envd: Envd, request: Json) -> None:
+        self.envd = envd
+        self.pid = 0
+        self.cleanup = ExitStack()
+        self._request = request | {"stdin": sys.stdin is not None}
+        # What the main thread is to do next. Unlike a lock, it may be used in a signal handler.
+        self._jobs = SimpleQueue[Callable[[], None]]()
+        self._is_joined = Event()
+        self._is_over = Event()
+        self._status = 0
+        self._failure: Exception | None = None
+        self._stopped_by: list[int] = []
+
+    @property
+    def selection(self) -> Json:
+        return {"process": {"pid": self.pid}}
+
+    def run(self) -> int:
+        """Its exit status, or 128 and the signal that stopped this command."""
+        with ExitStack() as handlers:
+            for name in _STOPPING:
+                handlers.enter_context(handling(name, self.stop))
+            with self.cleanup:
+                self.in_background(self._relay)
+                self._work_until(lambda: self._is_over.is_set() or self._must_stop())
+                if self._must_stop():
+                    self._end_process()
+        if self._stopped_by:
+            return 128 + self._stopped_by[0]
+        if self._failure:
+            raise self._failure
+        return self._status
+
+    def in_background(self, work: Callable[[], None]) -> Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = self._failure or error
+            self._jobs.put(lambda: None)
+
+        thread = Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def join(self) -> None:
+        """Called in the main thread once the process runs, before its first output."""
+        if sys.stdin is not None:
+            if hasattr(signal, "SIGTTIN"):
+                # A job in the background would be stopped for reading the terminal.
+                signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+            self.in_background(self.feed)
+
+    def events(self) -> Iterator[Json]:
+        return self.envd.events("process.Process/Start", self._request)
+
+    def feed(self) -> None:
+        try:
+            while data := read_input():
+                self.send(data)
+            self.envd.call("process.Process/CloseStdin", self.selection)
+        except RefusedError as error:
+            # It has ended or closed its input, or else its output will tell what is wrong.
+            if error.code not in ("not_found", "invalid_argument", "unavailable"):
+                raise
+
+    def send(self, data: bytes) -> None:
+        chunk = {self.input_name: b2a_base64(data, newline=False).decode()}
+        self.envd.call("process.Process/SendInput", self.selection | {"input": chunk}, None)
+
+    def signal_for(self, received: int) -> int:
+        return signal.SIGTERM if received == _SIGPIPE else received
+
+    def _relay(self) -> None:
+        for event in self.events():
+            if "start" in event and not self.pid:
+                self.pid = event["start"]["pid"]
+                self._jobs.put(self._join)
+                self._is_joined.wait()
+            elif "end" in event:
+                self._status = exit_status(event["end"])
+                self._is_over.set()
+                return
+            for stream, text in event.get("data", {}).items():
+                try:
+                    write_all(stream == "stderr", a2b_base64(text))
+                except BrokenPipeError:
+                    if not self._stopped_by:
+                        self.stop(_SIGPIPE)
+        raise UnreachableError("the command's output ended without its exit status")
+
+    def _join(self) -> None:
+        self.join()
+        self._is_joined.set()
+
+    def stop(self, number: int) -> None:
+        self._stopped_by.append(number)
+        self._jobs.put(lambda: None)
+
+    def _must_stop(self) -> bool:
+        return bool(self._stopped_by or self._failure)
+
+    def _end_process(self) -> None:
+        """Ask first, and kill after a grace or at a second signal."""
+        if self._stopped_by:
+            self._work_until(lambda: bool(self.pid or self._failure), _KILL_SECONDS)
+        # It never began, or is out of reach: paused, or gone with its sandbox.
+        if not self.pid or getattr(self._failure, "code", None) == "unavailable":
+            return
+        if self._stopped_by:
+            self.in_background(partial(self._signal, self.signal_for(self._stopped_by[0])))
+            self._work_until(
+                lambda: self._is_over.is_set() or len(self._stopped_by) > 1, _GRACE_SECONDS
+            )
+        # Even if it has ended, since its children may not have.
+        killed = Event()
+
+        def kill() -> None:
+            self._signal(KILL)
+            killed.set()
+
+        self.in_background(kill)
+        self._work_until(killed.is_set, _KILL_SECONDS)
+
+    def _signal(self, number: int) -> None:
+        with suppress(AenvError):
+            signal_group(self.envd, self.pid, number)
+
+    def _work_until(self, condition: Callable[[], bool], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            with suppress(Empty):
+                self._jobs.get(timeout=_TICK_SECONDS)()

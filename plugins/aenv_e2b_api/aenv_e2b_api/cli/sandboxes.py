@@ -1,0 +1,116 @@
+"""The commands that list sandboxes and change their state."""
+
+import click
+
+from aenv_core.host.terminal import output_option, print_rows
+from aenv_core.model.errors import AenvError
+from aenv_e2b_api.cli.api import Api, RefusedError
+from aenv_e2b_api.cli.lookup import (
+    complete_template,
+    find_sandbox,
+    sandbox_argument,
+    sandbox_completer,
+    with_template,
+)
+from aenv_e2b_api.cli.options import POSITIVE, moment, timeout_option
+
+
+@click.command("list")
+@output_option
+def list_(output: str) -> None:
+    """List the sandboxes, running and paused."""
+    print_rows(
+        Api.chosen().pages("/v2/sandboxes", limit=1000),
+        output,
+        {
+            "SANDBOX ID": lambda row: row["sandboxID"],
+            "TEMPLATE": lambda row: row["alias"] or row["templateID"],
+            "STATE": lambda row: row["state"],
+            "CPU": lambda row: row["cpuCount"],
+            "MEM (MiB)": lambda row: row["memoryMB"],
+            "DISK (MiB)": lambda row: row["diskSizeMB"],
+            "STARTED": lambda row: moment(row["startedAt"]),
+            "EXPIRES": lambda row: moment(row["endAt"] if row["state"] == "running" else None),
+        },
+    )
+
+
+@click.command()
+@sandbox_argument("running")
+def pause(sandbox: str) -> None:
+    """Pause a sandbox, with its memory. It stays until it is resumed or deleted."""
+    api = Api.chosen()
+    sandbox = find_sandbox(api, sandbox)
+    api.post(f"/sandboxes/{sandbox}/pause")
+    click.echo(f"Paused {sandbox}")
+
+
+@click.command()
+@sandbox_argument("paused")
+@timeout_option
+def resume(sandbox: str, timeout: int) -> None:
+    """Resume a paused sandbox. Of a running one, this only lengthens the life."""
+    api = Api.chosen()
+    sandbox = find_sandbox(api, sandbox)
+    api.post(f"/sandboxes/{sandbox}/connect", {"timeout": timeout})
+    click.echo(f"Resumed {sandbox}")
+
+
+@click.command()
+@sandbox_argument("running")
+@click.argument("seconds", type=click.IntRange(min=0))
+def timeout(sandbox: str, seconds: int) -> None:
+    """Have a sandbox expire SECONDS from now."""
+    api = Api.chosen()
+    sandbox = find_sandbox(api, sandbox)
+    api.post(f"/sandboxes/{sandbox}/timeout", {"timeout": seconds})
+    click.echo(f"Timeout for {sandbox} set to {seconds}s")
+
+
+@click.command()
+@click.argument(
+    "sandboxes", metavar="SANDBOX...", nargs=-1, required=True, shell_complete=sandbox_completer()
+)
+def delete(sandboxes: tuple[str, ...]) -> None:
+    """Kill sandboxes. One that cannot be killed does not spare the others."""
+    api = Api.chosen()
+    failures = []
+    # All first, so that no prefix comes to mean another sandbox.
+    for sandbox in dict.fromkeys([find_sandbox(api, each) for each in sandboxes]):
+        try:
+            api.delete(f"/sandboxes/{sandbox}")
+            click.echo(f"Deleted sandbox {sandbox}")
+        except RefusedError as error:
+            failures.append(str(error))
+    if failures:
+        raise AenvError("; ".join(dict.fromkeys(failures)))
+
+
+@click.command()
+@sandbox_argument()
+@click.option("--count", "-n", type=POSITIVE, default=1, help="How many.  [default: 1]")
+@timeout_option
+def fork(sandbox: str, count: int, timeout: int) -> None:
+    """Start copies of a sandbox, memory included, and print their ids."""
+    api = Api.chosen()
+    path = f"/sandboxes/{find_sandbox(api, sandbox)}/fork"
+    failures = []
+    for result in api.post(path, {"count": count, "timeout": timeout}):
+        if child := result.get("sandbox"):
+            click.echo(child["sandboxID"])
+        else:
+            failures.append(result["error"]["message"])
+    if failures:
+        raise AenvError(f"{len(failures)} of {count} copies did not start: {failures[0]}")
+
+
+@click.command()
+@sandbox_argument()
+@click.argument("snapshot", shell_complete=complete_template)
+def rollback(sandbox: str, snapshot: str) -> None:
+    """Put a sandbox back to a snapshot. It keeps its id."""
+    api = Api.chosen()
+    sandbox = find_sandbox(api, sandbox)
+    path = f"/aenv/v1/sandboxes/{sandbox}/rollback"
+    with_template(api, snapshot, lambda name: api.post(path, {"snapshotID": name}))
+    click.echo(f"Rolled {sandbox} back to {snapshot}")

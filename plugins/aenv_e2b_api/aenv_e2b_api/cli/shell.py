@@ -1,0 +1,141 @@
+"""An interactive shell in a sandbox."""
+
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from threading import Thread
+
+from aenv_core.host.terminal import Failure
+from aenv_core.model.errors import AenvError
+from aenv_e2b_api.cli.api import Json, RefusedError, UnreachableError
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.cli.process import RemoteProcess
+from aenv_e2b_api.cli.signals import handling
+from aenv_e2b_api.cli.stdio import read_input, write_all
+
+_CUT_OFF = 130
+_MIN_LEASE_SECONDS = 5
+_MAX_LEASE_SECONDS = 300
+_MAX_RENEWAL_SECONDS = 20
+_RECONNECT_SECONDS = 30
+_RETRY_SECONDS = 0.25
+# Those that any image with a terminfo database knows.
+_COMMON_TERMINALS = re.compile(r"(xterm|screen)(-256color)?|linux|vt100|dumb")
+# What a program that was cut off may have left on: colours, a hidden cursor, the second screen,
+# reports of the mouse and focus, bracketed paste, and the application keys.
+_RESET = b"\x1b[0m\x1b[?25h\x1b[?1047l\x1b[?1000;1002;1003;1004;1006;2004;1l\x1b>\r\n"
+
+
+def attach_shell(envd: Envd, lease_seconds: int) -> int:
+    """The shell's exit status. Until it ends, the sandbox has about that lease left."""
+    lease = min(max(lease_seconds, _MIN_LEASE_SECONDS), _MAX_LEASE_SECONDS)
+    Thread(target=_keep_alive, args=(envd, lease), daemon=True).start()
+    command: Json = {"cmd": "/bin/bash", "args": ["-l"]}
+    if not (sys.stdin and sys.stdin.isatty()):
+        shell = RemoteProcess(envd, {"process": command})
+    elif os.name == "posix":
+        shell = _Terminal(envd, {"process": command | {"envs": _variables()}, "pty": _pty()})
+    else:
+        raise AenvError("an interactive shell needs Linux or macOS; use `aenv exec`")
+    try:
+        return shell.run()
+    except (RefusedError, UnreachableError) as error:
+        if not shell.pid:
+            raise
+        raise Failure(f"the shell was cut off: {error}", _CUT_OFF) from error
+
+
+def _keep_alive(envd: Envd, lease: int) -> None:
+    while True:
+        # If it is paused or gone, the shell's own stream says so.
+        with suppress(AenvError):
+            envd.api.post(f"/sandboxes/{envd.id}/refreshes", {"duration": lease}, seconds=lease)
+        time.sleep(min(lease / 5, _MAX_RENEWAL_SECONDS))
+
+
+def _variables() -> dict[str, str]:
+    name = os.environ.get("TERM", "")
+    variables = {"TERM": name if _COMMON_TERMINALS.fullmatch(name) else "xterm-256color"}
+    # Our own locale is seldom installed there.
+    if sys.getfilesystemencoding() == "utf-8":
+        variables["LANG"] = "C.UTF-8"
+    if colors := os.environ.get("COLORTERM"):
+        variables["COLORTERM"] = colors
+    return variables
+
+
+def _pty() -> Json:
+    columns, rows = os.get_terminal_size(0)
+    return {"size": {"cols": columns or 80, "rows": rows or 24}}
+
+
+class _Terminal(RemoteProcess):
+    input_name = "pty"
+    _has_exited = False
+
+    def join(self) -> None:
+        self.cleanup.enter_context(self._raw_mode())
+        resizes = SimpleQueue[int]()
+        self.cleanup.enter_context(handling("SIGWINCH", resizes.put))
+        resizes.put(0)  # It may have changed since the start.
+        self.in_background(lambda: self._follow_size(resizes))
+        self.in_background(self.feed)
+
+    def events(self) -> Iterator[Json]:
+        """Also across a restart of the server, which the shell outlives."""
+        stream, is_away, deadline = super().events(), False, 0.0
+        while True:
+            try:
+                for event in stream:
+                    is_away = False
+                    self._has_exited = event.get("end", {}).get("exited", False)
+                    yield event
+                return
+            except UnreachableError:
+                if not is_away:
+                    is_away, deadline = True, time.monotonic() + _RECONNECT_SECONDS
+                if not self.pid or time.monotonic() > deadline:
+                    raise
+            time.sleep(_RETRY_SECONDS)
+            stream = self.envd.events("process.Process/Connect", self.selection)
+
+    def feed(self) -> None:
+        while data := read_input():
+            try:
+                self.send(data)
+            except UnreachableError:
+                if b"\x03" in data:  # With the server away, nobody else can hear Ctrl-C.
+                    raise
+            except RefusedError:
+                pass  # The shell's stream tells why.
+        self.stop(signal.SIGHUP)
+
+    def signal_for(self, received: int) -> int:
+        """The one that an interactive shell heeds, and passes on to its jobs."""
+        return signal.SIGHUP
+
+    def _follow_size(self, resizes: SimpleQueue[int]) -> None:
+        while True:
+            resizes.get()
+            with suppress(AenvError, OSError):
+                self.envd.call("process.Process/Update", self.selection | {"pty": _pty()})
+
+    @contextmanager
+    def _raw_mode(self) -> Iterator[None]:
+        import termios
+        import tty
+
+        before = termios.tcgetattr(0)
+        try:
+            tty.setraw(0, termios.TCSANOW)  # The default would drop what has been typed ahead.
+            yield
+        finally:
+            with suppress(termios.error, OSError):  # The terminal may be gone.
+                termios.tcsetattr(0, termios.TCSANOW, before)
+                if not self._has_exited and os.isatty(1):
+                    write_all(False, _RESET)

@@ -1,0 +1,75 @@
+"""`aenv start` and `aenv connect`."""
+
+import click
+
+from aenv_e2b_api.cli.api import Api, Json
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.cli.lookup import complete_template, find_sandbox, sandbox_argument, with_template
+from aenv_e2b_api.cli.options import (
+    DEFAULT_TIMEOUT,
+    POSITIVE,
+    cpu_option,
+    memory_option,
+    timeout_option,
+    user_option,
+)
+from aenv_e2b_api.cli.progress import meter
+
+
+@click.command()
+@click.argument("target", shell_complete=complete_template)
+@click.option("--cold", is_flag=True, help="TARGET is an OCI image.")
+@click.option("--secure", is_flag=True, expose_value=False, help="Require a token, as always.")
+@timeout_option
+@cpu_option
+@memory_option
+@click.option(
+    "--disk-size-mb", "--disk-mb", "disk", type=POSITIVE, metavar="MIB", help="With --cold."
+)
+@user_option
+@click.option("--detach", "-d", is_flag=True, help="Print the sandbox's id, and open no shell.")
+def start(
+    target: str,
+    cold: bool,
+    timeout: int,
+    cpus: int | None,
+    memory: int | None,
+    disk: int | None,
+    user: str | None,
+    detach: bool,
+) -> None:
+    """Start a sandbox of a template or snapshot, and open a shell in it."""
+    if disk and not cold:
+        raise click.UsageError("--disk-size-mb needs --cold.")
+    if user and detach:
+        raise click.UsageError("--user is for the shell, and --detach opens none.")
+    api = Api.chosen()
+    body: Json = {"timeout": timeout, "cpuCount": cpus, "memoryMB": memory}
+    if cold:
+        with meter(f"Pulling {target}"):
+            sandbox = api.post("/sandboxes-cold", body | {"image": target, "diskSizeMB": disk})
+    else:
+        sandbox = with_template(
+            api, target, lambda name: api.post("/v2/sandboxes", body | {"templateID": name})
+        )
+    if detach:
+        click.echo(sandbox["sandboxID"])
+    else:
+        click.echo(f"Started sandbox {sandbox['sandboxID']}")
+        _attach(Envd(api, sandbox, user), timeout)
+
+
+@click.command()
+@sandbox_argument()
+@user_option
+def connect(sandbox: str, user: str | None) -> None:
+    """Open a shell in a sandbox, resuming it if it is paused."""
+    api = Api.chosen()
+    path = f"/sandboxes/{find_sandbox(api, sandbox)}/connect"
+    _attach(Envd(api, api.post(path, {"timeout": DEFAULT_TIMEOUT}), user), DEFAULT_TIMEOUT)
+
+
+def _attach(envd: Envd, lease_seconds: int) -> None:
+    from aenv_e2b_api.cli.shell import attach_shell
+
+    raise click.exceptions.Exit(attach_shell(envd, lease_seconds))

@@ -1,0 +1,79 @@
+"""`aenv template`."""
+
+from contextlib import suppress
+from datetime import datetime
+
+import click
+
+from aenv_core.host.terminal import output_option, print_rows
+from aenv_core.model.errors import NotFoundError
+from aenv_e2b_api.cli.api import Api, RefusedError, segment
+from aenv_e2b_api.cli.lookup import complete_template, with_template
+from aenv_e2b_api.cli.options import AliasedGroup, moment
+from aenv_e2b_api.cli.watching import watch_build
+
+_template_argument = click.argument(
+    "reference", metavar="TEMPLATE", shell_complete=complete_template
+)
+
+
+@click.group(cls=AliasedGroup)
+def template() -> None:
+    """List, watch and delete templates."""
+
+
+@template.command("list")
+@output_option
+def list_(output: str) -> None:
+    """List the templates. Also `ls`."""
+    print_rows(
+        Api.chosen().pages("/v2/templates"),
+        output,
+        {
+            "NAME": lambda row: row["names"],
+            "TEMPLATE ID": lambda row: row["templateID"],
+            "STATUS": lambda row: row["buildStatus"],
+            "CPU": lambda row: row["cpuCount"],
+            "MEM (MiB)": lambda row: row["memoryMB"],
+            "DISK (MiB)": lambda row: row["diskSizeMB"],
+            "UPDATED": lambda row: moment(row["updatedAt"]),
+        },
+    )
+
+
+@template.command()
+@_template_argument
+def watch(reference: str) -> None:
+    """Show the log of a template's newest build, until it succeeds or fails."""
+    api = Api.chosen()
+
+    def follow(found: str) -> None:
+        name, _, tag = found.partition(":")
+        builds = api.pages(f"/templates/{segment(name)}/builds")
+        # A build shows its tags only once it is ready, so any other may be the one that is meant.
+        builds = [each for each in builds if each["buildID"] == tag] or [
+            each for each in builds if tag in ("", *each["tags"]) or each["status"] != "ready"
+        ]
+        if not builds:
+            raise NotFoundError(f"template {found!r} has no build")
+        newest = max(builds, key=lambda each: datetime.fromisoformat(each["createdAt"]))
+        watch_build(api, name, newest["buildID"], found, None)
+
+    with_template(api, reference, follow)
+
+
+@template.command()
+@_template_argument
+def delete(reference: str) -> None:
+    """Delete a template or a snapshot, or with NAME:TAG one tag. Also `rm`."""
+    api = Api.chosen()
+
+    def remove(found: str) -> None:
+        if ":" not in found:
+            # One whose builds have all failed has no alias, but can be deleted.
+            with suppress(RefusedError):
+                found = api.get(f"/templates/aliases/{segment(found)}")["templateID"]
+        api.delete(f"/templates/{segment(found)}")
+        click.echo(f"Deleted template {found}")
+
+    with_template(api, reference, remove)

@@ -1,0 +1,100 @@
+"""`aenv upload`."""
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterable, Iterator
+
+import click
+
+from aenv_core.host.terminal import printable
+from aenv_core.model.errors import AenvError
+from aenv_core.model.guest import TreeEntry
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.cli.lookup import sandbox_argument
+from aenv_e2b_api.cli.options import follow_option, user_option
+from aenv_e2b_api.cli.progress import Meter, meter
+from aenv_e2b_api.envd.tree_format import frame_of
+
+_CHUNK = 256 << 10
+
+
+@click.command()
+@sandbox_argument("running")
+@click.argument("local_path", type=click.Path(readable=False))
+@click.argument("remote_path")
+@user_option
+@follow_option
+def upload(sandbox: str, local_path: str, remote_path: str, user: str | None, follow: bool) -> None:
+    """Copy a file or a folder into a sandbox, with its modes, times and symlinks.
+
+    It goes inside REMOTE_PATH if that is a folder or ends in a slash, and else becomes it.
+    """
+    if not (local_path and remote_path):
+        raise click.UsageError("A path is empty.")
+    envd = Envd.of(sandbox, user)
+    files = list(_scan(os.path.realpath(local_path) if follow else local_path))
+    is_folder = stat.S_ISDIR(files[0][1].mode)
+    destination = _destination(envd, local_path, remote_path, is_folder)
+    with meter(f"Uploading {local_path}", sum(e.size for _, e in files), in_bytes=True) as shown:
+        envd.write_tree(destination, _batches(map(frame_of, _parts(files, shown))))
+    what = f"directory {local_path}" if is_folder else local_path
+    click.echo(printable(f"Uploaded {what} to {envd.id}:{destination}"))
+
+
+def _destination(envd: Envd, local_path: str, remote_path: str, is_folder: bool) -> str:
+    existing = envd.stat(remote_path)
+    into_folder = existing["type"] == "FILE_TYPE_DIRECTORY" if existing else remote_path[-1] == "/"
+    if existing and not into_folder and (is_folder or remote_path.endswith("/")):
+        raise AenvError(f"{remote_path} exists in the sandbox, and is no folder")
+    name = os.path.basename(local_path.rstrip("/" + os.sep))
+    if not into_folder or name in ("", ".", ".."):  # As with cp, `.` gives its contents.
+        return remote_path
+    inside = posixpath.join(remote_path, name)
+    return _destination(envd, ".", inside, is_folder) if is_folder else inside
+
+
+def _scan(root: str) -> Iterator[tuple[str, TreeEntry]]:
+    """Each folder comes before its contents."""
+    pending = [(root, "")]
+    while pending:
+        path, name = pending.pop()
+        status = os.lstat(path)
+        size, target = 0, ""
+        if stat.S_ISDIR(status.st_mode):
+            inner = sorted(os.listdir(path), reverse=True)
+            pending += [(os.path.join(path, each), posixpath.join(name, each)) for each in inner]
+        elif stat.S_ISLNK(status.st_mode):
+            target = os.readlink(path)
+        elif not stat.S_ISREG(status.st_mode):
+            raise AenvError(f"{path} is not a file, a folder or a symlink")
+        elif not os.access(path, os.R_OK):
+            raise AenvError(f"{path} may not be read")
+        else:
+            size = status.st_size
+        yield path, TreeEntry(name, status.st_mode, int(status.st_mtime), size, target)
+
+
+def _parts(files: list[tuple[str, TreeEntry]], shown: Meter) -> Iterator[TreeEntry | bytes]:
+    for path, entry in files:
+        yield entry
+        if not stat.S_ISREG(entry.mode):
+            continue
+        with open(path, "rb") as file:
+            left = entry.size
+            while left and (chunk := file.read(min(left, _CHUNK))):
+                left -= len(chunk)
+                yield chunk
+                shown.advance(len(chunk))
+            if left or file.read(1):
+                raise AenvError(f"{path} changed its size while it was sent")
+
+
+def _batches(frames: Iterable[bytes]) -> Iterator[bytes]:
+    batch = bytearray()
+    for frame in frames:
+        batch += frame
+        if len(batch) >= _CHUNK:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch)

@@ -1,0 +1,54 @@
+"""Follows a build to its end."""
+
+import re
+import time
+
+import click
+
+from aenv_core.model.errors import AenvError
+from aenv_e2b_api.cli.api import Api, segment
+from aenv_e2b_api.cli.progress import Meter, meter
+
+_FIRST_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.25
+_STEP = re.compile(r"(?:\[|Step )(\d{1,6})/(\d{1,6})\b")
+_DOWNLOAD = re.compile(r"\((\d{1,9}(?:\.\d+)?) of (\d{1,9}(?:\.\d+)?) MiB\)$")
+
+
+def watch_build(api: Api, template: str, build: str, name: str, seconds: int | None) -> None:
+    """Its log goes to standard error. A failed build raises."""
+    path = f"/templates/{segment(template)}/builds/{build}/status"
+    again = f"the build goes on: `aenv template watch {name}`"
+    began, offset, delay = time.monotonic(), 0, _FIRST_POLL_SECONDS
+    try:
+        with meter(f"Building {name}") as shown:
+            while True:
+                status = api.get(path, logsOffset=offset)
+                entries = status["logEntries"]
+                offset += len(entries)
+                for entry in entries:
+                    _show(shown, entry["message"])
+                if status["status"] in ("ready", "error"):
+                    if not entries:
+                        break
+                elif seconds is not None and time.monotonic() - began >= seconds:
+                    raise AenvError(f"timed out waiting after {seconds} s, but {again}")
+                elif not entries:
+                    time.sleep(delay)
+                    delay = min(delay * 2, _POLL_SECONDS)
+    except KeyboardInterrupt:
+        click.echo(f"Stopped watching, but {again}", err=True)
+        raise
+    if status["status"] == "error":
+        raise AenvError(f"the build failed: {status['reason']['message']}")
+    click.echo(f"Build succeeded: template {status['templateID']} is ready.")
+
+
+def _show(shown: Meter, line: str) -> None:
+    if download := _DOWNLOAD.search(line):
+        shown.begin(line, float(download[2]), float(download[1]))
+        if shown.is_shown:
+            return
+    elif step := _STEP.match(line):
+        shown.begin(line, int(step[2]), int(step[1]) - 1)
+    shown.say(line)

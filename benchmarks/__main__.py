@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     branches,
     bursts,
+    cli,
     clones,
     density,
     growth,
@@ -41,6 +42,7 @@ MEASURES = {
     "bursts": bursts.bursts,
     "clones": clones.clones,
     "density": density.density,
+    "cli": cli.cli,
     "microvm": microvms.microvm,
 }
 

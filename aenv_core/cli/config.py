@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def config(config: Path | None, output: str) -> None:
             if name in configured:
                 raise
             click.echo(f"Warning: {one_line(str(fault))}", err=True)
-    columns = {
+    columns: dict[str, Callable[[Row], object]] = {
         "SETTING": itemgetter("name"),
         "FROM": itemgetter("source"),
         "VALUE": lambda row: json.dumps(row["value"], ensure_ascii=False),

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.host.terminal import output_option, print_json, print_table
 from aenv_core.images.imported import ImportedImages, Record
 from aenv_core.settings.sources import Sources
 
@@ -26,15 +27,15 @@ def import_(path: Path, name: str | None, config: Path | None) -> None:
 
 @image.command("list")
 @config_option
-def list_(config: Path | None) -> None:
+@output_option
+def list_(config: Path | None, output: str) -> None:
     """List the imported images."""
-    rows = [("NAME", "LAYERS", "SIZE")] + [
-        (record.name, str(len(record.layers)), _size(record))
-        for record in _open("list", config).records()
-    ]
-    width = max(len(name) for name, _, _ in rows)
-    for name, layers, size in rows:
-        click.echo(f"{name:{width}}  {layers:>6}  {size:>11}")
+    records = _open("list", config).records()
+    if output == "json":
+        print_json([{"name": r.name, "layers": len(r.layers), "size": _bytes(r)} for r in records])
+        return
+    rows = [(record.name, str(len(record.layers)), _size(record)) for record in records]
+    print_table([("NAME", "LAYERS", "SIZE"), *rows])
 
 
 @image.command()
@@ -56,5 +57,9 @@ def _open(command: str, config: Path | None, *, create: bool = False) -> Importe
     return ImportedImages(host.home, settings.images)
 
 
+def _bytes(record: Record) -> int:
+    return sum(layer.size for layer in record.layers)
+
+
 def _size(record: Record) -> str:
-    return f"{sum(layer.size for layer in record.layers) / (1 << 20):.1f} MiB"
+    return f"{_bytes(record) / (1 << 20):.1f} MiB"

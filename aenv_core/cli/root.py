@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -50,6 +51,14 @@ _BUILT_INS = {
 
 
 class _Root(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as the program. Imports make no garbage, and what is left at the exit may stay."""
+        gc.disable()
+        try:
+            return self.main(*args, windows_expand_args=False, **kwargs)
+        finally:
+            gc.freeze()
+
     @cached_property
     def _added(self) -> tuple[dict[str, CliCommand], list[str]]:
         """The plugins' commands by name and by alias, and the faults that kept others out."""
@@ -201,3 +210,4 @@ def _find_server() -> ServerAccess:
 @click.version_option(None, "--version", "-V", package_name="aenv-core", prog_name="aenv")
 def main() -> None:
     """Sandboxes for training and evaluating agents."""
+    gc.enable()  # The subcommand has been imported.

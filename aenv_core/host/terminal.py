@@ -28,7 +28,7 @@ class Failure(click.ClickException):
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(one_line(message))
-        self.exit_code = status
+        self.exit_code = status  # type: ignore[misc]
 
 
 def _choose_output(_context: click.Context, _option: click.Parameter, given: str | None) -> str:

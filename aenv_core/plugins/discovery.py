@@ -3,8 +3,6 @@
 from importlib.metadata import EntryPoint, entry_points
 from typing import NoReturn
 
-from stevedore.named import NamedExtensionManager
-
 from aenv_core.model.errors import SetupError
 
 GROUP = "aenv.plugins"
@@ -30,40 +28,40 @@ class Installed:
     def version(self, name: str) -> str:
         return " and ".join(entry.dist.version for entry in self._named(name) if entry.dist)
 
-    def load(self, name: str, wanted_by: str) -> object:
+    def load(self, name: str, wanted_by: str | None) -> object:
+        """`wanted_by` is the setting that names it, or None if it is merely installed."""
         entries = self._named(name)
         if len(entries) > 1:
             raise SetupError(
                 f"the plugin {name!r} is offered by {self.package(name)}; uninstall all but one"
             )
-
-        def missing(_names: object) -> NoReturn:
+        if not entries:
             raise SetupError(
-                f"{wanted_by} names the plugin {name!r}, which is not installed; "
+                f"{wanted_by or 'aenv'} names the plugin {name!r}, which is not installed; "
                 f"install its package, or name one of {', '.join(self.names)}"
             )
-
-        def broken(_manager: object, _entry: object, error: BaseException) -> NoReturn:
+        try:
+            # Every command asks every plugin, and importing stevedore would slow it by a tenth.
+            return _load_named(entries[0]) if wanted_by else entries[0].load()
+        except (Exception, SystemExit) as error:
             raise SetupError(
                 f"the plugin {name!r} cannot be imported ({one_line(error)}); "
                 f"reinstall or uninstall {self.package(name)}"
             ) from error
 
-        class Manager(NamedExtensionManager[object]):
-            def list_entry_points(self) -> list[EntryPoint]:
-                # stevedore's own list comes from a cache on disk, which can miss an upgrade.
-                return entries
-
-        try:
-            manager = Manager(
-                GROUP,
-                [name],
-                on_load_failure_callback=broken,
-                on_missing_entrypoints_callback=missing,
-            )
-        except (AssertionError, SystemExit) as error:  # stevedore lets these through.
-            broken(None, None, error)
-        return manager[name].plugin
-
     def _named(self, name: str) -> list[EntryPoint]:
         return [entry for entry in self._entries if entry.name == name]
+
+
+def _load_named(entry: EntryPoint) -> object:
+    from stevedore.named import NamedExtensionManager
+
+    class Manager(NamedExtensionManager[object]):
+        def list_entry_points(self) -> list[EntryPoint]:
+            # stevedore's own list comes from a cache on disk, which can miss an upgrade.
+            return [entry]
+
+    def broken(_manager: object, _entry: object, error: BaseException) -> NoReturn:
+        raise error  # stevedore would only log it.
+
+    return Manager(GROUP, [entry.name], on_load_failure_callback=broken)[entry.name].plugin

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Sequence
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pluggy
@@ -17,8 +15,6 @@ from aenv_core.plugins.discovery import Installed, one_line
 
 if TYPE_CHECKING:
     from aenv_core.model.sandbox import LifecycleEvent
-
-logger = logging.getLogger(__name__)
 
 Role = Literal["vmm", "block_storage", "snapshot_store", "scheduler", "frontend"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -37,7 +33,7 @@ class Registry:
         self._manager.add_hookspecs(hookspecs)
         self._hooks = [name for name in vars(hookspecs) if name.startswith(_PREFIX)]
 
-    def load(self, name: str, wanted_by: str = "aenv") -> None:
+    def load(self, name: str, wanted_by: str | None = None) -> None:
         if self._manager.has_plugin(name):
             return
         plugin = self.installed.load(name, wanted_by)
@@ -75,6 +71,9 @@ class Registry:
 
     def notifier(self, names: Iterable[str]) -> Callable[[LifecycleEvent], None]:
         """Tells each of these plugins in turn, so that one's failure keeps nothing from another."""
+        import logging
+
+        logger = logging.getLogger(__name__)
         callers = {
             name: self._caller(name, _OBSERVER_HOOK) for name in names if self.observes(name)
         }
@@ -99,6 +98,8 @@ class Registry:
             marked = True
             hook = options.get("specname") or attribute
             if hook not in self._hooks and not options.get("optionalhook"):
+                from difflib import get_close_matches
+
                 close = get_close_matches(hook, self._hooks, n=1)
                 hint = f" (is {close[0]} meant?)" if close else ""
                 raise self._fault(name, f"has the unknown hook {hook}{hint}")

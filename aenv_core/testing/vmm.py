@@ -12,14 +12,17 @@ class TestMyVmm(VmmSuite):
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import pytest_asyncio
 
+from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, CannotSaveError, CorruptDataError
 from aenv_core.model.guest import Command, TerminalSize
+from aenv_core.model.machine import Reading
 from aenv_core.testing.vmm_rig import Rig, connected, read_to_exit, run, start_python
 from aenv_core.testing.vmm_workload import PROGRAM, ask
 
@@ -29,6 +32,7 @@ if not (child := os.fork()): time.sleep(600)
 assert ctypes.CDLL(None).ptrace(0x4206, child, 0, 0) == 0  # PTRACE_SEIZE
 print("ready"); time.sleep(600)
 """
+_READING_ATTEMPTS = 20
 
 
 @pytest.mark.asyncio(loop_scope="module")
@@ -82,6 +86,28 @@ class VmmSuite:
         assert rig.traces(spec) == []
         with pytest.raises(AenvError):
             await machine.freeze()
+
+    async def test_it_measures_what_the_guest_uses(self, rig: Rig, template: Path) -> None:
+        machine = await rig.start(spec := await rig.spec(template))
+        before = await _reading(machine)
+        await run(
+            machine, "head -c 8M /dev/zero >/data && head -c 24M /dev/zero >/dev/shm/held && sync"
+        )
+        after = await _reading(machine)
+        assert after.cpu_seconds > before.cpu_seconds
+        assert 8 << 20 <= after.disk_bytes - before.disk_bytes < 9 << 20
+        assert after.disk_bytes < after.disk_total_bytes <= spec.resources.disk_mb << 20
+        assert 16 << 20 < after.memory_bytes - before.memory_bytes < 48 << 20
+        assert after.cache_bytes >= 8 << 20
+
+    async def test_memory_that_a_resize_adds_can_be_used(self, rig: Rig) -> None:
+        if not rig.vmm.capabilities.resizes:
+            pytest.skip("this VMM sets a machine's size only when it boots")
+        machine = await rig.start(spec := await rig.spec())
+        size = spec.resources.memory_mb
+        await machine.resize(replace(spec.resources, memory_mb=2 * size))
+        fill = f"python3 -c 'print(len(b\"x\" * ({size + 64} << 20)) >> 20)'"
+        assert int(await run(machine, fill)) == size + 64
 
     async def test_a_frozen_machine_does_not_run_even_as_it_stops(
         self, rig: Rig, template: Path
@@ -224,3 +250,11 @@ class VmmSuite:
 async def _check_file_system(disk: Path) -> None:
     checker = await asyncio.create_subprocess_exec("e2fsck", "-fn", disk)
     assert await checker.wait() == 0
+
+
+async def _reading(machine: Machine) -> Reading:
+    """A slow host may not hear from the guest in time."""
+    for _ in range(_READING_ATTEMPTS):
+        with suppress(AenvError):
+            return await machine.measure()
+    return await machine.measure()

@@ -53,23 +53,24 @@ def test_a_template_is_listed_with_its_builds_and_its_use(client, name):
     good = build(client, name, "one", cpu_count=1, memory_mb=256, min_free_disk_mb=20_000)
     with pytest.raises(BuildException):
         client.build(Template().from_template("base").run_cmd("echo why; false"), name)
+    succeeded(client.http.post("/v3/templates", json={"name": name}))
     sandbox = client.create(name)
     assert int(output(sandbox, "df -m --output=avail / | tail -1")) >= 20_000
     snapshot = sandbox.create_snapshot(f"{name}-saved", memory=False)
 
     info = Template.get_info(name, **client.sdk)
-    assert (info.build_count, info.spawn_count, info.build_status) == (2, 1, "error")
+    assert (info.build_count, info.spawn_count, info.build_status) == (3, 1, "error")
     assert (info.default_build.build_id, info.default_build.memory_mb) == (good.build_id, 256)
     listed = [each.names[0] for each in drain(Template.list(limit=1, **client.sdk))]
     assert (listed[0], listed[-1], len(set(listed))) == (name, "base", len(listed))
     assert snapshot.snapshot_id.partition(":")[0] not in listed
 
-    failed, ready = drain(Template.list_builds(name, limit=1, **client.sdk))
+    _waiting, failed, ready = drain(Template.list_builds(name, limit=1, **client.sdk))
     assert (failed.status, failed.tags, ready.tags) == ("error", [], ["default"])
     assert drain(Template.list_builds(name, tags=["default", "x"], **client.sdk)) == [ready]
     errors = Template.list_builds(name, statuses=[TemplateBuildStatus.ERROR], **client.sdk)
     assert drain(errors) == [failed]
-    assert len(succeeded(client.http.get(f"/templates/{good.template_id}"))["builds"]) == 2
+    assert len(succeeded(client.http.get(f"/templates/{good.template_id}"))["builds"]) == 3
 
     path = f"/templates/{good.template_id}/builds/{failed.build_id}"
     whole = succeeded(client.http.get(f"{path}/logs"))["logs"]

@@ -203,10 +203,8 @@ def test_an_unknown_template_is_404(server, template):
 
 def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
     calls = {
-        "retention": lambda: sandbox.set_paused_retention(3600),
-        "metrics": sandbox.get_metrics,
-        "network": lambda: sandbox.update_network({"allow_internet_access": False}),
-        "allowOut": lambda: Sandbox.create(network={"allow_out": ["example.test"]}),
+        "rules": lambda: sandbox.update_network({"rules": {"example.test": []}}),
+        "httpsPorts": lambda: Sandbox.create(network={"https_ports": [8443]}),
     }
     for name, call in calls.items():
         with pytest.raises(SandboxException, match=f"{name}'? is not supported"):

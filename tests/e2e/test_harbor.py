@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shutil
 import socket
@@ -10,7 +11,6 @@ import uuid
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
 
 from tests.support.server import AENV
 
@@ -56,10 +56,10 @@ def test_harbor_scores_the_examples(harbor, agent, reward):
 def test_harbor_reuses_the_steps_of_a_prebuilt_task(harbor, tmp_path):
     task = shutil.copytree(EXAMPLES / "sum-orders", tmp_path / "stamped")
     with (task / "environment/Dockerfile").open("a") as dockerfile:
-        dockerfile.write(f"RUN cat /proc/sys/kernel/random/uuid > /stamp # {uuid.uuid4()}\n")
-    built = subprocess.check_output([AENV, "tasks", "build", task, "--output", "json"])
-    with Sandbox.create(json.loads(built)[0]["template"]) as sandbox:
-        stamp = sandbox.files.read("/stamp").strip()
+        dockerfile.write(f"RUN cat /proc/sys/kernel/random/uuid | tee /stamp # {uuid.uuid4()}\n")
+    subprocess.run([AENV, "tasks", "build", task, "--logs", tmp_path / "logs"], check=True)
+    log = (tmp_path / "logs/stamped/harbor/build.log").read_text()
+    (stamp,) = re.findall("^[0-9a-f-]{36}$", log, re.MULTILINE)
     (task / "tests/test.sh").write_text(f"grep -c {stamp} /stamp > /logs/verifier/reward.txt\n")
 
     assert harbor("nop", task) == {"stamped": {"reward": 1}}

@@ -6,6 +6,7 @@ Both run in a network with no way out, since generated requests name any image.
 import os
 import subprocess
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import httpx
@@ -18,6 +19,7 @@ from tests.support.client import NO_POOL
 from tests.support.server import Server
 
 SCHEMATHESIS = Path(sys.executable).with_name("schemathesis")
+DESCRIPTION = str(files("aenv_e2b_api") / "openapi.json")
 
 # Requests that fit the schema may still ask for too much memory, an odd name or the like.
 CONFIG = """
@@ -52,7 +54,7 @@ def lone_server(server):
 def check(server, folder, options, headers, parameters=None, examples=10):
     lines = "\n".join(f'"path.{name}" = "{value}"' for name, value in (parameters or {}).items())
     (folder / "schemathesis.toml").write_text(CONFIG.format(examples=examples, parameters=lines))
-    command = [SCHEMATHESIS, "run", f"{server.url}/openapi.json", "--no-color", *options]
+    command = [SCHEMATHESIS, "run", DESCRIPTION, "--url", server.url, "--no-color", *options]
     for name, value in headers.items():
         command += ["--header", f"{name}: {value}"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
@@ -60,7 +62,8 @@ def check(server, folder, options, headers, parameters=None, examples=10):
 
 
 def test_the_description_is_valid(lone_server):
-    schemathesis.openapi.from_dict(httpx.get(f"{lone_server.url}/openapi.json").json()).validate()
+    description = httpx.get(f"{lone_server.url}/openapi.json", timeout=60).json()
+    assert schemathesis.openapi.from_dict(description).validate() is None
 
 
 def test_the_rest_api_follows_its_description(lone_server, tmp_path):

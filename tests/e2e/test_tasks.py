@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, SandboxQuery
 
+from tests.support.dockerfiles import Builds, write_image
 from tests.support.server import AENV
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -97,7 +98,7 @@ def stuck_check(tmp_path, config=""):
 
 
 def test_the_examples_are_sound_and_leave_no_sandbox(server):
-    result = run("check", EXAMPLES / "tasks")
+    result = run("check", EXAMPLES / "tasks", "--output", "table")
     assert [line.split() for line in result.stdout.splitlines()[1:]] == [
         [name, "1", "0", "ok"] for name in EXAMPLE_NAMES
     ]
@@ -143,7 +144,7 @@ def test_broken_tasks_are_errors_and_never_reward_0(server, tmp_path):
         "bad-toml": ({"task.toml": "[verifier"}, "task.toml"),
         "gpu": ({"task.toml": "[environment]\ngpus = 1"}, "not supported: environment.gpus"),
         "no-tests": ({TEST: None}, "tests/test.sh is missing"),
-        "bad-step": ({"environment/Dockerfile": FROM + "RUN false"}, "build: "),
+        "bad-step": ({"environment/Dockerfile": FROM + "RUN false"}, "build: Dockerfile line 2"),
         "bad-copy": ({"environment/Dockerfile": FROM + "COPY absent /"}, "absent"),
         "slow-build": (
             {
@@ -251,6 +252,28 @@ def test_user_workdir_and_path_are_dockers(server, tmp_path):
     assert_sound(tmp_path)
 
 
+def test_dockerfiles_build_as_in_docker_and_harbors_differences_are_named(server, tmp_path):
+    image = Builds(server).add_image(write_image(tmp_path, WorkingDir="/app"))
+    stages = FROM + "RUN echo built > /made\n" + FROM + "COPY --from=0 /made /got\nCMD touch /cmd\n"
+    entrypoint = 'ENTRYPOINT ["sh", "-c", "touch /entered; exec \\"$@\\"", "-"]\nCMD touch /cmd\n'
+    entered = "timeout 60 sh -c 'until [ -e /entered ]; do sleep 0.1; done'"
+    tasks = {
+        "stages": (stages, "grep built /got && [ ! -e /cmd ]"),
+        "entrypoint": (FROM + entrypoint, f"{entered} && [ ! -e /cmd ]"),
+        "inherited": (f"FROM {image}\nRUN touch here\n", "[ -e /app/here ] && [ -e here ]"),
+    }
+    for name, (dockerfile, condition) in tasks.items():
+        scripts = {SOLVE: "touch /tmp/done", TEST: passing_if(condition).partition("\n")[2]}
+        write_task(tmp_path / "tasks" / name, {"environment/Dockerfile": dockerfile} | scripts)
+
+    warnings = assert_sound(tmp_path / "tasks").stderr
+    assert "stages: Harbor's E2B environment cannot build it: " in warnings
+    assert "Dockerfile line 3: CMD runs" in warnings
+    assert "the image's WORKDIR /app is replaced by /" in warnings
+    assert "WORKDIR /app" in run("build", tmp_path / "tasks/inherited").stderr
+    assert run("build", tmp_path / "tasks", "--no-harbor").stderr == ""
+
+
 def test_docker_image_replaces_the_dockerfile(server, tmp_path):
     image = '[environment]\ndocker_image = "localhost/aenv-base"\n'
     unbuilt = {
@@ -321,7 +344,7 @@ def test_progress_goes_to_the_terminal_and_results_to_the_pipe(server, tmp_path)
 
 def test_the_local_server_is_the_default_and_a_full_one_is_waited_for(make_server, tmp_path):
     small = make_server(env={"AENV_SANDBOXES__MAX_COUNT": "1"})
-    result = small.aenv("tasks", "check", str(write_task(tmp_path / "task")))
+    result = small.aenv("tasks", "check", str(write_task(tmp_path / "task")), "-o", "table")
     assert result.stdout.splitlines()[1].split() == ["task", "1", "0", "ok"], result.stderr
 
 

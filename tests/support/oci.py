@@ -146,7 +146,9 @@ class Image:
             media_type = "application/vnd.docker.distribution.manifest.v2+json"
             layer_type = "application/vnd.docker.image.rootfs.diff.tar.gzip"
             blobs = [Blob(layer_type, blob.data) for blob in blobs]
-        config = Blob(config_type, _json(**target, config=self.config, rootfs=rootfs))
+        history = [{"created_by": "a test"} for _ in self.layers]  # buildah counts them
+        described = _json(**target, config=self.config, rootfs=rootfs, history=history)
+        config = Blob(config_type, described)
         data = _json(
             schemaVersion=2,
             mediaType=media_type,

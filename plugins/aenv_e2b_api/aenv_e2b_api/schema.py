@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
@@ -27,6 +35,13 @@ def _digits_only(value: object) -> object:
     return value
 
 
+def _not_a_number(value: object) -> object:
+    if isinstance(value, str) and ":" not in value:
+        raise PydanticCustomError("time", "it must be an RFC 3339 time")
+    return value
+
+
+Moment = Annotated[AwareDatetime, BeforeValidator(_not_a_number)]
 Listed = Annotated[list[T], BeforeValidator(_split_commas)]
 """In a query, with commas between."""
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_digits_only)]

@@ -45,8 +45,7 @@ def test_defaults_that_ask_for_nothing_are_accepted():
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"pausedRetentionSeconds": 3600}, "pausedRetentionSeconds"),
-        ({"mcp": {"github": {}}}, "mcp"),
+        ({"iam": {"tokens": {"aws": {}}}}, "iam"),
         ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
         ({"network": {"rules": {"a.test": []}}}, "network.rules"),
         ({"network": {"egressProxy": {"address": "a.test:1080"}}}, "network.egressProxy"),

@@ -1,13 +1,13 @@
 import json
-from pathlib import Path
+from importlib.resources import files
 
 from aenv_e2b_api.openapi.document import document
 
-FILE = Path(__file__).parents[3] / "docs/openapi.json"
+FILE = files("aenv_e2b_api") / "openapi.json"
 
 
 def test_the_file_is_current():
-    cure = "python -m aenv_e2b_api.openapi > docs/openapi.json"
+    cure = "python -m aenv_e2b_api.openapi"
     assert json.loads(FILE.read_text()) == json.loads(json.dumps(document())), cure
 
 

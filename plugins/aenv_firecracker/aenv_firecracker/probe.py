@@ -1,7 +1,6 @@
 """Whether this host can run microVMs. `/dev/kvm` alone proves nothing, so a guest must answer."""
 
 import hashlib
-import os
 import platform
 import secrets
 import subprocess
@@ -18,23 +17,24 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import MachineSpec, Resources
 from aenv_core.model.node import Finding
-from aenv_firecracker.assets import Assets, download_missing, find_assets, native_program
+from aenv_firecracker.assets import Assets, download_missing, find_assets
 from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.versions import NEWEST
 from aenv_firecracker.vms import Vms
 
 _OLDEST_KERNEL = (5, 19)
 _CPU_INFO = Path("/proc/cpuinfo")
+_KVM = Path("/dev/kvm")
 _USE_KVM = "use bare metal, or a VM with nested virtualization"
 
 
 def lack_of_kvm() -> Finding | None:
-    if not native_program().exists():
+    if platform.machine() not in ("x86_64", "aarch64"):
         return Finding("failure", f"Firecracker does not run on {platform.machine()}")
     flags = set(_CPU_INFO.read_text().partition("\n\n")[0].split())
     if platform.machine() == "x86_64" and not flags & {"vmx", "svm"}:
         return Finding("failure", "the CPU has neither vmx nor svm, so KVM is unusable", _USE_KVM)
-    if not os.path.exists("/dev/kvm"):
+    if not _KVM.exists():
         return Finding("failure", "there is no /dev/kvm", f"load KVM's module, or {_USE_KVM}")
     return None
 

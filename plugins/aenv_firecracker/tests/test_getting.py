@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from aenv_core.guest.binary import agent_path
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
-from aenv_firecracker import cpio, kernel, probe
+from aenv_firecracker import assets, cpio, kernel, probe
 from aenv_firecracker.assets import download_missing, find_assets
 from aenv_firecracker.settings import FirecrackerSettings
 
@@ -131,9 +131,17 @@ def test_without_the_cpu_flag_nothing_is_fetched_or_booted(host, tmp_path, monke
     (tmp_path / "cpuinfo").write_text("flags\t: fpu hypervisor\n")
     monkeypatch.setattr(probe, "_CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(probe.platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(probe, "native_program", lambda: tmp_path)
     settings, said = FirecrackerSettings(releases_url=tmp_path.as_uri()), []
     probe.setup(settings, host, said.append)
     [finding] = probe.probe(settings, host)
     assert (finding.level, "neither vmx nor svm" in finding.message) == ("failure", True)
     assert (finding.message in said[0], host.cache.exists()) == (True, False)
+
+
+def test_setup_downloads_even_before_our_own_program_is_compiled(host, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text("flags\t: fpu vmx\n")
+    monkeypatch.setattr(probe, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(probe, "_KVM", tmp_path)
+    monkeypatch.setattr(assets, "__file__", str(tmp_path / "assets.py"))
+    with pytest.raises(SetupError, match=tmp_path.name):
+        probe.setup(FirecrackerSettings(releases_url=tmp_path.as_uri()), host, print)

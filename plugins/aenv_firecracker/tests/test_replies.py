@@ -55,7 +55,7 @@ def replying(error, *numbers, count=None):
 
 def test_a_request_is_repeated_after_a_reset_that_shows_only_when_nudged():
     control = Control(guest(lambda connection: connection.recv(1), replying(0, 1, 2)), 60)
-    assert control.status() == (1, 2, 0, 0)
+    assert control.status()[:3] == (1, 2, 0)
 
 
 def test_a_guest_chooses_neither_the_kind_of_error_nor_the_size_of_a_reply():

@@ -1,16 +1,24 @@
-"""Gets a recipe built on the server, unless it is there already."""
+"""Gets a task's templates built on the server, unless they are there already."""
 
 import asyncio
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from e2b import E2B, BuildInfo, SandboxException, TemplateBuildStatus
+import httpx
+from e2b import E2B, BuildInfo, SandboxException, Template, TemplateBuildStatus, TemplateClass
 
+from aenv_core.interfaces.provider import ServerAccess
 from aenv_tasks.errors import TaskError
 from aenv_tasks.recipe import Recipe
 
 _TAG = "default"
 _POLL_SECONDS = 0.1
+_REQUEST_SECONDS = 600
+
+Log = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class Built:
     name: str
     build_id: str
     reused: bool
+    log_start: Sequence[str]
 
     @property
     def reference(self) -> str:
@@ -25,53 +34,93 @@ class Built:
         return f"{self.name}:{self.build_id}"
 
 
-async def ensure_template(
-    client: E2B, recipe: Recipe, log: Callable[[str], None], *, rebuild: bool
-) -> Built:
-    name = await asyncio.to_thread(recipe.name)
-    if not rebuild and (build_id := await _ready_build(client, name)):
-        return Built(name, build_id, reused=True)
-    # In a thread, because even the SDK's async client hashes and packs files as it goes.
-    build = await asyncio.to_thread(
-        client.Template.build_in_background,
-        recipe.template,
-        name,
-        cpu_count=recipe.cpus,
-        memory_mb=recipe.memory_mb,
-        skip_cache=rebuild,
-    )
-    await _follow(client, build, log)
-    return Built(name, build.build_id, reused=False)
+@dataclass(frozen=True)
+class Templates:
+    client: E2B
+    server: ServerAccess
+    rebuild: bool
 
+    async def from_dockerfile(self, recipe: Recipe, log: Log) -> Built:
+        return await self._ensure(recipe.name, partial(self._start_dockerfile, recipe), log)
 
-async def _ready_build(client: E2B, name: str) -> str | None:
-    try:
-        tags = await client.AsyncTemplate.get_tags(name)
-    except SandboxException as error:
-        if error.status_code == 404:
-            return None
-        raise
-    for tag in tags:
-        if tag.tag == _TAG:
-            # A tag can point at a build that failed or still runs.
-            build = BuildInfo(template_id=name, build_id=tag.build_id, name=name, alias=name)
-            report = await client.AsyncTemplate.get_build_status(build)
+    async def from_sdk(self, template: TemplateClass, recipe: Recipe, log: Log) -> Built:
+        name = recipe.name_for("for-harbor", await asyncio.to_thread(Template.to_json, template))
+        start = partial(
+            self.client.Template.build_in_background,
+            template,
+            name,
+            cpu_count=recipe.cpus,
+            memory_mb=recipe.memory_mb,
+            skip_cache=self.rebuild,
+        )
+        return await self._ensure(name, start, log)
+
+    async def _ensure(self, name: str, start: Callable[[], BuildInfo], log: Log) -> Built:
+        if not self.rebuild and (built := await self._find(name)):
+            return built
+        build = await asyncio.to_thread(start)  # it packs files as it goes
+        return Built(name, build.build_id, False, await self._follow(build, log))
+
+    async def _find(self, name: str) -> Built | None:
+        try:
+            tags = await self.client.AsyncTemplate.get_tags(name)
+        except SandboxException as error:
+            if error.status_code == 404:
+                return None
+            raise
+        for tag in tags:
+            if tag.tag == _TAG:
+                # A tag can point at a build that failed or still runs.
+                report = await self.client.AsyncTemplate.get_build_status(_info(name, tag.build_id))
+                if report.status == TemplateBuildStatus.READY:
+                    lines = [entry.message for entry in report.log_entries]
+                    return Built(name, tag.build_id, True, lines)
+        return None
+
+    async def _follow(self, build: BuildInfo, log: Log) -> list[str]:
+        lines: list[str] = []
+        while True:
+            report = await self.client.AsyncTemplate.get_build_status(build, logs_offset=len(lines))
+            for entry in report.log_entries:
+                log(entry.message)
+                lines.append(entry.message)
+            if report.log_entries:
+                continue
             if report.status == TemplateBuildStatus.READY:
-                return tag.build_id
-    return None
+                return lines[:100]
+            if report.status == TemplateBuildStatus.ERROR:
+                raise TaskError(report.reason.message if report.reason else "failed")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _start_dockerfile(self, recipe: Recipe) -> BuildInfo:
+        """The SDK has no call for this."""
+        name, url, key = recipe.name, self.server.url, {"X-API-Key": self.server.key}
+        with httpx.Client(timeout=_REQUEST_SECONDS) as http:
+
+            def call(method: str, path: str, body: object = None) -> Any:
+                return _checked(http.request(method, url + path, json=body, headers=key))
+
+            wanted = {"name": name, "cpuCount": recipe.cpus, "memoryMB": recipe.memory_mb}
+            build_id = call("POST", "/v3/templates", wanted)["buildID"]
+            if context := recipe.context:
+                place = call("GET", f"/templates/{name}/files/{context.digest}")
+                if not place["present"]:
+                    with tempfile.TemporaryFile() as tar:
+                        context.write_tar(tar)
+                        tar.seek(0)
+                        _checked(http.put(place["url"], content=tar))
+            request = {**recipe.request, "force": self.rebuild}
+            call("POST", f"/aenv/v1/templates/{name}/builds/{build_id}", request)
+        return _info(name, build_id)
 
 
-async def _follow(client: E2B, build: BuildInfo, log: Callable[[str], None]) -> None:
-    lines_read = 0
-    while True:
-        report = await client.AsyncTemplate.get_build_status(build, logs_offset=lines_read)
-        for entry in report.log_entries:
-            log(entry.message)
-        lines_read += len(report.log_entries)
-        if report.log_entries:
-            continue
-        if report.status == TemplateBuildStatus.READY:
-            return
-        if report.status == TemplateBuildStatus.ERROR:
-            raise TaskError(report.reason.message if report.reason else "failed")
-        await asyncio.sleep(_POLL_SECONDS)
+def _info(name: str, build_id: str) -> BuildInfo:
+    return BuildInfo(template_id=name, build_id=build_id, name=name, alias=name)
+
+
+def _checked(reply: httpx.Response) -> Any:
+    is_json = "json" in reply.headers.get("content-type", "") and reply.content
+    content = reply.json() if is_json else {}
+    if not reply.is_success:
+        raise TaskError(content.get("message") or f"the server answered {reply.status_code}")
+    return content

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aenv_tasks.text import one_line
+from aenv_core.host.terminal import one_line
 
 _DOWNLOAD_FAILURES = {
     "apt": re.compile(r"E: Failed to fetch https?://"),

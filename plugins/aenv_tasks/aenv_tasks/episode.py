@@ -49,7 +49,8 @@ class Episode:
         await self._as_root(f"mkdir -p {_LOG_FOLDERS} && chmod 777 {_LOG_FOLDERS}")
         if self.task.dockerfile is None and self.task.context.is_dir():
             # Beside a ready-made image, environment/ holds files for the working directory.
-            await self._upload(self.task.context, self.workdir or "/", mend_scripts=False)
+            workdir = self.workdir or (await self._run("pwd", None, None, {})).stdout.rstrip("\n")
+            await self._upload(self.task.context, workdir, mend_scripts=False)
         if environment.healthcheck:
             await self._wait_until_healthy(environment.healthcheck)
 

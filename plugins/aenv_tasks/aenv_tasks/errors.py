@@ -1,7 +1,7 @@
 """Why a task has no template or no reward."""
 
+from aenv_core.host.terminal import one_line
 from aenv_core.model.errors import AenvError
-from aenv_tasks.text import one_line
 
 
 class TaskError(AenvError):

@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from e2b import E2B, AsyncSandbox, SandboxNotFoundException, SandboxNotRunningException
+from e2b import AsyncSandbox, SandboxNotFoundException, SandboxNotRunningException
 
-from aenv_tasks.building import Built, ensure_template
+from aenv_tasks.building import Built, Log, Templates
 from aenv_tasks.cancelling import cancellable
 from aenv_tasks.config import resolve_env
 from aenv_tasks.diagnosis import Score, closing_lines, find_broken
 from aenv_tasks.episode import SOLVE_SCRIPT, TEST_SCRIPT, Episode
 from aenv_tasks.errors import TaskError, describe
+from aenv_tasks.harbor import differences, sdk_template
 from aenv_tasks.journal import Journal
 from aenv_tasks.lease import LEASE_SECONDS, leased
 from aenv_tasks.progress import Progress
@@ -57,12 +58,19 @@ class Outcome:
 
 class Runner:
     def __init__(
-        self, client: E2B, progress: Progress, *, jobs: int, rebuild: bool, logs: Path | None
+        self,
+        templates: Templates,
+        progress: Progress,
+        *,
+        jobs: int,
+        harbor: bool,
+        logs: Path | None,
     ) -> None:
-        self._client = client
+        self._templates = templates
+        self._client = templates.client
         self._progress = progress
         self._slots = asyncio.Semaphore(jobs)
-        self._rebuild = rebuild
+        self._harbor = harbor
         self._logs = logs
 
     async def run(self, folders: Mapping[str, Path], *, check: bool) -> list[Outcome]:
@@ -76,21 +84,22 @@ class Runner:
     async def _handle(self, folder: Path, outcome: Outcome, check: bool) -> None:
         try:
             task = await asyncio.to_thread(load_task, outcome.task, folder, outcome.warnings.append)
-            recipe = make_recipe(task, outcome.warnings.append)
+            recipe = await asyncio.to_thread(make_recipe, task)
             if check:
                 _require(task, TEST_SCRIPT)
         except Exception as error:
             outcome.errors.append(describe(error))
         else:
             async with self._job(outcome, "build") as journal:
-                outcome.built = await self._build(task, recipe, journal)
-            if check and outcome.built:
+                build = partial(self._templates.from_dockerfile, recipe)
+                outcome.built = await self._build(task, build, journal)
+            if built := outcome.built:
                 scores: dict[str, Score] = {}
                 async with asyncio.TaskGroup() as group:
-                    for kind in ("solution", "empty"):
-                        group.create_task(
-                            self._score(task, recipe, outcome.built, kind, outcome, scores)
-                        )
+                    for kind in ("solution", "empty") if check else ():
+                        group.create_task(self._score(task, recipe, built, kind, outcome, scores))
+                    if self._harbor:
+                        group.create_task(self._prebuild_for_harbor(task, recipe, built, outcome))
                 await asyncio.to_thread(outcome.settle, scores)
         self._progress.advance()
 
@@ -107,7 +116,22 @@ class Runner:
                 except Exception as error:
                     outcome.errors.append(f"{kind}: {describe(error)}")
 
-    async def _build(self, task: Task, recipe: Recipe, journal: Journal) -> Built:
+    async def _prebuild_for_harbor(
+        self, task: Task, recipe: Recipe, built: Built, outcome: Outcome
+    ) -> None:
+        async with self._job(outcome, "harbor") as journal:
+            try:
+                build = partial(self._templates.from_sdk, sdk_template(task), recipe)
+                await self._build(task, build, journal)
+            except Exception as error:
+                journal.warn(f"Harbor's E2B environment cannot build it: {describe(error)}")
+            else:
+                for difference in differences(task, built.log_start):
+                    journal.warn(f"differs in Harbor's E2B environment: {difference}")
+
+    async def _build(
+        self, task: Task, build: Callable[[Log], Awaitable[Built]], journal: Journal
+    ) -> Built:
         lines: list[str] = []
 
         def log(line: str) -> None:
@@ -117,8 +141,7 @@ class Runner:
         limit = task.config.environment.build_timeout_sec
         try:
             async with asyncio.timeout(limit) as deadline:
-                building = ensure_template(self._client, recipe, log, rebuild=self._rebuild)
-                return await cancellable(building)
+                return await cancellable(build(log))
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_core.host.dockerfiles import read_dockerfile
 from aenv_tasks.config import TaskConfig, parse_config, unknown_keys, unsupported_features
 from aenv_tasks.errors import TaskError
 from aenv_tasks.text import decode
@@ -49,7 +50,8 @@ def load_task(name: str, folder: Path, warn: Warn) -> Task:
     if unsupported:
         raise TaskError(f"not supported: {', '.join(unsupported)}")
 
-    dockerfile = _read(folder, "environment/Dockerfile")
+    path = folder / "environment/Dockerfile"
+    dockerfile = read_dockerfile(path) if path.exists() else None
     if dockerfile is None and not config.environment.docker_image:
         raise TaskError("environment/Dockerfile is missing, and task.toml names no docker_image")
 

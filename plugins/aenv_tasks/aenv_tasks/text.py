@@ -1,20 +1,14 @@
 """Text as editors on any system save it, and as a terminal can safely show it."""
 
 import codecs
-import re
 
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+from aenv_core.host.terminal import one_line
 
 
 def decode(data: bytes) -> str:
     """UTF-8, or UTF-16 with a BOM, with Unix line ends. Raises UnicodeDecodeError."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-
-
-def one_line(text: str) -> str:
-    plain = _ESCAPE_SEQUENCE.sub("", text)
-    return " ".join("".join(char if char.isprintable() else " " for char in plain).split())
 
 
 def last_line(text: str) -> str:

@@ -3,29 +3,23 @@ import json
 import pytest
 from e2b import Template
 
-from aenv_tasks.errors import TaskError
+from aenv_tasks.harbor import differences, sdk_template
 from aenv_tasks.recipe import make_recipe
 from aenv_tasks.task import load_task
 
 COPYING = {"environment/Dockerfile": "FROM debian\nCOPY data /\n", "environment/data": "one"}
 
 
-def recipe_of(folder, warn=pytest.fail):
-    return make_recipe(load_task(folder.name, folder, warn), warn)
+def task_of(folder):
+    return load_task(folder.name, folder, pytest.fail)
 
 
-def last(recipe, kind):
-    steps = json.loads(Template.to_json(recipe.template))["steps"]
-    return [step["args"][0] for step in steps if step["type"] == kind][-1]
+def recipe_of(folder):
+    return make_recipe(task_of(folder))
 
 
-@pytest.mark.parametrize(
-    ("lines", "user", "workdir"),
-    [("", "root", "/"), ("user app", "app", "/"), ("WORKDIR /app", "root", "/app")],
-)
-def test_user_and_workdir_default_as_in_docker(write_task, lines, user, workdir):
-    recipe = recipe_of(write_task({"environment/Dockerfile": f"FROM debian\n{lines}\n"}))
-    assert (last(recipe, "USER"), last(recipe, "WORKDIR")) == (user, workdir)
+def with_lines(write_task, lines):
+    return task_of(write_task({"environment/Dockerfile": f"FROM debian\n{lines}\n"}))
 
 
 def test_docker_image_wins_but_keeps_the_last_stages_workdir(write_task):
@@ -34,13 +28,12 @@ def test_docker_image_wins_but_keeps_the_last_stages_workdir(write_task):
         "environment/Dockerfile": "FROM a\nWORKDIR /x\nFROM b\nWORKDIR /app\nWORKDIR src\n",
     }
     recipe = recipe_of(write_task(files))
-    assert json.loads(Template.to_json(recipe.template))["fromImage"] == "ready/made"
-    assert recipe.workdir == "/app/src"
+    assert (recipe.request["fromImage"], recipe.workdir) == ("ready/made", "/app/src")
 
 
 def test_the_name_ignores_what_is_not_built(write_task):
-    other = COPYING | {"tests/test.sh": "x", "task.toml": "[agent]\ntimeout_sec = 5"}
-    assert recipe_of(write_task(COPYING, "a")).name() == recipe_of(write_task(other, "b")).name()
+    other = COPYING | {"environment/unused": "x", "task.toml": "[agent]\ntimeout_sec = 5"}
+    assert recipe_of(write_task(COPYING, "a")).name == recipe_of(write_task(other, "b")).name
 
 
 @pytest.mark.parametrize(
@@ -53,44 +46,64 @@ def test_the_name_ignores_what_is_not_built(write_task):
     ],
 )
 def test_the_name_follows_what_is_built(write_task, change):
-    before = recipe_of(write_task(COPYING)).name()
-    assert recipe_of(write_task(COPYING | change)).name() != before
+    before = recipe_of(write_task(COPYING)).name
+    assert recipe_of(write_task(COPYING | change)).name != before
 
 
-def test_what_the_sdk_skips_is_a_warning_and_not_output(write_task, capsys):
-    dockerfile = 'FROM debian\nSHELL ["/bin/zsh", "-c"]\nADD src.tar.gz /src\n'
-    warnings = []
-    recipe_of(write_task({"environment/Dockerfile": dockerfile}), warnings.append)
-    assert warnings == [
-        "Dockerfile: Unsupported instruction: SHELL",
-        "Dockerfile: ADD copies src.tar.gz without unpacking it",
-    ]
+@pytest.mark.parametrize(
+    ("lines", "user", "workdir"),
+    [("CMD serve", "root", "/"), ("user app", "app", "/"), ("WORKDIR /app", "root", "/app")],
+)
+def test_harbors_steps_end_with_dockers_defaults_and_start_nothing(
+    write_task, lines, user, workdir
+):
+    template = json.loads(Template.to_json(sdk_template(with_lines(write_task, lines))))
+    last = {step["type"]: step["args"][0] for step in template["steps"]}
+    assert (last["USER"], last["WORKDIR"], template.get("startCmd")) == (user, workdir, None)
+
+
+def test_what_the_sdk_skips_is_not_printed(write_task, capsys):
+    sdk_template(with_lines(write_task, 'SHELL ["/bin/zsh", "-c"]'))
     assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(
-    ("dockerfile", "named"),
-    [("FROM a\nFROM b\n", "Multi-stage"), ("RUN true\n", "FROM"), ("FROM a\nCOPY ../x /", "../x")],
+    ("lines", "named"),
+    [
+        ('SHELL ["/bin/bash", "-c"]\nRUN echo -e x', "line 2: SHELL"),
+        ("ADD src.tar.gz /src", "line 2: ADD does not unpack"),
+        ("ADD notes.txt /", None),
+        ("ARG A", "ARG acts as ENV"),
+        ('CMD ["bash"]', "CMD runs"),
+        ("USER app\nCOPY a /", "line 3: the files belong"),
+        ("USER app\nCOPY --chown=app a /\nUSER root\nCOPY b /", None),
+        ("ENV P='a$b'", "quoted `$`"),
+        (r'ENV A=1 Q="c\$d"', "quoted `$`"),
+        (r"ENV Q c\$d", "quoted `$`"),
+        ("ENV A='a' PATH=$PATH:/x B='b'", None),
+        ("ENV A=\"it's $HOME's\"", None),
+        (r'ENV A="\\$HOME"', None),
+        ("RUN echo '$b'", None),
+        (r"RUN true && echo 'a\nb' > f", "RUN uses bash"),
+        ('RUN <<EOF\necho -e "a"\nEOF', "RUN uses bash"),
+        ("RUN mkdir /app/{a,b}", "RUN uses bash"),
+        (r"RUN echo a && printf 'a\n{b,c}'", None),
+    ],
 )
-def test_a_bad_dockerfile_is_named(write_task, dockerfile, named):
-    with pytest.raises(TaskError, match=f"environment/Dockerfile: .*{named}"):
-        recipe_of(write_task({"environment/Dockerfile": dockerfile}))
+def test_what_harbor_would_build_otherwise_is_named(write_task, lines, named):
+    found = differences(with_lines(write_task, lines), [])
+    assert [named in difference for difference in found] == ([True] if named else [])
 
 
 @pytest.mark.parametrize(
-    ("line", "warns"),
+    ("lines", "lost"),
     [
-        ("ENV P='a$b'", True),
-        (r'ENV A=1 Q="c\$d"', True),
-        (r"ENV Q c\$d", True),
-        ("ARG P='$b'", True),
-        ("ENV A='a' PATH=$PATH:/x B='b'", False),
-        ("ENV A=\"it's $HOME's\"", False),
-        (r'ENV A="\\$HOME"', False),
-        ("RUN echo '$b'", False),
+        ("", ["USER", "WORKDIR"]),
+        ("USER root\nCOPY a .\nWORKDIR /app", ["WORKDIR"]),
+        ("COPY a /a\nWORKDIR /app\nUSER root", ["USER"]),
+        ("USER root\nWORKDIR /app\nRUN true", []),
     ],
 )
-def test_a_dollar_that_loses_its_quoting_is_a_warning(write_task, line, warns):
-    warnings = []
-    recipe_of(write_task({"environment/Dockerfile": f"FROM debian\n{line}\n"}), warnings.append)
-    assert [warning.endswith(line) for warning in warnings] == [True] * warns
+def test_harbor_loses_the_images_user_and_folder(write_task, lines, lost):
+    log = ["Looking up debian", "debian has USER app and WORKDIR /app"]
+    assert [each.split()[2] for each in differences(with_lines(write_task, lines), log)] == lost

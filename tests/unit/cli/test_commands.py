@@ -64,6 +64,7 @@ def test_help_imports_nothing_slow_or_linux_only(aenv):
     imported = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
     assert "aenv_core.builtin.local" in imported
     slow = {"asyncio", "e2b", "httpx", "pydantic", "sqlalchemy", "starlette", "uvicorn"}
+    slow |= {"logging", "rich", "stevedore"}
     assert imported & (slow | {"pyroute2", "resource", "uvloop", "aenv_core.host"}) == set()
     assert {"doctor", "image", "serve", "setup", "teardown"} <= set(result.stdout.split())
 

@@ -130,7 +130,7 @@ def test_the_commands(home, tmp_path):
         return result.exit_code, result.output.splitlines()
 
     def listed():
-        return [line.split()[:2] for line in aenv_image("list")[1][1:]]
+        return [line.split()[:2] for line in aenv_image("list", "-o", "table")[1][1:]]
 
     assert listed() == []
     path = write_docker_archive(tmp_path / "saved.tar", IMAGE, ["app:1", "team/app"])

@@ -1,6 +1,7 @@
-"""`python -m aenv_e2b_api.openapi` prints the description."""
+"""`python -m aenv_e2b_api.openapi` writes `openapi.json` anew."""
 
 import json
+from pathlib import Path
 
 from aenv_e2b_api.openapi.document import document
 
@@ -21,4 +22,4 @@ def _laid_out(value: object, indent: str = "") -> str:
     return f"{flat[0]}\n" + ",\n".join(lines) + f"\n{indent}{flat[-1]}"
 
 
-print(_laid_out(document()))
+Path(__file__).parents[1].joinpath("openapi.json").write_text(f"{_laid_out(document())}\n")

@@ -5,6 +5,7 @@ from typing_extensions import TypedDict
 from aenv_e2b_api.envd import filesystem, process
 from aenv_e2b_api.envd.rpc import Method
 from aenv_e2b_api.envd.status import EnvdMetrics
+from aenv_e2b_api.envd.tree_format import TREE_PATH
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.openapi.parts import BYTES, TEXT, content, errors, header, success
 from aenv_e2b_api.openapi.schemas import Json, Schemas
@@ -27,7 +28,12 @@ def sandbox_paths(schemas: Schemas) -> Json:
     ):
         replies = success(200, content(schemas.of(reply))) | errors(401, 502, 503)
         paths[path] = {"get": _envd(name, summary, [_SANDBOX], replies)}
-    return paths | {"/health": _health(), "/files": _files(), "/proxy/{path}": _proxy()}
+    return paths | {
+        "/health": _health(),
+        "/files": _files(),
+        TREE_PATH: _trees(),
+        "/proxy/{path}": _proxy(),
+    }
 
 
 def _envd(name: str, summary: str, parameters: list[Json], responses: Json) -> Json:
@@ -81,6 +87,18 @@ def _files() -> Json:
         "get": _envd("read_file", f"Read a file.{signed}", parameters, read),
         "post": _envd("write_files", f"Write files.{signed}", parameters, written)
         | {"requestBody": {"content": data["content"] | form["content"]}},
+    }
+
+
+def _trees() -> Json:
+    parameters = [_SANDBOX, *_query("path")]
+    frames = content(BYTES, "application/octet-stream")
+    form = "as Connect frames: `E` and an entry in JSON, or `D` and the next bytes of its file."
+    read, written = (success(200, frames) | errors(*_FAILURES), success(204) | errors(*_FAILURES))
+    return {
+        "get": _envd("read_tree", f"Read a tree with modes and symlinks, {form}", parameters, read),
+        "post": _envd("write_tree", f"Write a tree, {form}", parameters, written)
+        | {"requestBody": frames},
     }
 
 

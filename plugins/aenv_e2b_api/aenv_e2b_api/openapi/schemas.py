@@ -3,6 +3,7 @@
 import ast
 import inspect
 import textwrap
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -17,18 +18,22 @@ Json = dict[str, Any]
 _NULL = {"type": "null"}
 
 
-def _field_notes(model: type[Message]) -> dict[str, str]:
-    """By alias. Not pydantic's `use_attribute_docstrings`, which would slow every start."""
+@cache
+def _own_notes(model: type[Message]) -> dict[str, str]:
+    """Not pydantic's `use_attribute_docstrings`, which would slow every start."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(model))).body
     notes = {}
-    for base in reversed(model.__mro__):
-        if issubclass(base, Message):
-            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
-            for pair in pairwise(getattr(definition, "body", ())):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(note))):
-                        if field := model.model_fields.get(name):
-                            notes[field.alias or name] = inspect.cleandoc(note)
+    for pair in pairwise(getattr(definition, "body", ())):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(note))):
+                if field := model.model_fields.get(name):
+                    notes[field.alias or name] = inspect.cleandoc(note)
     return notes
+
+
+def _field_notes(model: type[Message]) -> dict[str, str]:
+    bases = [base for base in reversed(model.__mro__) if issubclass(base, Message)]
+    return {name: note for base in bases for name, note in _own_notes(base).items()}
 
 
 class _Generator(GenerateJsonSchema):

@@ -1,7 +1,8 @@
 """Serves the OpenAPI description."""
 
-import asyncio
+import json
 from functools import cache
+from importlib.resources import files
 
 from aenv_e2b_api.rest.routing import Call, route
 
@@ -9,11 +10,9 @@ from aenv_e2b_api.rest.routing import Call, route
 @route("GET /openapi.json", needs_key=False)
 async def get_description(call: Call) -> dict[str, object]:
     """This description."""
-    return await asyncio.to_thread(_document)
+    return _description()
 
 
 @cache
-def _document() -> dict[str, object]:
-    from aenv_e2b_api.openapi.document import document  # which imports every route
-
-    return document()
+def _description() -> dict[str, object]:
+    return dict(json.loads(files("aenv_e2b_api").joinpath("openapi.json").read_bytes()))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Literal
 from urllib.parse import unquote
 
-from pydantic import AwareDatetime, Field
+from pydantic import Field
 
 from aenv_core.model.errors import NotFoundError
 from aenv_core.model.sandbox import Sandbox
@@ -13,7 +13,7 @@ from aenv_e2b_api.exchange import parse_query
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.paging import Paging
 from aenv_e2b_api.rest.routing import Call, route
-from aenv_e2b_api.schema import Listed, Positive
+from aenv_e2b_api.schema import Listed, Moment, Positive
 
 
 class SandboxQuery(Paging):
@@ -21,7 +21,7 @@ class SandboxQuery(Paging):
     """Pairs as in a query, with each key and value percent-encoded once more."""
     state: Listed[Literal["running", "paused"]] = Field(default_factory=list)
     template: str | None = None
-    started_after: AwareDatetime | None = None
+    started_after: Moment | None = None
 
 
 class UnlimitedSandboxQuery(SandboxQuery):

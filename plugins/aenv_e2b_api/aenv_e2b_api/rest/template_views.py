@@ -59,7 +59,7 @@ def _size(build: Build) -> _Size:
 
 
 def build_view(build: Build) -> TemplateBuild:
-    view: TemplateBuild = {
+    view: TemplateBuild = {  # type: ignore[typeddict-item]
         **_size(build),
         "status": STATUSES[build.state],
         "tags": list(build.tags) if build.state == BuildState.READY else [],
@@ -72,11 +72,14 @@ def build_view(build: Build) -> TemplateBuild:
 
 
 def template_view(overview: Overview) -> TemplateInfo:
-    """Its size is that of its default build, or else of its newest. So is its build's id."""
-    template, newest = overview.template, overview.builds[0]
+    """Its size and build are the default build's, or else the newest's that is ready."""
+    template = overview.template
+    # A build whose start was refused, or never came, waits for ever.
+    started = [build for build in overview.builds if build.state != BuildState.WAITING]
+    newest = (started or overview.builds)[0]
     ready = [build for build in overview.builds if build.state == BuildState.READY]
     default = next((build for build in ready if DEFAULT_TAG in build.tags), None)
-    view: TemplateInfo = {
+    view: TemplateInfo = {  # type: ignore[typeddict-item]
         **_size(default or (ready or [newest])[0]),
         "templateID": template.id,
         "names": [template.name],

@@ -85,7 +85,7 @@ def connection(sandbox: Sandbox, domain: str) -> Connection:
 
 def summary(sandbox: Sandbox) -> SandboxSummary:
     pause, retention = sandbox.pause, sandbox.lifecycle.retention_seconds
-    view: SandboxSummary = {
+    view: SandboxSummary = {  # type: ignore[typeddict-item]
         **_identity(sandbox),
         "state": "paused" if pause else "running",
         "pauseTier": pause.tier if pause else None,

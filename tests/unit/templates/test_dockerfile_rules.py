@@ -1,0 +1,206 @@
+"""Dockerfiles as far as they go without a guest."""
+
+import io
+import os
+import re
+import tarfile
+import time
+
+import pytest
+
+from aenv_core.guest.client import once
+from aenv_core.host.dockerfiles import read_dockerfile, scan_context
+from aenv_core.images import Image
+from aenv_core.images.manifest import host_architecture
+from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.recipe import FromDockerfile
+from aenv_core.templates.dockerfile import entries
+from aenv_core.templates.dockerfile.context import Context
+from aenv_core.templates.dockerfile.planning import Planner, Settings
+from aenv_core.templates.dockerfile.stages import parse
+from aenv_core.templates.uploads import Uploads
+from tests.support import oci
+
+
+def plan(text, warn=pytest.fail, image=None, **given):
+    dockerfile = parse(FromDockerfile(text, arguments=given))
+    planner = Planner(dockerfile, given, Context(None), warn)
+    settings = Settings.of(Image("key", {}, None, None, None, **(image or {})))
+    for stage in dockerfile.stages.values():
+        planned = planner.plan(stage, settings)
+        settings = planned.settings
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("FROB x", "unknown instruction: FROB"),
+        ("RUN <<EOF\nnever closed", "unterminated heredoc"),
+        ("RUN", "RUN needs an argument"),
+        ("COPY one", "needs a source and a destination"),
+        ("RUN --network=none true", "RUN --network=none is not supported"),
+        ("RUN --mount=type=cache,from=a,target=/a true", "--mount=type=cache,from=a"),
+        ("COPY --parents a b", "COPY --parents is not supported"),
+        ("COPY --chmod=u+x a b", "--chmod=u+x is not supported"),
+        ("COPY --chown app a b", "--chown needs a value"),
+        ("COPY --from=0 a b", "--from=0 names no earlier stage"),
+        ("ADD https://name:secret@host/a /", "a URL (https) as a source is not supported: fetch"),
+        ("ADD git@host:a.git /", "a URL (git)"),
+        ("SHELL bash -c", "SHELL needs a JSON list"),
+        ('ENV A="open', "matching double-quote"),
+        ("FROM --platform=linux/s390x a", "--platform=linux/s390x is not supported"),
+        ("FROM $UNSET", "$UNSET is empty"),
+        ("FROM b AS FIRST", "an earlier stage is named 'first' too"),
+        ("FROM a b", "FROM needs IMAGE"),
+        ("RUN \0", "it is not text"),
+    ],
+)
+def test_what_cannot_be_built_is_named_with_its_line(lines, message):
+    with pytest.raises(InvalidRequestError, match=f"^Dockerfile line 3: .*{re.escape(message)}"):
+        parse(FromDockerfile(f"FROM a AS first\n\n{lines}\n"))
+
+
+def test_onbuild_is_refused_only_where_it_would_run():
+    assert plan("FROM a\nONBUILD RUN true").steps == []
+    with pytest.raises(InvalidRequestError, match=r"line 3: .*ONBUILD"):
+        plan("FROM a AS b\nONBUILD RUN true\nFROM b")
+    with pytest.raises(InvalidRequestError, match="ONBUILD"):
+        plan("FROM a", image={"has_triggers": True})
+
+
+def test_only_the_stages_that_the_target_needs_count():
+    text = "FROM a AS One\nFROM b\nRUN --bad x\nFROM c AS three\nCOPY --from=oNe / /\nFROM three"
+    assert list(parse(FromDockerfile(text)).stages) == [0, 2, 3]
+    assert list(parse(FromDockerfile(text, target="one")).stages) == [0]
+    assert parse(FromDockerfile(text)).base_image == "c"
+    with pytest.raises(InvalidRequestError, match="no stage 'two': it names one, three"):
+        parse(FromDockerfile(text, target="two"))
+
+
+def test_arguments_reach_run_and_child_stages_and_yield_to_env():
+    text = "FROM a AS b\nARG TARGETARCH A=1 B=2 NONE\nENV B=env\nFROM b\nARG B=3\nRUN true"
+    planned = plan(text, A="given", UNDECLARED="x", https_proxy="secret")
+    ((_, run),) = planned.steps
+    assert run.env == {"A": "given", "B": "env", "TARGETARCH": host_architecture()}
+    assert (run.proxies, "secret" in repr(run)) == ({"https_proxy": "secret"}, False)
+    assert planned.settings.start().env == {"B": "env"}
+
+
+def test_variables_cannot_grow_without_bound():
+    with pytest.raises(InvalidRequestError, match="exceeds 128 KiB"):
+        plan("FROM a\nARG A=x\n" + "ARG A=$A$A\n" * 60)
+
+
+@pytest.mark.parametrize(
+    ("lines", "entrypoint", "command"),
+    [
+        ("", ["enter"], None),
+        ('CMD ["a b"]', ["enter"], "enter 'a b'"),
+        ('CMD ["a"]\nENTRYPOINT ["own"]', ["enter"], "own a"),
+        ('CMD ["a"]\nFROM base\nENTRYPOINT ["own"]', [], "own"),
+        ("ENTRYPOINT []\nCMD serve $PORT", ["enter"], "/bin/sh -c 'serve $PORT'"),
+        ('CMD ["/bin/bash"]', [], None),
+        ("CMD python3", [], None),
+        ("CMD tail -f /dev/null", [], None),
+        ('CMD ["python3", "app.py"]', [], "python3 app.py"),
+    ],
+)
+def test_the_start_command(lines, entrypoint, command):
+    planned = plan(f"FROM a AS base\n{lines}", image={"entrypoint": entrypoint})
+    assert planned.settings.start().start_command == command
+
+
+def test_a_cache_mount_and_an_idle_pattern_are_warnings():
+    warnings = []
+    plan("FROM a\nRUN --mount=type=cache,target=/c true\nCOPY lock* /", warnings.append)
+    assert [warning[:7] for warning in warnings] == ["Line 2:", "Line 3:"]
+
+
+def context_of(tmp_path, *members):
+    (tmp_path / "tar").write_bytes(oci.tar(*members))
+    return Context(tmp_path / "tar")
+
+
+def test_links_in_a_context_lead_nowhere_else(tmp_path):
+    context = context_of(
+        tmp_path,
+        oci.file("../etc/passwd", "inside"),
+        oci.symlink("up", "../../etc"),
+        oci.symlink("absolute", "/etc/passwd"),
+        oci.symlink("host", "/etc/hostname"),
+        oci.symlink("loop", "loop"),
+    )
+    found = [context.select(source)[0] for source in ("/../etc/passwd", "up/pass*", "absolute")]
+    assert len({each.digest for each in found}) == 1
+    for source in ("host", "loop"):
+        with pytest.raises(InvalidRequestError, match="a link to nothing in the context"):
+            context.select(source)
+
+
+def test_a_cut_archive_is_an_error(tmp_path):
+    cut = oci.tar(oci.file("a", bytes(9000)))[:4000]
+    (selection,) = context_of(tmp_path, oci.file("cut.tar", cut)).select("cut.tar")
+    assert entries.is_archive(tmp_path / "tar", selection)
+    with pytest.raises(InvalidRequestError, match=r"'cut\.tar' is damaged"):
+        list(entries.unpacked(tmp_path / "tar", selection, "/"))
+
+
+def packed(folder, dockerfile, path=None):
+    scan_context(folder, f"FROM a\n{dockerfile}", path).write_tar(tar := io.BytesIO())
+    with tarfile.open(fileobj=io.BytesIO(tar.getvalue())) as archive:
+        return archive.getnames()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "src").mkdir()
+    for name in ("a.txt", "b.txt", "src/c.py", "src/d.log"):
+        (tmp_path / name).write_text(name)
+    return tmp_path
+
+
+def test_only_what_can_be_copied_is_packed(folder):
+    assert packed(folder, "COPY a.* src/*.py /x/") == ["a.txt", "src", "src/c.py"]
+    assert len(packed(folder, "COPY $ANY /")) == 5
+    assert scan_context(folder, "FROM a\nCOPY --from=b a.txt /\nCOPY <<src /\nsrc") is None
+    (folder / "link").symlink_to("b.txt")
+    assert "b.txt" in packed(folder, "COPY link /")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_are_read_as_editors_save_them(folder, encoding, newline):
+    text = "*.txt\n\n# é\n**/*.log \n.dockerignore"
+    (folder / ".dockerignore").write_text(text, encoding=encoding, newline=newline)
+    assert read_dockerfile(folder / ".dockerignore") == text
+    assert packed(folder, "COPY . /") == ["src", "src/c.py"]
+
+
+def test_a_dockerfiles_own_ignore_file_wins_and_a_bad_one_is_named(folder):
+    (folder / ".dockerignore").write_text("[")
+    (folder / "My.dockerignore").write_text("a.txt")
+    assert packed(folder, "COPY *.txt /", folder / "My") == ["b.txt"]
+    with pytest.raises(InvalidRequestError, match=r"\.dockerignore: Invalid ignore pattern '\['"):
+        packed(folder, "COPY . /")
+    (folder / ".dockerignore").write_bytes(b"a\n\xe9")
+    with pytest.raises(InvalidRequestError, match="is not UTF-8, at line 2"):
+        packed(folder, "COPY . /")
+
+
+def test_a_file_that_changes_is_not_sent_under_its_old_digest(folder):
+    context = scan_context(folder, "FROM a\nCOPY a.txt /")
+    (folder / "a.txt").write_text("something else")
+    with pytest.raises(InvalidRequestError, match="changed during the build"):
+        context.write_tar(io.BytesIO())
+
+
+async def test_uploads_are_collected_a_day_after_their_last_use(tmp_path):
+    uploads, names = Uploads(tmp_path, 1), ["a" * 64, "b" * 64]
+    uploads.open()
+    for name in names:
+        await uploads.put("owner", name, once(oci.tar(oci.file("a"))))
+        os.utime(uploads.path("owner", name), (0, time.time() - 25 * 3600))
+    assert uploads.use("owner", names[0])
+    uploads.collect()
+    assert [uploads.use("owner", name) for name in names] == [True, False]

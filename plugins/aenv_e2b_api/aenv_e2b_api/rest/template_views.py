@@ -59,8 +59,8 @@ def _size(build: Build) -> _Size:
 
 
 def build_view(build: Build) -> TemplateBuild:
-    view: TemplateBuild = {  # type: ignore[typeddict-item]
-        **_size(build),
+    view: TemplateBuild = {
+        **_size(build),  # type: ignore[typeddict-item]
         "status": STATUSES[build.state],
         "tags": list(build.tags) if build.state == BuildState.READY else [],
         "createdAt": build.created_at.isoformat(),
@@ -79,8 +79,8 @@ def template_view(overview: Overview) -> TemplateInfo:
     newest = (started or overview.builds)[0]
     ready = [build for build in overview.builds if build.state == BuildState.READY]
     default = next((build for build in ready if DEFAULT_TAG in build.tags), None)
-    view: TemplateInfo = {  # type: ignore[typeddict-item]
-        **_size(default or (ready or [newest])[0]),
+    view: TemplateInfo = {
+        **_size(default or (ready or [newest])[0]),  # type: ignore[typeddict-item]
         "templateID": template.id,
         "names": [template.name],
         "aliases": [template.name],

@@ -85,8 +85,8 @@ def connection(sandbox: Sandbox, domain: str) -> Connection:
 
 def summary(sandbox: Sandbox) -> SandboxSummary:
     pause, retention = sandbox.pause, sandbox.lifecycle.retention_seconds
-    view: SandboxSummary = {  # type: ignore[typeddict-item]
-        **_identity(sandbox),
+    view: SandboxSummary = {
+        **_identity(sandbox),  # type: ignore[typeddict-item]
         "state": "paused" if pause else "running",
         "pauseTier": pause.tier if pause else None,
         "pauseProblem": pause.problem if pause else None,

@@ -1,13 +1,15 @@
 """Whole trees of files, into and out of a sandbox, with no help from the image's programs."""
 
 import posixpath
+import secrets
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import suppress
 
 from aenv_core.guest import wire
 from aenv_core.guest.client import Guest, archive_entry
 from aenv_core.guest.helpers import Helper
-from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.errors import AenvError, InvalidRequestError
 from aenv_core.model.guest import TreeEntry
 
 _END, _ENTRY, _DATA = range(3)
@@ -39,7 +41,36 @@ class GuestTrees:
         if not path.startswith("/"):
             home = (await self._guest.files.stat("~", user)).path
             path = posixpath.join(home, "" if path == "~" else path.removeprefix("~/"))
-        await self._guest.files.unpack(_archive(path, parts), user)
+        rest = aiter(parts)
+        if (top := await anext(rest, None)) is None:
+            return
+        if isinstance(top, TreeEntry) and stat.S_ISREG(top.mode) and not top.name:
+            await self._replace_file(path, _joined(top, rest), user)
+        else:
+            await self._guest.files.unpack(_archive(path, _joined(top, rest)), user)
+
+    async def _replace_file(
+        self, path: str, parts: AsyncIterable[TreeEntry | bytes], user: str | None
+    ) -> None:
+        """By way of a draft, so that a transfer that is cut short leaves the old file."""
+        files = self._guest.files
+        folder, name = posixpath.split(path)
+        draft = posixpath.join(folder, f"{name[:50]}.aenv-{secrets.token_hex(4)}")
+        try:
+            await files.unpack(_archive(draft, parts), user)
+            await files.move(draft, path, user)
+        except BaseException:
+            with suppress(AenvError):
+                await files.remove(draft, user)
+            raise
+
+
+async def _joined(
+    first: TreeEntry | bytes, rest: AsyncIterator[TreeEntry | bytes]
+) -> AsyncIterator[TreeEntry | bytes]:
+    yield first
+    async for part in rest:
+        yield part
 
 
 def _name(record: wire.Fields) -> str:

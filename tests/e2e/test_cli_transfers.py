@@ -6,9 +6,15 @@ import stat
 import pytest
 from e2b import Sandbox
 
+from aenv_core.interfaces.provider import ServerAccess
+from aenv_core.model.guest import TreeEntry
+from aenv_e2b_api.cli.api import Api
+from aenv_e2b_api.cli.envd import Envd
+from aenv_e2b_api.envd.tree_format import frame_of
 from tests.support import oci
 from tests.support.cli import aenv, failure, import_image
 from tests.support.client import output
+from tests.support.envd import wait_until
 
 
 @pytest.fixture
@@ -60,7 +66,7 @@ def test_where_an_upload_lands_and_whose_it_is(sandbox, project):
     assert upload("run.sh", "/tmp") == "/tmp/run.sh"
     assert upload("run.sh", "/srv/new/") == "/srv/new/run.sh"
     upload("--user", "root", "run.sh", "renamed")
-    upload("relative", "~/link")
+    assert "a symlink to ./run.sh" in upload("relative", "~/link")
     upload("-L", "relative", "~/followed")
     assert upload("locked", "/srv/app") == "/srv/app"
     assert upload("locked/", "/srv/app") == "/srv/app/locked"
@@ -84,6 +90,24 @@ def test_an_upload_that_cannot_work_says_why(sandbox, project):
     os.mkfifo(project / "pipe")
     assert "pipe is not a file" in failure("upload", name, project, "/tmp/")
     assert not sandbox.files.exists("/tmp/project")
+
+
+def test_an_upload_that_is_cut_short_leaves_the_old_file(server, sandbox):
+    def sizes():
+        return {each.name: each.size for each in sandbox.files.list("/srv/cut")}
+
+    def frames():
+        yield frame_of(TreeEntry("", stat.S_IFREG | 0o644, 0, 100, ""))
+        yield frame_of(b"begun")
+        wait_until(lambda: len(b"begun") in sizes().values())
+        raise KeyboardInterrupt
+
+    sandbox.files.write("/srv/cut/file", "old")
+    api = Api(ServerAccess(server.url, server.api_key, "the test"))
+    with pytest.raises(KeyboardInterrupt):
+        Envd(api, api.get(f"/sandboxes/{sandbox.sandbox_id}")).write_tree("/srv/cut/file", frames())
+    assert sandbox.files.read("/srv/cut/file") == "old"
+    wait_until(lambda: list(sizes()) == ["file"])
 
 
 def test_where_a_download_lands_and_what_it_replaces(sandbox, tmp_path):

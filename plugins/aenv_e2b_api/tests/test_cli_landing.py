@@ -83,3 +83,16 @@ def test_force_replaces_local_symlinks_and_does_not_follow_them(tmp_path):
     assert (state(outside), outside.stat().st_mode) == before
     assert [(destination / name).read_text() for name in ("a/victim", "b")] == ["new", "new"]
     assert sorted(os.listdir(destination)) == ["a", "b"]
+
+
+def test_force_does_not_replace_a_special_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(AenvError, match="never replaces"):
+        land([file(""), b"new"], tmp_path / "pipe", force=True)
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_symlink_to_a_folder_is_refused_with_the_way_into_it(tmp_path):
+    (tmp_path / "link").symlink_to(".")
+    with pytest.raises(AenvError, match=r"write \S+/link/ to download into that"):
+        land([file("")], tmp_path / "link", force=False)

@@ -14,7 +14,7 @@ from aenv_core.model.guest import TreeEntry
 from aenv_e2b_api.cli.envd import Envd
 from aenv_e2b_api.cli.landing import land
 from aenv_e2b_api.cli.lookup import sandbox_argument
-from aenv_e2b_api.cli.options import follow_option, user_option
+from aenv_e2b_api.cli.options import follow_option, link_note, user_option
 from aenv_e2b_api.cli.progress import Meter, meter
 from aenv_e2b_api.cli.signals import handling
 from aenv_e2b_api.envd.tree_format import part_of
@@ -46,7 +46,7 @@ def download(
         parts = map(part_of, envd.read_tree(remote_path + "/" * follow))
         top = land(_counted(parts, shown, remote_path), destination, force=force)
     what = "directory " if stat.S_ISDIR(top.mode) else ""
-    link = f", a symlink to {top.target} (-L would follow it)" if stat.S_ISLNK(top.mode) else ""
+    link = link_note(top)
     click.echo(printable(f"Downloaded {what}{envd.id}:{remote_path} to {destination}{link}"))
 
 

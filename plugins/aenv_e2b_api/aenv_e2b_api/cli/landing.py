@@ -37,6 +37,13 @@ def _is_folder(path: Path) -> bool:
     return not os.path.islink(path) and os.path.isdir(path)
 
 
+def _is_special(path: Path) -> bool:
+    """/dev/stdout and its like are symlinks, and may lead to a plain file."""
+    if os.path.islink(path):
+        return os.path.realpath(path.parent) == "/dev"
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
 class _Landing:
     def __init__(self, draft: Path, destination: Path, force: bool) -> None:
         self._draft = draft
@@ -79,7 +86,16 @@ class _Landing:
             if not stat.S_ISDIR(entry.mode):
                 raise AenvError(f"{path} is a folder here, but not in the sandbox")
             self._merged.add(entry.name)
+        elif _is_special(path):
+            raise AenvError(
+                f"{path} is a device, a pipe or a socket, which a download never replaces"
+            )
         elif os.path.lexists(path) and not self._force:
+            if not entry.name and os.path.isdir(path):
+                raise AenvError(
+                    f"{path} is a symlink to a folder; write {path}/ to download into that, "
+                    "or add --force to replace the symlink"
+                )
             raise AenvError(f"{path} exists; add --force to replace it")
         else:
             self._moves.append(entry)

@@ -1,9 +1,16 @@
 """What several commands share."""
 
+from __future__ import annotations
+
 import os
+import stat
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from aenv_core.model.guest import TreeEntry
 
 DEFAULT_TIMEOUT = 300
 
@@ -28,6 +35,11 @@ user_option = click.option(
 follow_option = click.option(
     "--follow", "-L", is_flag=True, help="If the source itself is a symlink, copy what it leads to."
 )
+
+
+def link_note(top: TreeEntry) -> str:
+    """Whoever names a symlink as the source seldom wants only the link."""
+    return f", a symlink to {top.target} (-L would follow it)" if stat.S_ISLNK(top.mode) else ""
 
 
 class AliasedGroup(click.Group):

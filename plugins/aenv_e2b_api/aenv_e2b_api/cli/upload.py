@@ -12,7 +12,7 @@ from aenv_core.model.errors import AenvError
 from aenv_core.model.guest import TreeEntry
 from aenv_e2b_api.cli.envd import Envd
 from aenv_e2b_api.cli.lookup import sandbox_argument
-from aenv_e2b_api.cli.options import follow_option, user_option
+from aenv_e2b_api.cli.options import follow_option, link_note, user_option
 from aenv_e2b_api.cli.progress import Meter, meter
 from aenv_e2b_api.envd.tree_format import frame_of
 
@@ -34,12 +34,13 @@ def upload(sandbox: str, local_path: str, remote_path: str, user: str | None, fo
         raise click.UsageError("A path is empty.")
     envd = Envd.of(sandbox, user)
     files = list(_scan(os.path.realpath(local_path) if follow else local_path))
-    is_folder = stat.S_ISDIR(files[0][1].mode)
+    top = files[0][1]
+    is_folder = stat.S_ISDIR(top.mode)
     destination = _destination(envd, local_path, remote_path, is_folder)
     with meter(f"Uploading {local_path}", sum(e.size for _, e in files), in_bytes=True) as shown:
         envd.write_tree(destination, _batches(map(frame_of, _parts(files, shown))))
     what = f"directory {local_path}" if is_folder else local_path
-    click.echo(printable(f"Uploaded {what} to {envd.id}:{destination}"))
+    click.echo(printable(f"Uploaded {what} to {envd.id}:{destination}{link_note(top)}"))
 
 
 def _destination(envd: Envd, local_path: str, remote_path: str, is_folder: bool) -> str:

@@ -86,6 +86,11 @@ def test_an_ambiguous_or_empty_id_deletes_nothing(sandbox):
             each.kill()
 
 
+def test_a_prefix_that_fits_nothing_does_not_spare_the_others(sandbox):
+    assert "gone- was not found" in failure("rm", "gone-", sandbox.sandbox_id)
+    assert not sandbox.is_running()
+
+
 def test_logs_are_shown_without_escapes_and_followed_to_the_end(sandbox):
     name = sandbox.sandbox_id
     sandbox.commands.run("# marker \x1b]0;title\x07 \x9b2J")

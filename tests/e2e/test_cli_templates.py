@@ -2,6 +2,7 @@
 
 import re
 
+import httpx
 import pytest
 
 from tests.support.cli import aenv, failure, import_image, rows, run, unique
@@ -49,6 +50,22 @@ def test_a_build_goes_on_when_nobody_waits(image):
     assert "Build succeeded" in aenv("template", "watch", name)
     hint = aenv("pull", "-d", image, "--name", f"{name}:v1").splitlines()[-1]
     assert "Build succeeded" in aenv(*hint.removeprefix("Watch with: aenv ").split())
+    aenv("template", "delete", name)
+
+
+def test_watch_skips_a_build_that_was_never_started(server, image):
+    def register():
+        headers = {"X-API-Key": server.api_key}
+        httpx.post(
+            f"{server.url}/v3/templates", json={"name": name}, headers=headers
+        ).raise_for_status()
+
+    name = unique("waiting")
+    register()
+    assert "no build that has been started" in failure("template", "watch", name)
+    aenv("pull", image, "--name", name)
+    register()
+    assert "Build succeeded" in aenv("template", "watch", name)
     aenv("template", "delete", name)
 
 

@@ -37,6 +37,7 @@ def closed():
         ("pull x -d --timeout 5", "either --detach or --timeout"),
         ("build /absent/Dockerfile --name x --user-image y", "/absent/Dockerfile"),
         ("build Dockerfile", "Missing option '--name'"),
+        ("template rm app:", "The tag in 'app:' is empty"),
         ("exec -e =x id true", "write NAME=VALUE"),
     ],
 )

@@ -3,7 +3,7 @@
 import click
 
 from aenv_core.host.terminal import output_option, print_rows
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, NotFoundError
 from aenv_e2b_api.cli.api import Api, RefusedError
 from aenv_e2b_api.cli.lookup import (
     complete_template,
@@ -74,9 +74,14 @@ def timeout(sandbox: str, seconds: int) -> None:
 def delete(sandboxes: tuple[str, ...]) -> None:
     """Kill sandboxes. One that cannot be killed does not spare the others."""
     api = Api.chosen()
-    failures = []
+    found, failures = [], []
     # All first, so that no prefix comes to mean another sandbox.
-    for sandbox in dict.fromkeys([find_sandbox(api, each) for each in sandboxes]):
+    for reference in sandboxes:
+        try:
+            found.append(find_sandbox(api, reference))
+        except NotFoundError as error:
+            failures.append(str(error))
+    for sandbox in dict.fromkeys(found):
         try:
             api.delete(f"/sandboxes/{sandbox}")
             click.echo(f"Deleted sandbox {sandbox}")

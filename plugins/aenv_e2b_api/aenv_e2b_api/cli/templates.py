@@ -50,12 +50,14 @@ def watch(reference: str) -> None:
     def follow(found: str) -> None:
         name, _, tag = found.partition(":")
         builds = api.pages(f"/templates/{segment(name)}/builds")
+        # A build whose start was refused, or never came, waits for ever.
+        started = [each for each in builds if each["status"] != "waiting"]
         # A build shows its tags only once it is ready, so any other may be the one that is meant.
         builds = [each for each in builds if each["buildID"] == tag] or [
-            each for each in builds if tag in ("", *each["tags"]) or each["status"] != "ready"
+            each for each in started if tag in ("", *each["tags"]) or each["status"] != "ready"
         ]
         if not builds:
-            raise NotFoundError(f"template {found!r} has no build")
+            raise NotFoundError(f"template {found!r} has no build that has been started")
         newest = max(builds, key=lambda each: datetime.fromisoformat(each["createdAt"]))
         watch_build(api, name, newest["buildID"], found, None)
 
@@ -66,6 +68,8 @@ def watch(reference: str) -> None:
 @_template_argument
 def delete(reference: str) -> None:
     """Delete a template or a snapshot, or with NAME:TAG one tag. Also `rm`."""
+    if reference.endswith(":"):  # As "$NAME:$TAG" gives with no TAG. The server would delete all.
+        raise click.UsageError(f"The tag in {reference!r} is empty.")
     api = Api.chosen()
 
     def remove(found: str) -> None:

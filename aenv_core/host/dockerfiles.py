@@ -60,12 +60,14 @@ def read_dockerfile(path: Path) -> str:
     try:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise _unreadable(error, path) from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidRequestError(f"{path} is not UTF-8, at line {line}") from error
+    # Among LFs, a CR of its own is part of a command, as in `tr -d '^M'`.
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def scan_context(folder: Path, dockerfile: str, path: Path | None = None) -> Context | None:
@@ -105,6 +107,9 @@ def part_matches(pattern: str, name: str) -> bool:
 def _sources(dockerfile: str) -> Sequence[_Parts]:
     try:
         tree = parse_dockerfile_ast(dockerfile)
+    except ValueError:  # the server says what is wrong
+        return []
+    try:
         words = [
             ShellLex(tree.escape_token).process_word(word)
             for each in tree.instructions
@@ -112,8 +117,8 @@ def _sources(dockerfile: str) -> Sequence[_Parts]:
             for word in each.args[:-1]
             if not (each.heredocs and parse_heredoc(word))
         ]
-    except ValueError:  # the server says what is wrong
-        return []
+    except ValueError:  # perhaps in a stage that is not built
+        return _EVERYTHING
     # A variable may come from the base image, which only the server knows.
     return _EVERYTHING if any("$" in word for word in words) else list(map(source_parts, words))
 

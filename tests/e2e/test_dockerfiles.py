@@ -111,6 +111,17 @@ def test_a_command_that_fails_fails_the_build_only_if_it_is_waited_for(builds, i
     assert "no-such-program" in builds.attempt(dockerfile, readyCmd="false").failure
 
 
+def test_patterns_find_only_a_stages_files_and_archives_keep_their_modes(builds, image, tmp_path):
+    (tmp_path / "a.tar").write_bytes(oci.tar(oci.file("app/.env", mode=0o640), oci.file("other")))
+    dockerfile = f"""FROM {image}
+        ADD --chmod=777 a.tar /source/
+        FROM {image}
+        COPY --from=0 /source/app/.* /[dps][ery][vos]* /got/
+    """
+    found = output(builds, builds.build(dockerfile, tmp_path), "ls -A /got; stat -c %a /got/.env")
+    assert found == [".env", "640"]
+
+
 def test_from_image_replaces_the_base_of_the_last_stage(builds, image):
     result = builds.build("FROM localhost/never AS a\nFROM a\nRUN pwd > /at", fromImage=image)
     assert output(builds, result, "cat /at; id -u; pwd") == ["/", "0", "/"]
@@ -122,6 +133,8 @@ def test_from_image_replaces_the_base_of_the_last_stage(builds, image):
         ("RUN echo oh no; exit 7", "`RUN echo oh no; exit 7` failed with exit status 7: oh no", 1),
         ("COPY --from=0 /absent /", "'/absent' does not exist", 1),
         ("COPY --chown=nemo <<A /a\nA", "nemo", 1),
+        ("COPY --from=0 /etc/group /etc/passwd /both", "a destination that ends with /", 1),
+        ('RUN ["/bin/bash", "-c", "true"]', "cannot run '/bin/bash'", 1),
         ("COPY absent /", "'absent' is not in the context", 0),
         ("COPY --from=Not:An:Image / /", "is not an image name", 0),
         ("ADD $URL /", "a URL (https) as a source is not supported", 0),

@@ -57,6 +57,7 @@ def compare(builders, tmp_path):
         assert [
             f"{name}: {ours} != {other}" for name, (ours, other) in pairs.items() if ours != other
         ] == []
+        assert found["env"] == theirs["env"]
         assert found == theirs
         return found
 
@@ -153,7 +154,7 @@ def test_variables_users_and_shells(compare):
         WORKDIR /work
         WORKDIR ../work/$GIVEN
         RUN echo 'export PROFILE=read' > /etc/profile
-        RUN echo "$GLOBAL|$GIVEN|$OTHER|$UNSEEN|$PROFILE|$0" > seen
+        RUN echo "$GLOBAL|$GIVEN|$OTHER|$UNSEEN|$PROFILE|$0" > seen && rm /etc/profile
         RUN ["touch", "$A; two"]
         SHELL ["/bin/env", "VIA=shell", "sh", "-ec"]
         RUN echo $VIA > via

@@ -42,7 +42,7 @@ class Result:
     def steps_run(self):
         """The lines of the steps that did not come from the cache, FROM aside."""
         steps = [step for step in self.log.split("\n[")[1:] if ": FROM " not in step]
-        fresh = (step for step in steps if step.split("\n")[1] != "Using the cache")
+        fresh = (step for step in steps if step.split("\n")[1:2] != ["Using the cache"])
         return [int(step.split()[2].rstrip(":")) for step in fresh]
 
 

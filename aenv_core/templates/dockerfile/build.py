@@ -12,6 +12,7 @@ from e2b_dockerfile_utils import DockerfileInstruction
 from aenv_core.guest.client import Guest, once
 from aenv_core.images import Image
 from aenv_core.images.reference import parse_reference
+from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.guest import Command
 from aenv_core.model.recipe import FromDockerfile, FromImage
 from aenv_core.model.snapshot import Snapshot
@@ -131,6 +132,9 @@ class DockerfileBuilder:
         match action:
             case Execute():
                 await self._provide(guest, action.user)
+                # The agent would run sh in its place, as E2B's clients need it to.
+                if action.argv[0] == "/bin/bash" and not await guest.files.find("/bin/bash"):
+                    raise InvalidRequestError("cannot run '/bin/bash': the image has none")
                 if action.script:
                     await guest.files.unpack(
                         once(file_entry(action.argv[0], action.script, 0o755)), "0"

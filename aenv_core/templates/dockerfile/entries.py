@@ -28,9 +28,9 @@ _KINDS = {
 
 
 def copied(tar: Path, placed: Sequence[tuple[Selection, str]]) -> Iterator[bytes]:
-    first_paths: dict[int, str] = {}
     with tarfile.open(tar) as archive:
         for selection, top in placed:
+            first_paths: dict[int, str] = {}  # hard links hold within one source only
             for name, member in selection.members:
                 path = posixpath.join(top, name) if name else top
                 first = first_paths.setdefault(member.offset, path) if member.isreg() else path

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import posixpath
+import re
 import stat
 import time
 from collections.abc import AsyncIterable, Sequence
@@ -23,10 +24,13 @@ from aenv_core.templates.dockerfile.actions import (
 from aenv_core.templates.dockerfile.context import Selection
 from aenv_core.templates.steps import make_workdir
 
+# What a pattern finds only in a running guest, and the `.` and `..` that `.*` fits there.
+_NOT_MATCHED = re.compile(r"^/(dev|proc|sys)(/|$)|/\.\.?(/|$)")
+
 
 async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None) -> None:
     destination = action.destination
-    owner = destination.owner or "0:0"
+    owner, mode = destination.owner or "0:0", destination.mode
 
     def is_archive(source: Selection | Inline) -> bool:
         if not (action.unpacks and tar and isinstance(source, Selection)):
@@ -45,28 +49,30 @@ async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None) -> None:
         plain = []
         for source, path, _ in run:
             if isinstance(source, Inline):
-                await _unpack(guest, once(file_entry(path, source.content)), owner, destination)
+                await _unpack(guest, once(file_entry(path, source.content)), owner, mode)
             elif is_plain:
                 plain.append((source, path))
             elif tar:
                 archive = in_batches(entries.unpacked(tar, source, path))
-                await _unpack(guest, archive, destination.owner, destination)
+                await _unpack(guest, archive, destination.owner, None)  # Docker keeps its modes
         if plain and tar:
-            await _unpack(guest, in_batches(entries.copied(tar, plain)), owner, destination)
+            await _unpack(guest, in_batches(entries.copied(tar, plain)), owner, mode)
 
 
 async def copy_from(origin: Guest, guest: Guest, action: CopyFrom, limit_mb: int) -> None:
     found: list[tuple[str, int]] = []
     for source in action.sources:
         matches = await origin.files.match(source)
-        if not matches and not is_pattern(source):
+        if is_pattern(source):
+            matches = [match for match in matches if not _NOT_MATCHED.search(match[0])]
+        elif not matches:
             raise InvalidRequestError(f"{source[:200]!r} does not exist in what --from names")
         found += matches
     names = [None if stat.S_ISDIR(mode) else posixpath.basename(path) for path, mode in found]
     places = await _places(guest, action.destination, names)
     renamed = [(path, place) for (path, _), place in zip(found, places, strict=True)]
     async with aclosing(origin.pack(renamed, limit_mb)) as archive:
-        await _unpack(guest, archive, action.destination.owner, action.destination)
+        await _unpack(guest, archive, action.destination.owner, action.destination.mode)
 
 
 def file_entry(path: str, text: str, mode: int = 0o644) -> bytes:
@@ -81,7 +87,9 @@ async def _places(guest: Guest, destination: Destination, names: Sequence[str | 
     if existing and existing.symlink_target:
         path = posixpath.join(posixpath.dirname(path), existing.symlink_target)
     is_folder = destination.is_folder or bool(existing and stat.S_ISDIR(existing.mode))
-    if len(names) == 1 and names[0] and not is_folder:
+    if names and names[0] and not is_folder:
+        if len(names) > 1:  # Docker refuses it, or lets each replace the one before
+            raise InvalidRequestError("several sources need a destination that ends with /")
         return [path]
     if names:
         await make_workdir(guest, path, destination.owner or "0:0")
@@ -89,8 +97,8 @@ async def _places(guest: Guest, destination: Destination, names: Sequence[str | 
 
 
 async def _unpack(
-    guest: Guest, archive: AsyncIterable[bytes], owner: str | None, destination: Destination
+    guest: Guest, archive: AsyncIterable[bytes], owner: str | None, mode: int | None
 ) -> None:
     await guest.files.unpack(
-        archive, owner or "0:0", keep_owners=not owner, update_folders=True, mode=destination.mode
+        archive, owner or "0:0", keep_owners=not owner, update_folders=True, mode=mode
     )

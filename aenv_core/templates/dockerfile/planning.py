@@ -35,6 +35,8 @@ from aenv_core.templates.dockerfile.words import Words, at_line
 PROXY_ARGUMENT = re.compile("(HTTPS?|FTP|NO|ALL)_PROXY", re.IGNORECASE)
 """These reach RUN with no ARG."""
 
+Step = tuple[DockerfileInstruction, Action]
+
 # A prompt, or what only keeps a container alive. A sandbox needs neither.
 _IDLE = re.compile(
     r"(\S*sh -c )?(exec )?(\S*/)?"
@@ -54,6 +56,13 @@ class Settings:
     cmd: Sequence[str] | None = None
     """None until the Dockerfile sets it or the entrypoint: an image's own command never runs."""
     arguments: Mapping[str, str] = field(default_factory=dict)
+    """Those that no later ENV has replaced."""
+    volumes: Sequence[Step] = ()
+    """Docker makes their folders when a container starts, so no other step sees them."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {**self.env, **self.arguments}
 
     @classmethod
     def of(cls, image: Image) -> "Settings":
@@ -74,7 +83,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Plan:
-    steps: Sequence[tuple[DockerfileInstruction, Action]]
+    steps: Sequence[Step]
     settings: Settings
 
 
@@ -87,26 +96,29 @@ class Planner:
     warn: Callable[[str], None]
 
     def plan(self, stage: Stage, settings: Settings) -> Plan:
-        steps = []
+        steps: list[Step] = []
         if not any(each.name == "CMD" for each in stage.instructions) and any(
             each.name == "ENTRYPOINT" for each in stage.instructions
         ):
             settings = replace(settings, cmd=())
         for each in stage.instructions:
             with at_line(each.start_line):
-                words = Words(self.dockerfile.escape, {**settings.arguments, **settings.env})
+                words = Words(self.dockerfile.escape, settings.variables)
                 settings = self._settings_after(each, settings, words)
                 if action := self._action(each, stage, settings, words):
                     steps.append((each, action))
+        if stage is self.dockerfile.stages[self.dockerfile.target]:
+            steps += settings.volumes
         return Plan(steps, settings)
 
     def _settings_after(self, each: DockerfileInstruction, old: Settings, words: Words) -> Settings:
         match each.name:
             case "ENV":
                 pairs = zip(each.args[::3], each.args[1::3], strict=True)
-                env = {**old.env, **{words.expand(name): words.expand(v) for name, v in pairs}}
-                check_variables(env)
-                return replace(old, env=env)
+                new = {words.expand(name): words.expand(value) for name, value in pairs}
+                check_variables(env := {**old.env, **new})
+                kept = {name: value for name, value in old.arguments.items() if name not in new}
+                return replace(old, env=env, arguments=kept)
             case "ARG":
                 return replace(old, arguments=self._arguments_after(each, old))
             case "WORKDIR":
@@ -119,12 +131,15 @@ class Planner:
                 return replace(old, cmd=_argv(each, old))
             case "ENTRYPOINT":
                 return replace(old, entrypoint=_argv(each, old))
+            case "VOLUME":
+                paths = [_absolute("/", words.expand(path)) for path in each.args]
+                return replace(old, volumes=(*old.volumes, (each, MakeFolders(paths, "0"))))
         return old
 
     def _arguments_after(self, each: DockerfileInstruction, old: Settings) -> dict[str, str]:
         arguments = dict(old.arguments)
         for word in each.args:
-            name, default = Words(self.dockerfile.escape, {**arguments, **old.env}).declare(word)
+            name, default = Words(self.dockerfile.escape, {**old.env, **arguments}).declare(word)
             if default is None:
                 default = self.dockerfile.arguments.get(name)
             if (value := self.given.get(name, default)) is not None:
@@ -140,12 +155,14 @@ class Planner:
                 return self._run(each, settings)
             case "WORKDIR" if settings.workdir != "/":
                 return MakeFolders((settings.workdir,), settings.user)
-            case "VOLUME":
-                return MakeFolders([_absolute("/", words.expand(path)) for path in each.args], "0")
+            case "HEALTHCHECK" if each.args[0].upper() != "NONE":
+                self.warn(f"Line {each.start_line}: HEALTHCHECK is not run, nor waited for")
             case "COPY" | "ADD":
                 destination = _destination(each, settings, words)
                 if (origin := stage.sources.get(each.start_line)) is not None:
                     paths = [_absolute("/", words.expand(word)) for word in each.args[:-1]]
+                    if "/" in paths and destination.path != "/":
+                        self.warn(f"Line {each.start_line}: / also holds aenv's files in /etc")
                     return CopyFrom(paths, destination, origin)
                 return CopyFiles(self._sources(each, words), destination, each.name == "ADD")
         return None
@@ -164,7 +181,7 @@ class Planner:
         elif each.heredocs:
             bodies = "".join(f"\n{heredoc.content}{heredoc.name}" for heredoc in each.heredocs)
             argv = (*settings.shell, each.args[0] + bodies)
-        env = dict(sorted({**settings.arguments, **settings.env}.items()))
+        env = dict(sorted(settings.variables.items()))
         proxies = {name: v for name, v in self.given.items() if PROXY_ARGUMENT.fullmatch(name)}
         return Execute(argv, env, settings.user, settings.workdir, script, proxies)
 
@@ -174,8 +191,8 @@ class Planner:
         for word in each.args[:-1]:
             if heredocs and parse_heredoc(word):
                 content = _content(heredoc := heredocs.pop(0))
-                if heredoc.expand:
-                    content = words.expand(content, keep_quotes=True)
+                if heredoc.expand:  # `# escape=` does not reach into it
+                    content = replace(words, escape="\\").expand(content, keep_quotes=True)
                 sources.append(Inline(posixpath.basename(heredoc.name), content))
                 continue
             refuse_remote([source := words.expand(word)])

@@ -23,6 +23,8 @@ Origin = int | str
 
 _MAX_INSTRUCTIONS = 1000
 _STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
+_DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(\S.*?)\s*", re.IGNORECASE)
+_DOCKERS_SYNTAX = re.compile(r"(\S+/)?docker/dockerfile(-upstream)?([:@].*)?")
 
 
 @dataclass(frozen=True)
@@ -105,15 +107,29 @@ def _syntax(text: str) -> DockerfileAst:
     if unfit := re.search("[\0\ud800-\udfff]", text):
         with at_line(text.count("\n", 0, unfit.start()) + 1):
             raise InvalidRequestError("it is not text: save the file as UTF-8")
+    _check_frontend(text)
     try:
         # Docker would keep the CRs of a heredoc, which no shell can run.
         tree = parse_dockerfile_ast(text.replace("\r\n", "\n"))
     except DockerfileSyntaxError as error:
+        cause = str(error).partition(": ")[2][:200]
+        if cause == "unterminated heredoc":
+            cause += ": its last line must hold its name alone, with no space before or after"
         with at_line(error.line):
-            raise InvalidRequestError(str(error).partition(": ")[2][:200]) from None
+            raise InvalidRequestError(cause) from None
     if len(tree.instructions) > _MAX_INSTRUCTIONS:
         raise InvalidRequestError(f"a Dockerfile has at most {_MAX_INSTRUCTIONS} instructions")
     return tree
+
+
+def _check_frontend(text: str) -> None:
+    """`# syntax=` can name a program that gives the file another meaning."""
+    for number, line in enumerate(text.removeprefix("\ufeff").split("\n", 3)[:3], 1):
+        if not (directive := _DIRECTIVE.fullmatch(line[:500])):
+            return
+        if directive[1].lower() == "syntax" and not _DOCKERS_SYNTAX.fullmatch(directive[2]):
+            with at_line(number):
+                raise UnsupportedError(f"syntax={directive[2][:80]} is not supported")
 
 
 def _platform_arguments() -> dict[str, str]:
@@ -134,7 +150,9 @@ def _stage_name(header: DockerfileInstruction, earlier: Sequence[_Section]) -> s
             if any(section.name == name for section in earlier):
                 raise InvalidRequestError(f"an earlier stage is named {name!r} too")
             return name
-    raise InvalidRequestError("FROM needs IMAGE or IMAGE AS NAME, and a name starts with a letter")
+    raise InvalidRequestError(
+        "FROM needs IMAGE or IMAGE AS NAME, where a name fits [a-z][a-z0-9_.-]*"
+    )
 
 
 def _target(sections: Sequence[_Section], target: str | None) -> int:

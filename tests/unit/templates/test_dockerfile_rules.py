@@ -37,6 +37,7 @@ def plan(text, warn=pytest.fail, image=None, **given):
     [
         ("FROB x", "unknown instruction: FROB"),
         ("RUN <<EOF\nnever closed", "unterminated heredoc"),
+        ("RUN <<EOF\nEOF ", "with no space before or after"),
         ("RUN", "RUN needs an argument"),
         ("COPY one", "needs a source and a destination"),
         ("RUN --network=none true", "RUN --network=none is not supported"),
@@ -78,13 +79,32 @@ def test_only_the_stages_that_the_target_needs_count():
         parse(FromDockerfile(text, target="two"))
 
 
-def test_arguments_reach_run_and_child_stages_and_yield_to_env():
-    text = "FROM a AS b\nARG TARGETARCH A=1 B=2 NONE\nENV B=env\nFROM b\nARG B=3\nRUN true"
+def test_arguments_reach_run_and_child_stages_and_the_later_of_arg_and_env_wins():
+    text = "FROM a AS b\nARG TARGETARCH A=1 B=2 NONE\nENV B=env C=env\nFROM b\nARG C=3\nRUN true"
     planned = plan(text, A="given", UNDECLARED="x", https_proxy="secret")
     ((_, run),) = planned.steps
-    assert run.env == {"A": "given", "B": "env", "TARGETARCH": host_architecture()}
+    assert run.env == {"A": "given", "B": "env", "C": "3", "TARGETARCH": host_architecture()}
     assert (run.proxies, "secret" in repr(run)) == ({"https_proxy": "secret"}, False)
-    assert planned.settings.start().env == {"B": "env"}
+    assert planned.settings.start().env == {"B": "env", "C": "env"}
+
+
+def test_volumes_are_made_after_the_last_step():
+    planned = plan("FROM a AS b\nVOLUME /data\nRUN mkdir /data\nFROM b\nWORKDIR /app")
+    assert [(each.start_line, action.paths[0]) for each, action in planned.steps] == [
+        (5, "/app"),
+        (2, "/data"),
+    ]
+
+
+def test_a_heredoc_keeps_the_backslash_as_its_escape():
+    ((_, copy),) = plan("# escape=`\nFROM a\nCOPY <<A /a\n`id` \\$HOME\nA").steps
+    assert copy.sources[0].content == "`id` $HOME\n"
+
+
+def test_only_dockers_own_syntax_is_read():
+    assert plan("# syntax=docker.io/docker/dockerfile:1.7-labs\r\nFROM a").steps == []
+    with pytest.raises(InvalidRequestError, match="line 2: syntax=some/frontend is not supported"):
+        plan("\ufeff# escape=`\r\n#Syntax = some/frontend\r\nFROM a")
 
 
 def test_variables_cannot_grow_without_bound():
@@ -111,10 +131,11 @@ def test_the_start_command(lines, entrypoint, command):
     assert planned.settings.start().start_command == command
 
 
-def test_a_cache_mount_and_an_idle_pattern_are_warnings():
+def test_what_may_differ_from_docker_is_a_warning():
     warnings = []
-    plan("FROM a\nRUN --mount=type=cache,target=/c true\nCOPY lock* /", warnings.append)
-    assert [warning[:7] for warning in warnings] == ["Line 2:", "Line 3:"]
+    text = "FROM a\nRUN --mount=type=cache,target=/c true\nCOPY lock* /\nHEALTHCHECK CMD up"
+    plan(f"{text}\nHEALTHCHECK none\nCOPY --from=b . /x\nCOPY --from=b / /", warnings.append)
+    assert [warning[:7] for warning in warnings] == ["Line 2:", "Line 3:", "Line 4:", "Line 6:"]
 
 
 def context_of(tmp_path, *members):
@@ -136,6 +157,12 @@ def test_links_in_a_context_lead_nowhere_else(tmp_path):
     for source in ("host", "loop"):
         with pytest.raises(InvalidRequestError, match="a link to nothing in the context"):
             context.select(source)
+
+
+def test_a_file_and_a_link_to_it_become_two_copies(tmp_path):
+    context = context_of(tmp_path, oci.file("a", "content"), oci.symlink("b", "a"))
+    placed = [(each, f"/{each.name}") for each in context.select("*")]
+    assert b"".join(entries.copied(tmp_path / "tar", placed)).count(b"content") == 2
 
 
 def test_a_cut_archive_is_an_error(tmp_path):
@@ -163,6 +190,7 @@ def folder(tmp_path):
 def test_only_what_can_be_copied_is_packed(folder):
     assert packed(folder, "COPY a.* src/*.py /x/") == ["a.txt", "src", "src/c.py"]
     assert len(packed(folder, "COPY $ANY /")) == 5
+    assert "a.txt" in packed(folder, "COPY ${ /\nFROM b\nCOPY a.txt /")
     assert scan_context(folder, "FROM a\nCOPY --from=b a.txt /\nCOPY <<src /\nsrc") is None
     (folder / "link").symlink_to("b.txt")
     assert "b.txt" in packed(folder, "COPY link /")
@@ -175,6 +203,11 @@ def test_files_are_read_as_editors_save_them(folder, encoding, newline):
     (folder / ".dockerignore").write_text(text, encoding=encoding, newline=newline)
     assert read_dockerfile(folder / ".dockerignore") == text
     assert packed(folder, "COPY . /") == ["src", "src/c.py"]
+
+
+def test_a_carriage_return_within_a_line_stays(tmp_path):
+    (tmp_path / "Dockerfile").write_bytes(b"FROM a\r\nRUN tr -d '\r'\n")
+    assert read_dockerfile(tmp_path / "Dockerfile") == "FROM a\nRUN tr -d '\r'\n"
 
 
 def test_a_dockerfiles_own_ignore_file_wins_and_a_bad_one_is_named(folder):

@@ -258,7 +258,7 @@ def test_dockerfiles_build_as_in_docker_and_harbors_differences_are_named(server
     entrypoint = 'ENTRYPOINT ["sh", "-c", "touch /entered; exec \\"$@\\"", "-"]\nCMD touch /cmd\n'
     entered = "timeout 60 sh -c 'until [ -e /entered ]; do sleep 0.1; done'"
     tasks = {
-        "stages": (stages, "grep built /got && [ ! -e /cmd ]"),
+        "stages": (stages, "grep -q built /got && [ ! -e /cmd ]"),
         "entrypoint": (FROM + entrypoint, f"{entered} && [ ! -e /cmd ]"),
         "inherited": (f"FROM {image}\nRUN touch here\n", "[ -e /app/here ] && [ -e here ]"),
     }
@@ -272,6 +272,15 @@ def test_dockerfiles_build_as_in_docker_and_harbors_differences_are_named(server
     assert "the image's WORKDIR /app is replaced by /" in warnings
     assert "WORKDIR /app" in run("build", tmp_path / "tasks/inherited").stderr
     assert run("build", tmp_path / "tasks", "--no-harbor").stderr == ""
+
+
+def test_the_warnings_of_a_build_are_shown_also_when_it_is_reused(server, tmp_path):
+    dockerfile = FROM + 'HEALTHCHECK CMD true\nENTRYPOINT ["no-such-program"]\n'
+    folder = write_task(tmp_path / "task", {"environment/Dockerfile": dockerfile})
+    for _ in range(2):
+        warnings = run("build", folder, "--no-harbor").stderr
+        assert "task: build: Line 2: HEALTHCHECK is not run" in warnings
+        assert "no-such-program" in warnings
 
 
 def test_docker_image_replaces_the_dockerfile(server, tmp_path):

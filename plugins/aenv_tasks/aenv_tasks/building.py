@@ -17,6 +17,7 @@ from aenv_tasks.recipe import Recipe
 _TAG = "default"
 _POLL_SECONDS = 0.1
 _REQUEST_SECONDS = 600
+_ENTRYPOINT_FAILED = "Sandboxes start without ENTRYPOINT"
 
 Log = Callable[[str], None]
 
@@ -27,6 +28,7 @@ class Built:
     build_id: str
     reused: bool
     log_start: Sequence[str]
+    warnings: Sequence[str]
 
     @property
     def reference(self) -> str:
@@ -59,7 +61,7 @@ class Templates:
         if not self.rebuild and (built := await self._find(name)):
             return built
         build = await asyncio.to_thread(start)  # it packs files as it goes
-        return Built(name, build.build_id, False, await self._follow(build, log))
+        return await self._follow(name, build, log, reused=False)
 
     async def _find(self, name: str) -> Built | None:
         try:
@@ -71,23 +73,26 @@ class Templates:
         for tag in tags:
             if tag.tag == _TAG:
                 # A tag can point at a build that failed or still runs.
-                report = await self.client.AsyncTemplate.get_build_status(_info(name, tag.build_id))
+                build = _info(name, tag.build_id)
+                report = await self.client.AsyncTemplate.get_build_status(build)
                 if report.status == TemplateBuildStatus.READY:
-                    lines = [entry.message for entry in report.log_entries]
-                    return Built(name, tag.build_id, True, lines)
+                    return await self._follow(name, build, lambda _: None, reused=True)
         return None
 
-    async def _follow(self, build: BuildInfo, log: Log) -> list[str]:
+    async def _follow(self, name: str, build: BuildInfo, log: Log, *, reused: bool) -> Built:
         lines: list[str] = []
+        warnings: list[str] = []
         while True:
             report = await self.client.AsyncTemplate.get_build_status(build, logs_offset=len(lines))
             for entry in report.log_entries:
                 log(entry.message)
                 lines.append(entry.message)
+                if entry.level == "warn" or entry.message.startswith(_ENTRYPOINT_FAILED):
+                    warnings.append(entry.message)
             if report.log_entries:
                 continue
             if report.status == TemplateBuildStatus.READY:
-                return lines[:100]
+                return Built(name, build.build_id, reused, lines[:100], warnings)
             if report.status == TemplateBuildStatus.ERROR:
                 raise TaskError(report.reason.message if report.reason else "failed")
             await asyncio.sleep(_POLL_SECONDS)

@@ -119,7 +119,10 @@ def parse_config(text: str) -> TaskConfig:
     try:
         return TaskConfig.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise TaskError(f"task.toml: {error}") from error
+        # Escaped, since the cause is often a character that looks like another.
+        place = re.search(r"at line (\d+)", str(error))
+        shown = ": " + ascii(text.split("\n")[int(place[1]) - 1][:80]) if place else ""
+        raise TaskError(f"task.toml: {error}{shown}") from error
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         raise TaskError(f"task.toml: {'; '.join(faults)}") from error

@@ -94,6 +94,7 @@ class Runner:
                 build = partial(self._templates.from_dockerfile, recipe)
                 outcome.built = await self._build(task, build, journal)
             if built := outcome.built:
+                outcome.warnings += (f"build: {warning}" for warning in built.warnings)
                 scores: dict[str, Score] = {}
                 async with asyncio.TaskGroup() as group:
                     for kind in ("solution", "empty") if check else ():

@@ -40,6 +40,11 @@ def test_older_keys_are_understood():
     assert config.environment.network_mode == "no-network"
 
 
+def test_lines_may_end_in_a_carriage_return_alone(write_task):
+    task, _ = load(write_task({"task.toml": "# note\r[environment]\rcpus = 3\r"}))
+    assert task.config.environment.cpus == 3
+
+
 def test_a_user_may_be_a_number():
     assert parse_config("[agent]\nuser = 0").agent.user == "0"
 
@@ -59,6 +64,7 @@ def test_files_saved_on_windows_read_the_same(write_task, encoding):
     ("config", "named"),
     [
         ("[environment", "task.toml: Expected ']'"),
+        ("\nversion =\xa01", r"(at line 2, column 10): 'version =\xa01'"),
         (b"# caf\xe9", "task.toml is not UTF-8"),
         ("environment = 3", "task.toml: environment:"),
         ('[environment]\ncpus = "many"', "environment.cpus"),

@@ -318,5 +318,5 @@ def test_malformed_calls_are_refused_and_harm_nothing(sandbox, envd):
     assert reply.json()["code"] == "not_found"
     assert envd.post(START, headers={"content-type": "application/grpc"}).status_code == 415
     assert envd.get(START).status_code == 405
-    assert envd.get("/metrics").status_code == 501
+    assert envd.post("/init").status_code == 501
     assert sandbox.commands.run("echo well").stdout == "well\n"

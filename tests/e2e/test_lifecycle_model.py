@@ -142,7 +142,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(number=picks, memory=mostly_true, fault=faults)
     def resume(self, number, memory, fault):
         name = pick(self.with_state(paused=True), number)
-        if result := self.attempt(fault, "resume", name, LIFETIME, memory=memory, places=1):
+        if result := self.attempt(fault, "resume", name, Resumption(LIFETIME, memory), places=1):
             assert result[1]
             self.model[name] = self.model[name].saved(memory)
 

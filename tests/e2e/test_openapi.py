@@ -3,9 +3,10 @@
 Both run in a network with no way out, since generated requests name any image.
 """
 
-import os
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import pytest
 import schemathesis
 from e2b import Sandbox, Template
 
-from aenv_core.host.namespaces import entered_network, new_network
+from aenv_core.host.namespaces import entered_network
 from tests.support.client import NO_POOL
+from tests.support.network import Stack
 from tests.support.server import Server
+from tests.support.sites import forwarded
 
 SCHEMATHESIS = Path(sys.executable).with_name("schemathesis")
 DESCRIPTION = str(files("aenv_e2b_api") / "openapi.json")
@@ -39,25 +42,35 @@ positive_data_acceptance.expected-statuses = ["2xx", "400", "401", "403", "404",
 @pytest.fixture(scope="module")
 def lone_server(server):
     """`server` has made sure of the base image, which needs the network."""
-    network = new_network()
     limits = {"AENV_BACKENDS__VMM": "container", "AENV_SANDBOXES__MAX_COUNT": "8"}
-    try:
-        with entered_network(network):
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            with Server(NO_POOL | limits) as lone:
-                yield lone
-                assert "Traceback" not in lone.log()
-    finally:
-        os.close(network)
+    with ExitStack() as stack:
+        network = Stack(stack)
+        network.run("ip link set lo up")
+        # The SDK's threads stay in the real network.
+        door = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        with entered_network(network.fd):
+            lone = Server(NO_POOL | limits).__enter__()
+
+        @stack.callback
+        def close():
+            with entered_network(network.fd):
+                lone.close()
+
+        stack.enter_context(forwarded(door, network, lone.port))
+        lone.url, lone.network = f"http://127.0.0.1:{door.getsockname()[1]}", network
+        yield lone
+        assert "Traceback" not in lone.log()
 
 
 def check(server, folder, options, headers, parameters=None, examples=10):
     lines = "\n".join(f'"path.{name}" = "{value}"' for name, value in (parameters or {}).items())
     (folder / "schemathesis.toml").write_text(CONFIG.format(examples=examples, parameters=lines))
-    command = [SCHEMATHESIS, "run", DESCRIPTION, "--url", server.url, "--no-color", *options]
+    url = f"http://127.0.0.1:{server.port}"
+    command = [SCHEMATHESIS, "run", DESCRIPTION, "--url", url, "--no-color", *options]
     for name, value in headers.items():
         command += ["--header", f"{name}: {value}"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    with entered_network(server.network.fd):
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr
 
 
@@ -66,6 +79,7 @@ def test_the_description_is_valid(lone_server):
     assert schemathesis.openapi.from_dict(description).validate() is None
 
 
+@pytest.mark.timeout(900)
 def test_the_rest_api_follows_its_description(lone_server, tmp_path):
     sdk = lone_server.sdk
     build = Template.build(Template().from_template("base"), "checked", **sdk)

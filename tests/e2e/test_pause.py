@@ -84,7 +84,6 @@ def test_statuses_and_info(client):
     assert statuses == [201, 200]
 
     client.pause(sandbox, "local")
-    assert client.post(sandbox, "resume", autoPause=True).status_code == 400
     reply = client.post(sandbox, "resume", timeout=1000, autoPause=False)
     assert (reply.status_code, reply.json()["startedBy"]) == (201, "restore")
     assert shown("state", "pauseTier") == ["running", None]

@@ -21,7 +21,7 @@ from aenv_core.model.network import Egress
 from aenv_core.network import slots
 from aenv_core.network.access import Access, GuestSetup, find_access
 from aenv_core.network.firewall import Firewall
-from aenv_core.network.gate.keeper import GateKeeper
+from aenv_core.network.gate.keeper import GateDownError, GateKeeper
 from aenv_core.network.layout import SLOT_INDEXES, range_of, slot_index
 from aenv_core.network.pins import Pins
 from aenv_core.settings.network import NetworkSettings
@@ -101,13 +101,18 @@ class Network:
             self._running_low.set()
         return slot.public
 
-    async def set_egress(self, slot: NetworkSlot, egress: Egress) -> None:
+    async def set_egress(
+        self, slot: NetworkSlot, egress: Egress, *, needs_gate: bool = True
+    ) -> None:
+        """Without `needs_gate`, names may stay closed until the gate can be started."""
         lent = self._lent[slot.index]
         if lent.egress != egress or lent.lock.locked():
             try:
                 await self._tasks.finish(self._apply_egress(lent, egress))
             except OSError as error:
-                raise AenvError(f"cannot apply the network rules: {error}") from error
+                is_harmless = not (needs_gate and egress.allowed_names())
+                if not (isinstance(error, GateDownError) and is_harmless):
+                    raise AenvError(f"cannot apply the network rules: {error}") from error
 
     async def release(self, slot: NetworkSlot) -> None:
         """Returns at once. Safe to repeat."""

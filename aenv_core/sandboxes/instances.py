@@ -210,7 +210,7 @@ class Instances:
                 for role in snapshot.files.keys() & {IMAGE, TEMPLATE}:
                     await self._library.attach(snapshot.files[role], held)
                 # The last server may have died between a change and its record.
-                await self.network.set_egress(slot, placed.sandbox.egress)
+                await self.network.set_egress(slot, placed.sandbox.egress, needs_gate=False)
                 await (machine.freeze() if is_frozen else machine.thaw())
             except AenvError as error:
                 logger.error("Cannot take over sandbox %s: %s", placed.sandbox.id, error)

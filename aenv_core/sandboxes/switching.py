@@ -140,7 +140,12 @@ class Switching:
             if boots:
                 record = replace(record, resources=resources)
             elif resources != record.resources:
-                self._require_resizable(resident, resources)
+                if not (obstacle := self._obstacle_to_resizing(record.resources, resources)):
+                    self._supply.require_room_to_grow(resident, resources)
+                elif pause:
+                    raise UnsupportedError(f"{obstacle}: resume it without its memory")
+                else:  # E2B's clients name a size in case it is paused, and expect no refusal
+                    resources = record.resources
             if pause:
                 await self._continue(resident, record, memory=not boots)
             else:
@@ -153,14 +158,12 @@ class Switching:
 
         return await self._wake(resident, resume)
 
-    def _require_resizable(self, resident: Resident, resources: Resources) -> None:
-        cure = "pause it, and resume it without its memory"
+    def _obstacle_to_resizing(self, now: Resources, wanted: Resources) -> str | None:
         if not self._instances.capabilities.resizes:
-            backend = self._instances.vmm_name
-            raise UnsupportedError(f"a sandbox on {backend} changes size only as it boots: {cure}")
-        if resources.memory_mb < resident.record.resources.memory_mb:
-            raise UnsupportedError(f"a sandbox's memory shrinks only as it boots: {cure}")
-        self._supply.require_room_to_grow(resident, resources)
+            return f"a sandbox on {self._instances.vmm_name} changes size only as it boots"
+        if wanted.memory_mb < now.memory_mb:
+            return "a sandbox's memory shrinks only as it boots"
+        return None
 
     async def _resize(self, resident: Resident, resources: Resources) -> None:
         """The record first, so that a crash cannot leave more memory than a restore allows."""

@@ -81,6 +81,18 @@ def test_a_template_is_listed_with_its_builds_and_its_use(client, name):
     )
 
 
+def test_a_template_may_have_the_name_of_a_route(client):
+    build(client, "builds", "one")
+    assert Template.exists("builds", **client.sdk)
+    assert client.http.delete("/templates/builds").status_code == 204
+
+
+def test_a_build_is_registered_once_for_an_idempotency_key(client, name):
+    request = {"json": {"name": name}, "headers": {"Idempotency-Key": uuid.uuid4().hex}}
+    first, second = (succeeded(client.http.post("/v3/templates", **request)) for _ in range(2))
+    assert first == second
+
+
 def test_a_snapshot_goes_by_its_tags_and_with_the_last(client):
     name, sandbox = uuid.uuid4().hex, client.create(memory_mb=256)
     sandbox.files.write("/tmp/mark", "one")

@@ -42,6 +42,8 @@ def test_connect_grows_a_sandbox_and_keeps_its_memory(client, tier):
 def test_memory_shrinks_only_at_a_boot(client):
     sandbox = client.create(memory_mb=400)
     sandbox.files.write("kept", "yes")
+    sandbox.connect(on_resume={"action": "reboot", "memory_mb": 128})
+    assert size(client, sandbox) == (2, 400)
     sandbox.pause()
 
     refusal = client.post(sandbox, "connect", memoryMB=128)
@@ -89,6 +91,25 @@ def test_a_paused_sandbox_ends_after_its_retention(client):
     client.server.kill()
     client.server.start()
     wait_until(lambda: not client.listed())
+
+
+def test_a_put_without_a_body_clears_nothing(client):
+    lifecycle = {"on_timeout": "kill", "paused_retention": 3600}
+    sandbox = client.create(allow_internet_access=False, lifecycle=lifecycle)
+    for name in ("network", "paused-retention"):
+        assert client.http.put(f"/sandboxes/{sandbox.sandbox_id}/{name}").status_code == 400
+    info = client.info(sandbox)
+    assert (info["allowInternetAccess"], info["pausedRetentionSeconds"]) == (False, 3600)
+
+
+def test_a_listing_counts_the_running_of_all_its_pages(client):
+    client.create(metadata={"a": "b"}), client.create()
+    client.create().pause()
+
+    def total(query):
+        return client.http.get(f"/v2/sandboxes?limit=1&{query}").headers.get("x-total-running")
+
+    assert list(map(total, ["template=", "metadata=a%3Db", "state=paused"])) == ["2", "1", None]
 
 
 def test_a_refresh_only_extends(client):

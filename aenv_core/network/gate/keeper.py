@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 _REPLY_SECONDS = 30
 
 
+class GateDownError(OSError):
+    """No gate runs, so none enforces older rules. `repair` goes on trying."""
+
+
 def stop_gate(instance: str) -> None:
     """Blocks. Safe to repeat."""
     _cgroup(instance).remove()
@@ -94,7 +98,10 @@ class GateKeeper:
     async def _restart(self) -> None:
         """The next `repair` gives it the other slots' posts."""
         await self._stop()
-        await to_completion(asyncio.to_thread(self._start))
+        try:
+            await to_completion(asyncio.to_thread(self._start))
+        except OSError as error:
+            raise GateDownError(f"the gate for domain names does not start: {error}") from error
 
     def _start(self) -> None:
         home, cgroup = Cgroup.of_home(self._instance), _cgroup(self._instance)
@@ -116,8 +123,7 @@ class GateKeeper:
                 check=False,
             )
         if result.returncode:
-            cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise OSError(f"the gate for domain names does not start: {cause}")
+            raise OSError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2])
 
     @contextmanager
     def _address(self) -> Iterator[str]:

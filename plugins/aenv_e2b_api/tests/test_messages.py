@@ -16,7 +16,7 @@ from aenv_core.model.recipe import (
     SetUser,
     SetWorkdir,
 )
-from aenv_e2b_api.envd.process_messages import Input, Start
+from aenv_e2b_api.envd.process_messages import Input, Selector, Start
 from aenv_e2b_api.rest.creating import NewSandbox
 from aenv_e2b_api.rest.recipes import parse_recipe
 
@@ -143,3 +143,10 @@ def test_every_step_is_translated():
 def test_a_bad_recipe_is_refused(fields, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
         recipe(**fields)
+
+
+def test_a_pid_is_a_number_or_its_digits():
+    assert Selector.parse('{"pid": 7}') == Selector.parse('{"pid": "7"}') == Selector(pid=7)
+    for wrong in ("true", '"1_0"', "-1"):
+        with pytest.raises(InvalidRequestError, match="pid"):
+            Selector.parse(f'{{"pid": {wrong}}}')

@@ -11,7 +11,7 @@ from socket import SOCK_DGRAM
 import pytest
 
 from aenv_core.host.cgroups import Cgroup
-from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.errors import AenvError, InvalidRequestError
 from aenv_core.model.network import Egress
 from aenv_core.network import mirrors, service
 from aenv_core.network.gate import keeper
@@ -355,3 +355,26 @@ async def test_the_gate_outlives_the_server(sites, serve, start_guest):
         for connection in (kept, dropped):
             with pytest.raises(ConnectionResetError):
                 connection.recv(10)
+
+
+async def test_a_gate_that_cannot_start_fails_only_a_change_to_names(
+    home, sites, serve, start_guest, monkeypatch
+):
+    async with serve(dns_servers=[RESOLVER]) as network:
+        guest = await start_guest(network)
+        await network.set_egress(guest.slot, only("a.test"))
+    keeper.stop_gate(home.instance)
+    async with serve(in_use=[guest.slot.index], dns_servers=[RESOLVER]) as network:
+        slot = network.recovered[guest.slot.index]
+        with monkeypatch.context() as broken:
+            broken.setattr(keeper.sys, "executable", "/bin/false")
+            with pytest.raises(AenvError, match="does not start"):
+                await network.set_egress(slot, only("a.test"))
+            await network.set_egress(slot, only(ELSEWHERE))
+            assert (guest.reaches(ELSEWHERE, 80), guest.reaches(PUBLIC, 80)) == (True, False)
+            await network.set_egress(slot, only("a.test"), needs_gate=False)
+            assert not guest.reaches(PUBLIC, 80)
+        async with asyncio.timeout(60):
+            while not guest.reaches(PUBLIC, 80):
+                await asyncio.sleep(0.1)
+        assert (fetch(guest, "a.test"), fetch(guest, "b.test")) == (f"a.test at {PUBLIC}", 403)

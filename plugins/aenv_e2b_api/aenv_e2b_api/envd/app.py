@@ -43,6 +43,7 @@ class Envd:
 
     async def _route(self, exchange: Exchange, sandbox: Sandbox) -> None:
         if exchange.path == "/health":
+            _check_method(exchange, "GET", "HEAD")
             # The SDK asks this when a pause has cut its request, so it must not wake the sandbox.
             await self._sandboxes.enter(sandbox.id, wake=False)
             return await exchange.reply_empty()

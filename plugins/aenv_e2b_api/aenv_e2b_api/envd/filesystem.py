@@ -9,6 +9,7 @@ from pydantic import Field, StrictBool
 from aenv_core.interfaces.guest import Watch
 from aenv_core.model.errors import InvalidRequestError
 from aenv_e2b_api.envd.entries import entry, event
+from aenv_e2b_api.envd.numbers import Uint32
 from aenv_e2b_api.envd.rpc import Call, Method, streaming, unary
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.exchange import encode_json
@@ -28,7 +29,7 @@ class Move(Message):
 
 
 class ListDir(OnePath):
-    depth: int = Field(0, ge=0, lt=2**32)
+    depth: Uint32 = 0
 
 
 class WatchDir(OnePath):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator, StrictBool
 
+from aenv_e2b_api.envd.numbers import Uint16, Uint32
 from aenv_e2b_api.schema import Message
 
 
@@ -24,8 +25,8 @@ class Empty(Message):
 
 
 class Size(Message):
-    cols: int = Field(0, ge=0, lt=2**16)
-    rows: int = Field(0, ge=0, lt=2**16)
+    cols: Uint16 = 0
+    rows: Uint16 = 0
 
 
 class Pty(Message):
@@ -47,7 +48,7 @@ class Start(Message):
 
 
 class Selector(Message):
-    pid: int | None = Field(None, ge=0, lt=2**32)
+    pid: Uint32 | None = None
     tag: str | None = None
 
 

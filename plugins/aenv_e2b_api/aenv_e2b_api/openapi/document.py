@@ -16,6 +16,7 @@ from aenv_e2b_api.openapi.parts import (
 )
 from aenv_e2b_api.openapi.sandbox_paths import sandbox_paths
 from aenv_e2b_api.openapi.schemas import Json, Schemas
+from aenv_e2b_api.rest.listing import SandboxQuery
 from aenv_e2b_api.rest.paging import Paging
 from aenv_e2b_api.rest.routes import ROUTES
 from aenv_e2b_api.rest.routing import PARAMETER, Route
@@ -25,7 +26,7 @@ _ABOUT = (
     "sandbox in a header or in its host goes to that sandbox instead: to envd, or to a port. "
     "In a body, null means absent, and fields also go by their snake_case names."
 )
-_REPEATABLE = ("/sandboxes", "/sandboxes-cold", "/fork", "/snapshots")
+_REPEATABLE = ("/sandboxes", "/sandboxes-cold", "/fork", "/snapshots", "/v3/templates")
 
 
 def document() -> Json:
@@ -63,6 +64,9 @@ def _operation(route: Route, schemas: Schemas) -> Json:
     if issubclass(route.query, Paging):
         next_page = {"description": "Absent on the last page.", "schema": TEXT}
         reply["headers"] = {"X-Next-Token": next_page}
+    if issubclass(route.query, SandboxQuery):
+        about = "How many on all pages are running. Absent if only paused ones are asked for."
+        reply["headers"]["X-Total-Running"] = {"description": about, "schema": {"type": "integer"}}
     responses: Json = {}
     for status in route.statuses:
         responses |= success(status, reply)
@@ -76,6 +80,7 @@ def _operation(route: Route, schemas: Schemas) -> Json:
     }
     if route.body:
         is_required = any(field.is_required() for field in route.body.model_fields.values())
+        is_required |= route.method == "PUT"
         operation["requestBody"] = {"required": is_required} | content(schemas.of(route.body))
     if not route.needs_key:
         operation["security"] = []

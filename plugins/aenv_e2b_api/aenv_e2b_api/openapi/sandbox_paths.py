@@ -10,7 +10,8 @@ from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.openapi.parts import BYTES, TEXT, content, errors, header, success
 from aenv_e2b_api.openapi.schemas import Json, Schemas
 
-_SANDBOX = header("E2b-Sandbox-Id", "Or x-agentenv-sandbox-id.", required=True)
+_SANDBOX = header("E2b-Sandbox-Id", "Or x-agentenv-sandbox-id, or the host. With none, 404.")
+_REQUIRED = {"required": True}
 _FAILURES = (400, 401, 403, 404, 409, 413, 415, 429, 500, 502, 504, 507)
 
 
@@ -26,7 +27,7 @@ def sandbox_paths(schemas: Schemas) -> Json:
         ("/metrics", "get_envd_metrics", "The sandbox's latest metrics.", EnvdMetrics),
         ("/envs", "get_variables", "The sandbox's own variables.", dict[str, str]),
     ):
-        replies = success(200, content(schemas.of(reply))) | errors(401, 502, 503)
+        replies = success(200, content(schemas.of(reply))) | errors(400, 401, 404, 502, 503)
         paths[path] = {"get": _envd(name, summary, [_SANDBOX], replies)}
     return paths | {
         "/health": _health(),
@@ -50,24 +51,25 @@ def _envd(name: str, summary: str, parameters: list[Json], responses: Json) -> J
 def _rpc(path: str, method: Method, schemas: Schemas) -> Json:
     if method.request:
         summary = "A unary Connect call. Its messages are envd's, in protobuf's JSON."
-        request, reply = schemas.of(method.request), {"type": "object"}
+        request, reply = schemas.of(method.request), content({"type": "object"})
     else:
         summary = "A streaming Connect call. Each message follows a flag byte and a 4-byte length."
-        request = reply = BYTES
-    responses = success(200, content(reply, method.media_type))
+        # No schema, since tools would parse the frames as JSON for their type's suffix.
+        request, reply = BYTES, {"content": {method.media_type: {}}}
+    responses = success(200, reply)
     responses["default"] = {"description": "The call failed."} | content(schemas.of(RpcFailure))
     whole = TEXT | {"pattern": "^[0-9]{0,10}$"}
     deadline = header("Connect-Timeout-Ms", "At Start, it also kills the process.", schema=whole)
     operation = _envd(
         path.rpartition(".")[2].replace("/", "_"), summary, [_SANDBOX, deadline], responses
     )
-    return operation | {"requestBody": content(request, method.media_type)}
+    return operation | {"requestBody": _REQUIRED | content(request, method.media_type)}
 
 
 def _health() -> Json:
     summary = "Whether the server answers (200), or with the header, whether a sandbox runs (204)."
     responses = success(200, content({"type": "object"})) | success(204) | errors(400, 502)
-    operation = _envd("get_health", summary, [_SANDBOX | {"required": False}], responses)
+    operation = _envd("get_health", summary, [_SANDBOX], responses)
     return {"get": operation | {"security": []}}
 
 
@@ -86,7 +88,7 @@ def _files() -> Json:
     return {
         "get": _envd("read_file", f"Read a file.{signed}", parameters, read),
         "post": _envd("write_files", f"Write files.{signed}", parameters, written)
-        | {"requestBody": {"content": data["content"] | form["content"]}},
+        | {"requestBody": _REQUIRED | {"content": data["content"] | form["content"]}},
     }
 
 
@@ -98,7 +100,7 @@ def _trees() -> Json:
     return {
         "get": _envd("read_tree", f"Read a tree with modes and symlinks, {form}", parameters, read),
         "post": _envd("write_tree", f"Write a tree, {form}", parameters, written)
-        | {"requestBody": frames},
+        | {"requestBody": _REQUIRED | frames},
     }
 
 

@@ -53,6 +53,7 @@ class _Generator(GenerateJsonSchema):
         assert issubclass(model, Message)
         is_query, notes = issubclass(model, Query), _field_notes(model)
         fields = result["properties"]
+        result["additionalProperties"] = _NULL  # which means absent, whatever the name
         for name, values in model.unsupported.items():
             fields[name] = {"enum": [*values] if is_query else [*values, None]}
             notes[name] = "Not supported, except with a value that asks for nothing."

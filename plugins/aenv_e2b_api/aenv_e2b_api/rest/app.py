@@ -28,10 +28,9 @@ class RestApi:
         paths: dict[str, dict[str, Route]] = defaultdict(dict)
         for route in ROUTES:
             paths[route.path][route.method] = route
-        # A fixed word goes before a parameter in its place.
+        # A fixed word goes before a parameter in its place, from the left: "{" sorts last.
         self._paths = [
-            (re.compile(PARAMETER.sub("([^/]+)", path)), paths[path])
-            for path in sorted(paths, key=lambda path: path.count("{"))
+            (re.compile(PARAMETER.sub("([^/]+)", path)), paths[path]) for path in sorted(paths)
         ]
 
     def claims(self, scope: Scope) -> bool:

@@ -1,5 +1,6 @@
 """Registers, starts and follows template builds."""
 
+from functools import partial
 from typing import Annotated, ClassVar, Literal, NotRequired
 
 from pydantic import Field
@@ -90,9 +91,9 @@ async def register_build(call: Call, body: NewBuild) -> RegisteredBuild:
         raise InvalidRequestError("a template needs a name")
     tags = [tag, *body.tags] if colon else body.tags
     disk_mb = round(body.min_free_disk_mb * _DISK_OVERHEAD)
-    build = await call.templates.register_build(
-        call.owner, name, tags, body.cpu_count, body.memory_mb, disk_mb
-    )
+    size = body.cpu_count, body.memory_mb, disk_mb
+    register = partial(call.templates.register_build, call.owner, name, tags, *size)
+    build = await call.once("build", register)
     return {
         "templateID": build.template.id,
         "buildID": build.id,

@@ -20,7 +20,7 @@ class SandboxQuery(Paging):
     metadata: str = ""
     """Pairs as in a query, with each key and value percent-encoded once more."""
     state: Listed[Literal["running", "paused"]] = Field(default_factory=list)
-    template: str | None = None
+    template: str = ""
     started_after: Moment | None = None
 
 
@@ -53,11 +53,14 @@ async def _list(
         and (not query.started_after or sandbox.started_at >= query.started_after)
         and is_of_template(sandbox)
     ]
+    if "running" in states:
+        running = sum(sandbox.state == "running" for sandbox in found)
+        call.headers.append((b"x-total-running", b"%d" % running))
     return list(map(views.summary, query.page(call, found, lambda s: (s.started_at, s.id))))
 
 
-async def _of_template(call: Call, reference: str | None) -> Callable[[Sandbox], bool]:
-    if reference is None:
+async def _of_template(call: Call, reference: str) -> Callable[[Sandbox], bool]:
+    if not reference:
         return lambda sandbox: True
     name, _, tag = reference.partition(":")
     build_id = None

@@ -6,14 +6,16 @@ Its parameters are a `Call`, the path's parameters, and optionally `query` and `
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from aenv_core.interfaces.platform import Platform
+from aenv_core.model.errors import InvalidRequestError
 from aenv_e2b_api.addressing import Addressing
 from aenv_e2b_api.exchange import Exchange
 from aenv_e2b_api.rest.idempotency import Replies
 from aenv_e2b_api.schema import Message, Query
 
+T = TypeVar("T")
 Handler = Callable[..., Awaitable[Any]]
 
 PARAMETER = re.compile(r"\{(\w+)\}")
@@ -44,6 +46,13 @@ class Call:
     def domain(self) -> str:
         return self.service.addressing.domain(self.exchange.host)
 
+    async def once(self, kind: str, work: Callable[[], Awaitable[T]]) -> T:
+        """A repeat with the same Idempotency-Key gets the first result."""
+        if not (key := self.exchange.header(b"idempotency-key")):
+            return await work()
+        request = self.exchange.scope["raw_path"] + self.payload
+        return await self.service.replies.once((self.owner, kind, key), request, work)
+
 
 @dataclass(frozen=True)
 class Route:
@@ -66,6 +75,9 @@ class Route:
                 arguments["query"] = query
         if self.body:
             call.payload = await call.exchange.body(call.service.max_body)
+            # A PUT replaces what is set, so a forgotten body would open a sandbox's network.
+            if not call.payload and self.method == "PUT":
+                raise InvalidRequestError("the request has no body: to clear everything, send {}")
             if "body" in self.takes:
                 arguments["body"] = self.body.parse(call.payload)
         result = await self.handler(call, *parameters, **arguments)

@@ -42,10 +42,7 @@ async def create_snapshot(call: Call, sandbox_id: str, body: NewSnapshot) -> Sna
             await sandboxes.snapshot(call.owner, sandbox_id, body.name, memory=body.memory)
         )
 
-    if key := call.exchange.header(b"idempotency-key"):
-        request = sandbox_id.encode() + call.payload
-        return await call.service.replies.once((call.owner, "snapshot", key), request, take)
-    return await take()
+    return await call.once("snapshot", take)
 
 
 @route("GET /snapshots")

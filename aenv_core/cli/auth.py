@@ -29,6 +29,8 @@ def auth(url: str | None) -> None:
 
 
 def _ask(question: str, *, secret: bool = False) -> str:
+    if not sys.stdin:
+        raise click.UsageError("standard input is closed")
     if not sys.stdin.isatty():
         return sys.stdin.buffer.readline().decode("utf-8-sig", errors="replace").strip()
     answer: str = click.prompt(question, default="", show_default=False, hide_input=secret)

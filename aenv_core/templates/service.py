@@ -177,7 +177,9 @@ class TemplateService:
         return build
 
     async def delete(self, owner: str, template: str) -> None:
-        name, _, tag = template.partition(":")
+        name, colon, tag = template.partition(":")
+        if colon and not tag:  # as from an unset variable, which must not cost every tag
+            raise InvalidRequestError(f"{template[:80]!r} has an empty tag")
 
         async def remove() -> None:
             self._forget(await self._catalog.run(queries.remove_template, owner, name, tag))

@@ -235,6 +235,7 @@ def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
         ("POST /aenv/v1/sandboxes/nope/rollback", b"", 400, "snapshotID"),
         ("GET /snapshots?nextToken=x", b"", 400, "nextToken"),
         ("DELETE /templates/nope", b"", 404, "nope"),
+        ("DELETE /templates/nope:", b"", 400, "empty tag"),
         ("DELETE /templates/tags", b"", 400, "tags"),
         ("GET /sandboxes/nope", b"", 404, "was not found"),
         ("GET /v2/sandboxes?limit=0", b"", 400, "limit"),

@@ -105,5 +105,6 @@ def test_envd_follows_its_description(lone_server, tmp_path):
         Sandbox.kill(running.sandbox_id, **lone_server.sdk)
     sandbox = Sandbox.create("base", timeout=900, **lone_server.sdk)
     route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+    route["Connect-Timeout-Ms"] = "60000"  # a generated one of 1 ms would rightly give 504
 
     check(lone_server, tmp_path, ["--include-tag", "envd"], route)

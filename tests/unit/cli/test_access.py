@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from aenv_core.cli import main
 from aenv_core.cli.access import find_server
 from aenv_core.model.errors import SetupError
+from tests.support.server import AENV
 
 SAVED = "https://saved.invalid"
 OTHER = "https://other.invalid"
@@ -101,3 +102,8 @@ def test_any_key_survives_auth_and_env(credentials):
     exports = CliRunner().invoke(main, ["env"]).stdout
     printed = subprocess.check_output(["sh", "-c", script, "sh", exports], text=True)
     assert printed.split() == ["http://localhost:8000", "http://localhost:8000", key]
+
+
+def test_auth_says_that_its_input_is_closed(credentials):
+    result = subprocess.run(["sh", "-c", '"$0" auth <&-', AENV], capture_output=True, text=True)
+    assert (result.returncode, "standard input is closed" in result.stderr) == (2, True)

@@ -56,12 +56,16 @@ async def run_command(guest: Guest, command: Command, what: str, log: Log | None
 
 
 async def start_template(
-    guest: Guest, start: StartSettings, timeout_seconds: float, log: Log | None = None
+    guest: Guest,
+    start: StartSettings,
+    timeout_seconds: float,
+    log: Log | None = None,
+    warn: Log | None = None,
 ) -> None:
     """Run the start command, and wait until the sandbox is ready. The command runs on."""
     jobs = []
     if start.start_command and start.is_entrypoint:
-        jobs.append(_run_entrypoint(guest, start.start_command, not start.ready_command, log))
+        jobs.append(_run_entrypoint(guest, start, log, warn))
     elif start.start_command:
         jobs.append(run_script(guest, start.start_command, "the start command", log))
     if start.ready_command:
@@ -83,14 +87,16 @@ async def start_template(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _run_entrypoint(guest: Guest, words: str, may_fail: bool, log: Log | None) -> None:
+async def _run_entrypoint(
+    guest: Guest, start: StartSettings, log: Log | None, warn: Log | None
+) -> None:
     try:
-        await run_command(guest, Command(shlex.split(words)), "it", log)
+        await run_command(guest, Command(shlex.split(start.start_command or "")), "it", log)
     except InvalidRequestError as error:
-        if not may_fail:
+        if start.ready_command:
             raise ScriptError(f"ENTRYPOINT or CMD: {error}") from error
-        if log:
-            log(f"Sandboxes start without ENTRYPOINT and CMD: {error}")
+        if warn:
+            warn(f"Sandboxes start without ENTRYPOINT and CMD: {error}")
 
 
 async def _until_ready(guest: Guest, script: str, timeout_seconds: float) -> None:

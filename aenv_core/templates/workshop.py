@@ -154,7 +154,7 @@ class Workshop:
         """With the memory that its start command leaves, where that can be saved."""
         instance = await self._instances.start(cold, resources)
         try:
-            await start_template(instance.guest, cold.start, ready_seconds, output)
+            await start_template(instance.guest, cold.start, ready_seconds, output, warn)
             if self.template_format:  # so that clones share a shell's pages, and read none
                 with suppress(AenvError, TimeoutError):
                     async with asyncio.timeout(_SHELL_SECONDS):

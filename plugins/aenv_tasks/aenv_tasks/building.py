@@ -17,7 +17,6 @@ from aenv_tasks.recipe import Recipe
 _TAG = "default"
 _POLL_SECONDS = 0.1
 _REQUEST_SECONDS = 600
-_ENTRYPOINT_FAILED = "Sandboxes start without ENTRYPOINT"
 
 Log = Callable[[str], None]
 
@@ -87,7 +86,7 @@ class Templates:
             for entry in report.log_entries:
                 log(entry.message)
                 lines.append(entry.message)
-                if entry.level == "warn" or entry.message.startswith(_ENTRYPOINT_FAILED):
+                if entry.level == "warn":
                     warnings.append(entry.message)
             if report.log_entries:
                 continue

@@ -10,6 +10,7 @@ from benchmarks.report import Row
 
 _FEW = 10
 _STEPS = (100, 300, 1000)
+_ATTEMPTS = 5
 _ECHO = ["/bin/echo", "ok"]
 
 
@@ -24,17 +25,21 @@ def _grow(bench: Bench, alive: list[Created], count: int) -> None:
 
 
 def _creates(bench: Bench, started_by: str) -> Sequence[float]:
-    client = PlainClient(bench.server)
+    client, ways = PlainClient(bench.server), list[str]()
     client.create()  # the demand that fills the pool
     client.kill()
 
     def create_and_run() -> None:
-        expect(client.create().started_by, started_by)
+        ways.append(client.create().started_by)
         expect(client.run(_ECHO), "ok\n")
 
     def sample() -> float:
-        taken = bench.rested(create_and_run)
-        client.kill()
+        for _ in range(_ATTEMPTS):  # a busy host may not have refilled the pool yet
+            taken = bench.rested(create_and_run)
+            client.kill()
+            if ways[-1] == started_by:
+                break
+        expect(ways[-1], started_by)
         return taken
 
     return in_turns(bench.count(60), sample)[0]

@@ -20,13 +20,15 @@ _IDLE_CORES = 0.005
 # An idle sandbox is measured in only one of this many rounds.
 _IDLE_ROUNDS = 6
 _AT_ONCE = 2
+# Measuring a slow guest keeps it busy, so it waits this many times as long as that took.
+_REST_FACTOR = 200
 
 
 class Meter:
     def __init__(self) -> None:
         self._packed = bytearray()
         self._machine_id = ""
-        self._at = self._cpu_seconds = 0.0
+        self._at = self._cpu_seconds = self._rests_until = 0.0
         self._is_idle = False
         self._measuring = asyncio.Lock()
 
@@ -36,15 +38,16 @@ class Meter:
 
     def is_due(self, seconds: float) -> bool:
         rounds = _IDLE_ROUNDS if self._is_idle else 1
-        return time.monotonic() - self._at > (rounds - 0.5) * seconds
+        return time.monotonic() > max(self._at + (rounds - 0.5) * seconds, self._rests_until)
 
     async def refresh(self, instance: Instance, resources: Resources) -> None:
         """Adds nothing if the machine is frozen, busy or does not answer."""
         async with self._measuring:
-            if time.monotonic() - self._at < _FRESH_SECONDS:
+            if (began := time.monotonic()) - self._at < _FRESH_SECONDS:
                 return
             with suppress(AenvError):
                 await self._measure(instance, resources)
+            self._rests_until = began + _REST_FACTOR * (time.monotonic() - began)
 
     async def _measure(self, instance: Instance, resources: Resources) -> None:
         if not (reading := await instance.measure()):

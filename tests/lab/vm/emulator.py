@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.lab.vm.parts import Parts
@@ -14,12 +14,14 @@ from tests.lab.vm.parts import Parts
 _MEMORY = "8G"
 _DISK_BYTES = 40 << 30
 _LIMIT_SECONDS = 3600
+# On rare occasions the emulated machine stops altogether. Its pulse shows that.
+_PULSE_SECONDS, _FROZEN_SECONDS = 15, 120
 # QEMU 7.2 crashes Linux 6.12 with cx16.
 _CPU = "max,la57=off,cx16=off"
 _FOR_SPEED = "mitigations=off norandmaps"
 # QEMU does not see virtiofsd's writes, and would run its translation of a page's earlier code.
 _FOR_THE_SHARE = "init_on_alloc=1"
-# The serial ports are the kernel's console, the command's output, and its exit status.
+# The serial ports are the kernel's console, the command's output, and pulse and exit status.
 _SCRIPT = """\
 run() (
     set -e
@@ -33,6 +35,7 @@ run() (
     exec {command}
 )
 stty -F /dev/ttyS1 raw
+while echo >/dev/ttyS2; do sleep {pulse}; done &
 run </dev/null 2>&1 | cat >/dev/ttyS1
 echo "${{PIPESTATUS[0]}}" >/dev/ttyS2
 echo b >/proc/sysrq-trigger
@@ -56,6 +59,7 @@ def _script(parts, command):
         modules=shlex.quote(str(parts.kernel / "lib/modules")),
         folder=shlex.quote(os.getcwd()),
         command=shlex.join(command),
+        pulse=_PULSE_SECONDS,
     )
 
 
@@ -88,8 +92,22 @@ def run(commands):
         # The first one's output shows as it comes, and the others' afterwards.
         outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in commands[1:])]
         labs = [_boot(stack, parts, *each) for each in zip(commands, outputs, strict=True)]
-        deadline = time.monotonic() + _LIMIT_SECONDS
-        return [_outcome(*lab, output, deadline) for lab, output in zip(labs, outputs, strict=True)]
+        deadline, repeated = time.monotonic() + _LIMIT_SECONDS, set()
+        while time.monotonic() < deadline and any(qemu.poll() is None for qemu, _ in labs):
+            time.sleep(1)
+            for number, (qemu, own) in enumerate(labs):
+                if qemu.poll() is None and _is_frozen(own):
+                    qemu.kill()
+                    qemu.wait()
+                    if number not in repeated:
+                        repeated.add(number)
+                        print(f"\nLab {number + 1} froze, and starts once more.", flush=True)
+                        labs[number] = _boot(stack, parts, commands[number], outputs[number])
+        return [_outcome(own, output) for (_, own), output in zip(labs, outputs, strict=True)]
+
+
+def _is_frozen(own):
+    return time.time() - (own / "status").stat().st_mtime > _FROZEN_SECONDS
 
 
 def _boot(stack, parts, command, output):
@@ -99,6 +117,7 @@ def _boot(stack, parts, command, output):
         disk.truncate(_DISK_BYTES)
     subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
     _share_root(stack, own / "share")
+    (own / "status").touch()
     qemu = [
         *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),
         *("-cpu", _CPU, "-smp", "1", "-m", _MEMORY),
@@ -115,14 +134,12 @@ def _boot(stack, parts, command, output):
     return _started(stack, qemu, stdout=output), own
 
 
-def _outcome(qemu, own, output, deadline):
-    with suppress(subprocess.TimeoutExpired):
-        qemu.wait(deadline - time.monotonic())
+def _outcome(own, output):
     if output:
         output.seek(0)
         print(output.read().decode(errors="replace"), flush=True)
     if status := (own / "status").read_text().strip():
         return int(status)
-    print(f"The lab crashed, or took more than {_LIMIT_SECONDS} seconds. Its console:")
+    print(f"The lab crashed, froze twice, or took more than {_LIMIT_SECONDS} seconds. Its console:")
     print((own / "console").read_text(errors="replace")[-6000:])
     return 1

@@ -14,6 +14,8 @@ from tests.support.server import Server
 
 TEMPLATE = "benchmark"
 _LIFETIME = 3600
+# In the lab, storing a first snapshot takes minutes.
+_PATIENCE = 1800
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class PlainClient:
     """The one that calls are for."""
 
     def __init__(self, server: Server) -> None:
-        self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+        self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=_PATIENCE)
         self._key = {"X-API-Key": server.api_key, "Content-Type": "application/json"}
 
     def _send(

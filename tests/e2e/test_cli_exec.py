@@ -11,6 +11,7 @@ from tests.support.cli import aenv, failure, run
 from tests.support.client import output
 from tests.support.envd import wait_until
 from tests.support.server import AENV
+from tests.support.signals import restore_signals
 
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
@@ -19,8 +20,7 @@ def begin(sandbox, script):
     """Returns once the script has printed a line."""
     process = subprocess.Popen(
         [AENV, "exec", sandbox.sandbox_id, "sh", "-c", script],
-        # A test run in the background ignores it.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=restore_signals,
         **PIPES,
     )
     assert process.stdout.readline(), process.stderr.read()

@@ -17,6 +17,7 @@ from tests.support.cli import aenv
 from tests.support.client import output
 from tests.support.envd import wait_until
 from tests.support.server import AENV
+from tests.support.signals import restore_signals
 
 PROMPT = r"user@\S+\$ "
 
@@ -33,7 +34,7 @@ class Terminal(pexpect.spawn):
             dimensions=(31, 117),
             encoding="utf-8",
             timeout=60,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=restore_signals,
         )
         self.delaybeforesend = None
         self.settings = termios.tcgetattr(self.child_fd)

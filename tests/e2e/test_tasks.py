@@ -17,6 +17,7 @@ from e2b import Sandbox, SandboxQuery
 
 from tests.support.dockerfiles import Builds, write_image
 from tests.support.server import AENV
+from tests.support.signals import restore_signals
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE_NAMES = ["restore-file", "status-server", "sum-orders"]
@@ -83,8 +84,7 @@ def stuck_check(tmp_path, config=""):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A shell's background job would otherwise pass on that it ignores Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=restore_signals,
     ) as process:
         try:
             while len(found := sandboxes_of(name)) < 2 or not all(

@@ -44,9 +44,11 @@ class VmmSuite:
         yield shared_rig
         await shared_rig.stop_all()
 
-    @pytest_asyncio.fixture(loop_scope="module")
-    async def template(self, rig: Rig) -> Path:
-        return await rig.template("echo built > /opt/from-template")
+    @pytest_asyncio.fixture(scope="class", loop_scope="module")
+    @classmethod
+    async def template(cls, shared_rig: Rig) -> Path:
+        """Built once, since machines only read it and a boot can take long."""
+        return await shared_rig.template("echo built > /opt/from-template")
 
     @pytest.fixture
     def saves_memory(self, rig: Rig) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from aenv_core.model.machine import MachineSpec
 
 PORT = 7000
+# Only against a hang: four guests on one emulated core can take over a minute to answer.
+_ANSWER_SECONDS = 600
 
 # Each probe uses what it holds, and leaves it as it was. Every answer has a higher `asked`.
 PROGRAM = r"""
@@ -131,7 +133,7 @@ while True:
 
 
 async def ask(spec: MachineSpec) -> dict[str, Any]:
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(_ANSWER_SECONDS):
         reader, writer = await asyncio.open_connection(str(spec.network.address), PORT)
         try:
             answer: dict[str, Any] = json.loads(await reader.read())

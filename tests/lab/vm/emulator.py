@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.lab.vm import progress
 from tests.lab.vm.parts import Parts
 
 _MEMORY = "8G"
@@ -21,7 +22,8 @@ _CPU = "max,la57=off,cx16=off"
 _FOR_SPEED = "mitigations=off norandmaps"
 # QEMU does not see virtiofsd's writes, and would run its translation of a page's earlier code.
 _FOR_THE_SHARE = "init_on_alloc=1"
-# The serial ports are the kernel's console, the command's output, and pulse and exit status.
+# The serial ports are the kernel's console, the command's output, pulse and exit status, and the
+# tests that have passed.
 _SCRIPT = """\
 run() (
     set -e
@@ -42,7 +44,7 @@ echo b >/proc/sysrq-trigger
 """
 
 
-def _script(parts, command):
+def _script(parts, command, passed):
     settings = {
         "FIRECRACKER": parts.programs / "firecracker",
         "JAILER": parts.programs / "jailer",
@@ -53,7 +55,7 @@ def _script(parts, command):
     kept = ("PATH", "HOME", "LANG", "PYTHONPATH", "PYTEST_", "AENV_")
     environment = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     environment |= {f"AENV_PLUGINS__FIRECRACKER__{name}": value for name, value in settings.items()}
-    environment["PYTHONUNBUFFERED"] = "1"
+    environment |= {"PYTHONUNBUFFERED": "1", progress.RECORD: "/dev/ttyS3", progress.PASSED: passed}
     return _SCRIPT.format(
         environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
         modules=shlex.quote(str(parts.kernel / "lib/modules")),
@@ -102,7 +104,9 @@ def run(commands):
                     if number not in repeated:
                         repeated.add(number)
                         print(f"\nLab {number + 1} froze, and starts once more.", flush=True)
-                        labs[number] = _boot(stack, parts, commands[number], outputs[number])
+                        passed = (own / "passed").read_text()
+                        command, output = commands[number], outputs[number]
+                        labs[number] = _boot(stack, parts, command, output, passed)
         return [_outcome(own, output) for (_, own), output in zip(labs, outputs, strict=True)]
 
 
@@ -110,9 +114,9 @@ def _is_frozen(own):
     return time.time() - (own / "status").stat().st_mtime > _FROZEN_SECONDS
 
 
-def _boot(stack, parts, command, output):
+def _boot(stack, parts, command, output, passed=""):
     own = Path(stack.enter_context(tempfile.TemporaryDirectory("", "aenv-lab-", "/var/tmp")))
-    (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command)))
+    (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command, passed)))
     with open(own / "disk", "wb") as disk:
         disk.truncate(_DISK_BYTES)
     subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
@@ -127,7 +131,7 @@ def _boot(stack, parts, command, output):
         *("-device", "vhost-user-fs-pci,chardev=share,tag=host"),
         *("-drive", f"file={own}/disk,format=raw,if=virtio,cache=unsafe"),
         *("-serial", f"file:{own}/console", "-serial", "stdio"),
-        *("-serial", f"file:{own}/status"),
+        *("-serial", f"file:{own}/status", "-serial", f"file:{own}/passed"),
         *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
         *("-append", f"console=ttyS0 quiet panic=-1 noautogroup {_FOR_SPEED} {_FOR_THE_SHARE}"),
     ]

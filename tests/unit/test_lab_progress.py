@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.lab.vm import progress
 
@@ -34,3 +35,10 @@ def test_only_what_has_not_passed_runs_again(tmp_path):
 
 def test_a_failure_ends_the_run_and_is_not_recorded(tmp_path):
     assert run_lab(tmp_path, FAIL="1") == (1, ["test_a", "test_a_longer"])
+
+
+def test_the_lab_starts_without_pytest():
+    code = "import sys; sys.modules['pytest'] = None; import tests.lab.vm.__main__"
+    checkout = Path(__file__).parents[2]
+    result = subprocess.run([sys.executable, "-c", code], cwd=checkout, capture_output=True)
+    assert (result.returncode in (0, 77), result.stderr) == (True, b"")

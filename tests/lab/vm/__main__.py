@@ -14,12 +14,14 @@ from aenv_firecracker.probe import lack_of_kvm
 from tests.lab.vm import emulator
 
 _NO_TESTS = 5
+_NOT_RUN = 77  # so that scripts/test can tell it from a crash
 
 
 def main(words):
     lack = lack_of_kvm()
     if lack and platform.machine() != "x86_64":
-        return f"lab: NOT RUN, since {lack.message}, and only x86_64 can emulate it"
+        print(f"lab: NOT RUN, since {lack.message}, and only x86_64 can emulate it")
+        return _NOT_RUN
     if not words:
         return 0
     commands = [list(part) for is_and, part in groupby(words, "--and".__eq__) if not is_and]

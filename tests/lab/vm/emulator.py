@@ -9,7 +9,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.lab.vm import progress
 from tests.lab.vm.parts import Parts
 
 _MEMORY = "8G"
@@ -55,7 +54,9 @@ def _script(parts, command, passed):
     kept = ("PATH", "HOME", "LANG", "PYTHONPATH", "PYTEST_", "AENV_")
     environment = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     environment |= {f"AENV_PLUGINS__FIRECRACKER__{name}": value for name, value in settings.items()}
-    environment |= {"PYTHONUNBUFFERED": "1", progress.RECORD: "/dev/ttyS3", progress.PASSED: passed}
+    environment["PYTHONUNBUFFERED"] = "1"
+    # For progress.py, which is not imported since this also runs where pytest is absent.
+    environment |= {"LAB_RECORD": "/dev/ttyS3", "LAB_PASSED": passed}
     return _SCRIPT.format(
         environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
         modules=shlex.quote(str(parts.kernel / "lib/modules")),

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
@@ -89,8 +91,11 @@ def test_a_built_template_is_restored_at_any_size(server, client):
     assert int(usual[2]) < 256 < int(larger[2])
 
 
-def test_an_example_task_earns_its_reward(server, client):
-    command = [AENV, "tasks", "check", EXAMPLES / "sum-orders", "--output", "json"]
+def test_an_example_task_earns_its_reward(server, client, tmp_path):
+    task = shutil.copytree(EXAMPLES / "sum-orders", tmp_path / "sum-orders")
+    config = task / "task.toml"  # its time limits are meant for hardware
+    config.write_text(re.sub(r"timeout_sec = .*", "timeout_sec = 800.0", config.read_text()))
+    command = [AENV, "tasks", "check", task, "--output", "json"]
     result = subprocess.run(command, env=server.env, capture_output=True, text=True)
     expected = {"task": "sum-orders", "solution_reward": 1, "empty_reward": 0, "error": None}
     assert json.loads(result.stdout or "null") == [expected], result.stderr

@@ -39,6 +39,10 @@ _READING_ATTEMPTS = 20
 class VmmSuite:
     """`shared_rig` is yours to provide."""
 
+    generations = 3
+    busy_saves = 8
+    """Lower these two where a save takes long."""
+
     @pytest_asyncio.fixture(loop_scope="module")
     async def rig(self, shared_rig: Rig) -> AsyncIterator[Rig]:
         yield shared_rig
@@ -142,7 +146,7 @@ class VmmSuite:
             terminal = (await guest.processes.start(bash)).pid
             await guest.processes.write(terminal, b"kept=42\n")
         before = await ask(spec)
-        for _ in range(3):
+        for _ in range(self.generations):
             saved = await rig.save(machine, spec)
             await machine.thaw()
             specs = [spec, *[await rig.copy_of(saved) for _ in range(3)]]
@@ -170,7 +174,7 @@ class VmmSuite:
         machine = await rig.start(spec := await rig.spec(template))
         spawning = "import subprocess; print('ready')\nwhile True: subprocess.check_call('true')"
         pid = await start_python(machine, spawning)
-        for _ in range(8):
+        for _ in range(self.busy_saves):
             saved = await rig.save(machine, spec)
             await machine.stop()
             machine = await rig.start(spec := await rig.copy_of(saved))

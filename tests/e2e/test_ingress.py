@@ -61,7 +61,6 @@ def test_a_masked_host_and_hidden_loopback_ports(http):
         host = sandbox.get_host(WEB_PORT)
         start_web(sandbox, "127.0.0.1")
         assert "port is not open" in http.get("/", headers={"host": host}).text
-        sandbox.commands.run("rm /tmp/web.log")
         start_web(sandbox, "169.254.77.2")
         seen = http.get("/", headers={"host": host}).json()["headers"]
         assert (seen["host"], seen["x-forwarded-host"]) == (f"app.test:{WEB_PORT}", host)

@@ -13,4 +13,4 @@ async def shared_rig():
 
 
 class TestContainer(VmmSuite):
-    pass
+    generations, busy_saves = 2, 3

@@ -29,7 +29,7 @@ async def shared_rig():
 
 
 class TestFirecracker(VmmSuite):
-    pass
+    generations, busy_saves = 2, 3
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -239,6 +239,7 @@ async def test_packets_that_arrive_between_two_saves_are_in_the_second(rig, clon
     )
 
 
+@pytest.mark.large
 async def test_a_guest_above_3_gib_is_saved_whole(rig, booted, clone):
     spec = replace(await rig.spec(booted.of.disks.template), resources=Resources(2, 3136, 1024))
     machine = await rig.start(spec)

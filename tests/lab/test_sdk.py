@@ -2,9 +2,6 @@
 
 import json
 import os
-import re
-import shutil
-import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,9 +20,9 @@ from tests.support.client import (
     websocket,
 )
 from tests.support.envd import wait_until
-from tests.support.server import AENV, Server
+from tests.support.server import Server
 
-EXAMPLES = Path(__file__).parents[2] / "examples/tasks"
+TASK = Path(__file__).parents[2] / "examples/tasks/sum-orders"
 # A new id at each boot, and the same in every restore, once it has been read.
 BOOT = "cat /proc/sys/kernel/random/boot_id"
 
@@ -35,7 +32,7 @@ def server():
     settings = {
         "AENV_SANDBOXES__CPUS": "1",
         "AENV_SANDBOXES__MEMORY_MB": "256",
-        "AENV_SANDBOXES__AGENT_TIMEOUT_SECONDS": "40",
+        "AENV_SANDBOXES__AGENT_TIMEOUT_SECONDS": "25",
         "AENV_PAUSE__FROZEN_SECONDS": "3600",
         # Hashing and packing an image takes the lab minutes.
         "AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600",
@@ -74,31 +71,38 @@ def client(server):
     assert "Traceback" not in log
 
 
-def test_a_built_template_is_restored_at_any_size(server, client):
+@pytest.fixture(scope="module")
+def built(server):
+    """The example task's environment, with a start command."""
+    recipe = Template(TASK / "environment").from_template("base").copy("orders.csv", "/app/")
+    recipe = recipe.set_start_cmd(f"{BOOT} > /tmp/boot", "test -s /tmp/boot")
+    Client(server).build(recipe, "built")
+    return "built"
+
+
+def test_a_built_template_is_restored_at_any_size(server, built, client):
     assert json.loads((server.home / "vmm.json").read_text())["vmm"] == "firecracker"
-    recipe = Template().from_template("base").run_cmd("echo built > /tmp/word")
-    client.build(recipe.set_start_cmd(f"{BOOT} > /tmp/boot", "test -s /tmp/boot"), "built")
 
     def start(**size):
-        reply = succeeded(client.http.post("/v2/sandboxes", json={"templateID": "built", **size}))
+        reply = succeeded(client.http.post("/v2/sandboxes", json={"templateID": built, **size}))
         assert reply["startedBy"] == "restore"
         sandbox = Sandbox.connect(reply["sandboxID"], **client.sdk)
-        return output(sandbox, "cat /tmp/word /tmp/boot; free -m | awk '/Mem/ {print $2}'").split()
+        return output(sandbox, "ls /app; cat /tmp/boot; free -m | awk '/Mem/ {print $2}'").split()
 
     usual, larger, again = start(), start(memoryMB=384), start(memoryMB=384)
-    assert usual[0] == larger[0] == "built"
+    assert usual[0] == larger[0] == "orders.csv"
     assert usual[1] != larger[1] == again[1]
     assert int(usual[2]) < 256 < int(larger[2])
 
 
-def test_an_example_task_earns_its_reward(server, client, tmp_path):
-    task = shutil.copytree(EXAMPLES / "sum-orders", tmp_path / "sum-orders")
-    config = task / "task.toml"  # its time limits are meant for hardware
-    config.write_text(re.sub(r"timeout_sec = .*", "timeout_sec = 800.0", config.read_text()))
-    command = [AENV, "tasks", "check", task, "--output", "json"]
-    result = subprocess.run(command, env=server.env, capture_output=True, text=True)
-    expected = {"task": "sum-orders", "solution_reward": 1, "empty_reward": 0, "error": None}
-    assert json.loads(result.stdout or "null") == [expected], result.stderr
+def test_an_example_task_earns_its_reward(built, client):
+    sandbox = client.create(built, timeout=3000)
+    for file in *TASK.glob("solution/*.*"), *TASK.glob("tests/*.*"):
+        sandbox.files.write(f"/{file.relative_to(TASK)}", file.read_text(), user="root")
+    verify = "bash /tests/test.sh >&2; cat /logs/verifier/reward.txt"
+    options = {"user": "root", "cwd": "/app", "timeout": 0}
+    assert output(sandbox, f"mkdir -p /logs/verifier; {verify}", **options) == "0"
+    assert output(sandbox, f"bash /solution/solve.sh; {verify}", **options) == "1"
 
 
 def test_memory_is_equal_after_pauses_forks_and_a_rollback(client):
@@ -172,7 +176,7 @@ def test_the_pool_holds_restored_vms(server, client):
         start_with_pool(server)
     for _ in range(10):
         sandbox = client.create()
-        assert output(sandbox, "ls /tmp; touch /tmp/used; sleep 3") == ""
+        assert output(sandbox, "ls /tmp; touch /tmp/used; sleep 2") == ""
         if client.info(sandbox)["startedBy"] == "pool":
             return
     pytest.fail("no sandbox came from the pool")

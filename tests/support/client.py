@@ -26,7 +26,7 @@ class Client:
         self.http = httpx.Client(
             base_url=server.url,
             headers={"x-api-key": server.api_key},
-            timeout=120,
+            timeout=600,
             # The server may restart between two calls.
             limits=httpx.Limits(max_keepalive_connections=0),
         )
@@ -78,11 +78,7 @@ class Client:
         return succeeded(self.get(sandbox, STATE_PORT, f"/{what}"))
 
     def hold_state(self, sandbox, megabytes=4):
-        sandbox.files.write("/tmp/state.py", (SUPPORT / "guest_state.py").read_text())
-        sandbox.commands.run(
-            f"python3 /tmp/state.py {STATE_PORT} {megabytes} > /tmp/state.log 2>&1 &"
-            " until test -e /tmp/holding; do sleep 0.1; done"
-        )
+        _start_program(sandbox, "state", STATE_PORT, megabytes)
         state = self.ask(sandbox)
         assert (state["locked"], state["deleted file"]) == (True, state["secret"])
         return state
@@ -132,12 +128,15 @@ def last_words(sandbox, pid, line):
     return b"".join(screen).decode()
 
 
+def _start_program(sandbox, name, *arguments):
+    """Waits for its first line. In the lab, a loop that polls would leave it no time to start."""
+    sandbox.files.write(f"/tmp/{name}.py", (SUPPORT / f"guest_{name}.py").read_text())
+    program = f"python3 /tmp/{name}.py {' '.join(map(str, arguments))}"
+    sandbox.commands.run(f"read -r < <(exec {program} < /dev/null 2> /tmp/{name}.log)", timeout=600)
+
+
 def start_web(sandbox, address="0.0.0.0"):
-    sandbox.files.write("/tmp/web.py", (SUPPORT / "guest_web.py").read_text())
-    sandbox.commands.run(
-        f"python3 /tmp/web.py {address} {WEB_PORT} > /tmp/web.log 2>&1 &"
-        " until grep -qs ready /tmp/web.log; do sleep 0.1; done"
-    )
+    _start_program(sandbox, "web", address, WEB_PORT)
 
 
 def route(sandbox):

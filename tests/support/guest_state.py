@@ -83,4 +83,6 @@ if __name__ == "__main__":
     state = State(megabytes)
     server = HTTPServer(("", port), Handler)
     Path("/tmp/holding").touch()
+    print("ready", flush=True)
+    os.dup2(2, 1)  # nobody reads any further
     server.serve_forever()

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import itertools
 import json
+import os
 import socket
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -84,4 +85,5 @@ if __name__ == "__main__":
     ThreadingHTTPServer.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
     server = ThreadingHTTPServer((address, int(port)), Handler)
     print("ready", flush=True)
+    os.dup2(2, 1)  # nobody reads any further
     server.serve_forever()

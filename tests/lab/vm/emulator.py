@@ -15,9 +15,14 @@ _MEMORY = "8G"
 _DISK_BYTES = 40 << 30
 _LIMIT_SECONDS = 3600
 # On rare occasions the emulated machine stops altogether. Its pulse shows that.
-_PULSE_SECONDS, _FROZEN_SECONDS = 15, 120
+_PULSE_SECONDS, _FROZEN_SECONDS = 5, 120
+# Its clocks run slow, so that time limits meant for hardware hold, and timer ticks cost less.
+_CLOCK_RATE = 0.5
+_FAKETIME = "/usr/lib/x86_64-linux-gnu/faketime/libfaketimeMT.so.1"
 # QEMU 7.2 crashes Linux 6.12 with cx16.
 _CPU = "max,la57=off,cx16=off"
+# Clearing huge pages that a guest barely touches would double the time of a save.
+_KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 noautogroup transparent_hugepage=never"
 _FOR_SPEED = "mitigations=off norandmaps"
 # QEMU does not see virtiofsd's writes, and would run its translation of a page's earlier code.
 _FOR_THE_SHARE = "init_on_alloc=1"
@@ -124,6 +129,7 @@ def _boot(stack, parts, command, output, passed=""):
     _share_root(stack, own / "share")
     (own / "status").touch()
     qemu = [
+        *("env", f"LD_PRELOAD={_FAKETIME}", f"FAKETIME=+0 x{_CLOCK_RATE}"),
         *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),
         *("-cpu", _CPU, "-smp", "1", "-m", _MEMORY),
         *("-nodefaults", "-no-reboot", "-display", "none"),
@@ -134,7 +140,7 @@ def _boot(stack, parts, command, output, passed=""):
         *("-serial", f"file:{own}/console", "-serial", "stdio"),
         *("-serial", f"file:{own}/status", "-serial", f"file:{own}/passed"),
         *("-kernel", parts.kernel / "vmlinuz", "-initrd", own / "initramfs"),
-        *("-append", f"console=ttyS0 quiet panic=-1 noautogroup {_FOR_SPEED} {_FOR_THE_SHARE}"),
+        *("-append", f"{_KERNEL_ARGUMENTS} {_FOR_SPEED} {_FOR_THE_SHARE}"),
     ]
     return _started(stack, qemu, stdout=output), own
 

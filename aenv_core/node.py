@@ -25,6 +25,7 @@ from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.collector import Collector
+from aenv_core.snapshots.eviction import Evictor
 from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.volume import Volume, probe_volume
@@ -35,6 +36,7 @@ from aenv_core.templates.workshop import Workshop
 OWNER = "admin"
 """Whom the home's key stands for."""
 NODE = "local"
+CATALOG_FILE = "catalog.db"
 
 # These threads mostly wait for the kernel, so a count by cores would queue starts behind stops.
 _THREADS = 64
@@ -63,14 +65,22 @@ async def open_node(
 ) -> AsyncIterator[Platform]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "aenv"))
     async with AsyncExitStack() as stack:
-        catalog = await stack.enter_async_context(open_catalog(host.home / "catalog.db"))
+        catalog = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
         network = await stack.enter_async_context(open_network(settings.network, host))
         images = await stack.enter_async_context(
-            open_images(settings.images, host, settings.network.allowed_private_ranges)
+            open_images(
+                settings.images,
+                host,
+                settings.network.allowed_private_ranges,
+                backends.block_storage.image_format,
+                needs_trust=backends.vmm.capabilities.mounts_disks,
+            )
         )
         volume = Volume(host.home)
         await asyncio.to_thread(volume.open)
-        library = Library(catalog, volume, backends.store, backends.block_storage, NODE)
+        open_map = images.ready_made.open if images.ready_made else None
+        library = Library(catalog, volume, backends.store, backends.block_storage, NODE, open_map)
+        stack.push_async_callback(library.aclose)
         publisher = Publisher(catalog, library, backends.store, NODE)
         vmm = backends.vmm_name
         admission = Admission(settings.sandboxes, backends.scheduler, volume, NODE, vmm)
@@ -114,6 +124,9 @@ async def open_node(
         stack.push_async_callback(background.aclose)
         interval = settings.snapshots.collect_seconds
         background.spawn(Collector(catalog, library, backends.store, NODE, interval).run())
+        if (limit_mb := settings.snapshots.max_local_mb) is not None:
+            evictor = Evictor(catalog, backends.store, volume.files, library.uses, limit_mb)
+            background.spawn(evictor.run(interval))
         await templates.ensure_base(OWNER)
         background.spawn(publisher.run(settings.snapshots.store_after_seconds))
         reserved_mb = settings.sandboxes.reserved_disk_mb

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from sqlalchemy import Column, ColumnElement, Connection, delete, exists, func, insert, select
 
-from aenv_core.catalog.keys import chunk_key, index_key, pages_key
+from aenv_core.catalog.keys import chunk_key, hint_keys, index_key, pages_key
 from aenv_core.catalog.schema import chunks, file_chunks, files, garbage, holds, snapshot_files
 from aenv_core.catalog.stored import lock
 
@@ -51,6 +51,7 @@ def remove_files(db: Connection) -> Sequence[str]:
         db.execute(delete(chunks).where(chunks.c.name.in_(names[first : first + _BLOBS_AT_ONCE])))
     db.execute(delete(files).where(files.c.id.in_(ids)))
     discard(db, Turn.INDEX, [key(file_id) for file_id in ids for key in (index_key, pages_key)])
+    discard(db, Turn.INDEX, [key for file_id in ids for key in hint_keys(file_id)])
     discard(db, Turn.CHUNK, [chunk_key(name) for name in names])
     return ids
 

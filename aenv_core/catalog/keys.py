@@ -15,5 +15,10 @@ def pages_key(file_id: str) -> str:
     return f"pages/{file_id}"
 
 
-def manifest_key(subject_id: str, snapshot_id: str) -> str:
-    return f"manifests/{subject_id}.{snapshot_id}"
+def hint_keys(file_id: str) -> tuple[str, str]:
+    """On the file itself and, for a template disk, on the image below it."""
+    return f"hints/{file_id}", f"hints/{file_id}.image"
+
+
+def manifest_key(subject_id: str, snapshot_id: str, revision: int = 0) -> str:
+    return f"manifests/{subject_id}.{snapshot_id}.{revision}"

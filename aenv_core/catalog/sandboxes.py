@@ -23,6 +23,8 @@ class PlacedSandbox:
     """What its machine started from or was last saved as. Without a machine, its whole state."""
     machine_id: str | None
     network_slot: int | None
+    origin_id: str | None = None
+    """What its machine started from, and may still read on demand."""
 
 
 def _changing(placed: PlacedSandbox) -> dict[str, object]:
@@ -30,6 +32,7 @@ def _changing(placed: PlacedSandbox) -> dict[str, object]:
         "machine_id": placed.machine_id,
         "network_slot": placed.network_slot,
         "snapshot_id": placed.snapshot_id,
+        "origin_id": placed.origin_id,
         "content": _SANDBOX.dump_python(placed.sandbox, mode="json"),
         "state": placed.sandbox.state,
         "expires_at": placed.sandbox.expires_at.timestamp(),
@@ -53,7 +56,11 @@ def remove(db: Connection, sandbox_id: str) -> None:
 def on_node(db: Connection, node: str) -> list[PlacedSandbox]:
     return [
         PlacedSandbox(
-            _SANDBOX.validate_python(row.content), row.snapshot_id, row.machine_id, row.network_slot
+            _SANDBOX.validate_python(row.content),
+            row.snapshot_id,
+            row.machine_id,
+            row.network_slot,
+            row.origin_id,
         )
         for row in db.execute(select(sandboxes).filter_by(node=node))
     ]

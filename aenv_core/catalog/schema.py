@@ -82,7 +82,7 @@ manifests = Table(
     metadata,
     Column("key", Text, primary_key=True),
     Column("node", Text, nullable=False),
-    Column("subject_id", Text, nullable=False),
+    Column("subject_id", Text, nullable=False, index=True),
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
 )
 
@@ -144,6 +144,7 @@ builds = Table(
     Column("failure", JSON(none_as_null=True)),
     Column("sandbox_id", Text),
     Column("published", Boolean, nullable=False),
+    Column("revision", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
 )
@@ -176,6 +177,7 @@ sandboxes = Table(
     Column("epoch", Integer, nullable=False),
     Column("machine_id", Text),
     Column("network_slot", Integer),
+    Column("origin_id", Text, ForeignKey("snapshots.id"), index=True),
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
     Column("content", JSON, nullable=False),
     Column("state", Text, nullable=False),

@@ -26,6 +26,16 @@ def file_ids(db: Connection) -> set[str]:
     return set(db.scalars(select(files.c.id)).all())
 
 
+def has_file(db: Connection, file_id: str) -> bool:
+    return db.scalar(select(files.c.id).filter_by(id=file_id)) is not None
+
+
+def stored_file_ids(db: Connection) -> set[str]:
+    """Those of snapshots that are whole in the store."""
+    links = select(snapshot_files.c.file_id).join(snapshots).where(snapshots.c.stored)
+    return set(db.scalars(links).all())
+
+
 def find_image(db: Connection, key: str) -> StoredFile | None:
     """Counts as a use, which keeps it until its finder holds it."""
     db.execute(update(files).filter_by(image_key=key).values(used_at=time.time()))

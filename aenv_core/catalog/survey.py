@@ -109,7 +109,9 @@ def _is_ours(maker: Column[str], node: str) -> ColumnElement[bool]:
 
 def _is_used(snapshot: Column[str]) -> ColumnElement[bool]:
     as_build = exists().where(builds.c.snapshot_id == snapshot)
-    return as_build | exists().where(sandboxes.c.snapshot_id == snapshot) | is_held(snapshot)
+    as_state = exists().where(sandboxes.c.snapshot_id == snapshot)
+    as_origin = exists().where(sandboxes.c.origin_id == snapshot)
+    return as_build | as_state | as_origin | is_held(snapshot)
 
 
 def _drop_manifests(db: Connection, node: str) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
 
-from aenv_core.catalog.schema import build_logs, builds, moment, tags, templates
+from aenv_core.catalog.garbage import Turn, discard
+from aenv_core.catalog.schema import build_logs, builds, manifests, moment, tags, templates
 from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
 from aenv_core.model.machine import Resources
@@ -93,6 +94,7 @@ def add_build(
             resources=asdict(resources),
             tags=list(names),
             published=False,
+            revision=0,
             created_at=time.time(),
         )
     )
@@ -174,6 +176,7 @@ def add_tags(
     """Also gives the snapshots that have lost their last tag, which are removed."""
     build = replace(ready_build(db, owner, template, tag_or_build), tags=tuple(names))
     _point_tags(db, build, replaces=lambda held: held.id != build.id)
+    _outdate_manifests(db, build.template)
     return build, _remove_untagged_snapshots(db, build.template)
 
 
@@ -181,10 +184,17 @@ def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> 
     """Gives the builds that have gone with them."""
     template = get_template(db, owner, name)
     db.execute(delete(tags).where(tags.c.template_id == template.id, tags.c.name.in_(names)))
+    _outdate_manifests(db, template)
     removed = _remove_untagged_snapshots(db, template)
     if not db.execute(select(builds.c.id).filter_by(template_id=template.id)).first():
         db.execute(delete(templates).filter_by(id=template.id))
     return removed
+
+
+def _outdate_manifests(db: Connection, template: Template) -> None:
+    """They hold tags. A build that takes a tag needs none of this, since the later claim wins."""
+    outdated = {"published": False, "revision": builds.c.revision + 1}
+    db.execute(update(builds).filter_by(template_id=template.id).values(outdated))
 
 
 def _remove_builds(db: Connection, template: Template, *only: ColumnElement[bool]) -> list[Build]:
@@ -210,6 +220,7 @@ def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> l
         if not db.execute(delete(tags).where(own_tags, tags.c.name == tag)).rowcount:
             raise NotFoundError(f"tag {tag!r} does not exist for template {name!r}")
         if db.execute(select(tags).where(own_tags)).first():
+            _outdate_manifests(db, template)
             return _remove_untagged_snapshots(db, template)
     removed = _remove_builds(db, template)
     db.execute(delete(templates).filter_by(id=template.id))
@@ -233,8 +244,21 @@ def unpublished(db: Connection, node: str) -> list[Build]:
     return [_build(row) for row in db.execute(_BUILDS.where(*waiting))]
 
 
-def mark_published(db: Connection, build_id: str) -> None:
-    db.execute(update(builds).filter_by(id=build_id).values(published=True))
+def tags_to_publish(db: Connection, build_id: str) -> tuple[int, list[Tag]]:
+    """With the revision of the manifest that is to hold them."""
+    rows = db.execute(select(tags).filter_by(build_id=build_id))
+    found = [Tag(row.name, row.build_id, moment(row.created_at)) for row in rows]
+    return db.scalar(select(builds.c.revision).filter_by(id=build_id)) or 0, found
+
+
+def mark_published(db: Connection, build_id: str, revision: int, key: str) -> None:
+    """Its earlier manifests become garbage."""
+    this = update(builds).filter_by(id=build_id, revision=revision)
+    if db.execute(this.values(published=True)).rowcount:
+        earlier = delete(manifests).where(
+            manifests.c.subject_id == build_id, manifests.c.key != key
+        )
+        discard(db, Turn.MANIFEST, db.scalars(earlier.returning(manifests.c.key)).all())
 
 
 def add_logs(db: Connection, build_id: str, first: int, lines: Sequence[LogLine]) -> None:

@@ -1,5 +1,6 @@
 """`aenv image`. It works on the home directly, whether or not a server is running."""
 
+import os
 from pathlib import Path
 
 import click
@@ -7,6 +8,9 @@ import click
 from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
 from aenv_core.host.terminal import output_option, print_json, print_table
 from aenv_core.images.imported import ImportedImages, Record
+from aenv_core.images.service import images_of
+from aenv_core.images.tools import Tools
+from aenv_core.model.errors import SetupError
 from aenv_core.settings.sources import Sources
 
 
@@ -45,6 +49,15 @@ def remove(name: str, config: Path | None) -> None:
     """Remove an imported image. Templates that were built from it stay."""
     _open("remove", config).remove(name)
     click.echo(f"Removed {name}")
+
+
+def open_tools(config: Path | None) -> Tools:
+    settings = Sources.read(config).settings()
+    start_logging(settings)
+    if os.geteuid() != 0:
+        raise SetupError("unpacking an image needs root; run this with sudo")
+    make_folders(host := host_of(settings))
+    return Tools(images_of(settings.images, host, settings.network.allowed_private_ranges))
 
 
 def _open(command: str, config: Path | None, *, create: bool = False) -> ImportedImages:

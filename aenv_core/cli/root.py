@@ -18,7 +18,11 @@ from aenv_core.interfaces.provider import CliCommand, ServerAccess
 from aenv_core.model.errors import AenvError, SetupError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from click.shell_completion import CompletionItem
+
+    from aenv_core.interfaces.images import ImageTools
 
 _INTERRUPTED = 130
 
@@ -37,6 +41,7 @@ _BUILT_INS = {
     command.name: command
     for command in (
         _built_in("auth", "Save a server's URL and API key."),
+        _built_in("catalog", "Rebuild a lost catalog from the snapshot store.", linux=True),
         _built_in("completion", "Print a shell's completion script."),
         _built_in("config", "Show the settings, and where each came from."),
         _built_in("doctor", "Say what this host can do, and how to mend the rest.", linux=True),
@@ -198,14 +203,20 @@ def _load_added(command: CliCommand, package: partial[str]) -> click.Command:
         ) from error
 
 
-def _find_server() -> ServerAccess:
-    from aenv_core.cli.access import find_server
+class _Services:
+    def __call__(self) -> ServerAccess:
+        from aenv_core.cli.access import find_server
 
-    return find_server()
+        return find_server()
+
+    def images(self, config: Path | None) -> ImageTools:
+        from aenv_core.cli.images import open_tools
+
+        return open_tools(config)
 
 
 @click.group(
-    cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "obj": _find_server}
+    cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "obj": _Services()}
 )
 @click.version_option(None, "--version", "-V", package_name="aenv-core", prog_name="aenv")
 def main() -> None:

@@ -31,8 +31,11 @@ def teardown(yes: bool, config: Path | None) -> None:
             if not (sys.stdin and sys.stdin.isatty()):
                 raise SetupError(f"this would stop every sandbox of {host.home}; add --yes")
             click.confirm(f"Stop every sandbox of {host.home}?", abort=True)
+        # Block storage goes first, since a guest that waits for a block cannot be killed.
+        rest = [offer for offer in selection.besides_vmms if offer is not selection.block_storage]
+        selection.block_storage.teardown(host)
         # A failure ends it, because each step takes away what the one before was using.
-        for offer in (*selection.vmms, *reversed(selection.besides_vmms)):
+        for offer in (*selection.vmms, *reversed(rest)):
             offer.teardown(host)
         teardown_node(settings, host)
     click.echo(f"Tore down {host.home}. Its stored data stays.")

@@ -158,6 +158,7 @@ def _layout_image(files: _Files, names: Sequence[str], index: Index) -> Archived
         index = found
     else:
         raise manifest.too_deep()
+    found.require_plain()
     layers = [
         ArchivedLayer(files.path(_blob_name(blob)), blob.digest) for blob in found.layers or ()
     ]

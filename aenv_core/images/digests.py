@@ -32,3 +32,7 @@ def verified(data: bytes, digest: str, subject: str) -> bytes:
 
 def short(digest: str) -> str:
     return digest.partition(":")[2][:12]
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from aenv_core.model.snapshot import EXT4
+
 Log = Callable[[str], None]
 
 
@@ -12,6 +14,16 @@ class Content(Protocol):
     """Where an image's files come from."""
 
     async def write_disk(self, destination: Path, log: Log) -> None: ...
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An image as its registry has it."""
+
+    repository: str
+    digest: str
+    manifest: bytes
+    config: bytes
 
 
 @dataclass(frozen=True)
@@ -27,3 +39,6 @@ class Image:
     has_triggers: bool = False
     """Whether it has ONBUILD instructions."""
     is_built_in: bool = False
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+    format: str = EXT4
+    """Of the file that its content writes."""

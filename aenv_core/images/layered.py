@@ -16,7 +16,7 @@ from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.host.tasks import to_completion
 from aenv_core.images.ext4 import write_ext4
 from aenv_core.images.failures import disk_full, one_line
-from aenv_core.images.image import Image, Log
+from aenv_core.images.image import Content, Image, Log
 from aenv_core.images.manifest import Defaults, Layer
 from aenv_core.images.programs import running
 from aenv_core.images.scratch import Scratch, remove_tree
@@ -29,6 +29,22 @@ if TYPE_CHECKING:
 DISK_FORMAT = 1
 """Part of every key. Raise it when the same layers come to give another disk."""
 _REPORT_SECONDS = 1
+
+
+def make_image(identity: object, defaults: Defaults | None, content: Content) -> Image:
+    defaults = defaults or Defaults.model_validate({})
+    pairs = (variable.partition("=") for variable in defaults.env or ())
+    entrypoint = defaults.entrypoint or ()
+    return Image(
+        key=hashlib.sha256(json.dumps(identity).encode()).hexdigest(),
+        env={"PATH": SYSTEM_PATH} | {name: text for name, sign, text in pairs if name and sign},
+        user=defaults.user or None,
+        workdir=posixpath.join("/", defaults.workdir) if defaults.workdir else None,
+        content=content,
+        entrypoint=(entrypoint,) if isinstance(entrypoint, str) else tuple(entrypoint),
+        shell=tuple(defaults.shell or ()),
+        has_triggers=bool(defaults.triggers),
+    )
 
 
 class Fetcher(Protocol):
@@ -53,20 +69,8 @@ class Layers:
         """
         if sum(layer.size for layer in self.layers) > self.settings.max_size_mb << 20:
             raise ImageError("the image is larger than images.max_size_mb allows")
-        identity = json.dumps([DISK_FORMAT, origin, [layer.diff_id for layer in self.layers]])
-        defaults = defaults or Defaults.model_validate({})
-        pairs = (variable.partition("=") for variable in defaults.env or ())
-        entrypoint = defaults.entrypoint or ()
-        return Image(
-            key=hashlib.sha256(identity.encode()).hexdigest(),
-            env={"PATH": SYSTEM_PATH} | {name: text for name, sign, text in pairs if name and sign},
-            user=defaults.user or None,
-            workdir=posixpath.join("/", defaults.workdir) if defaults.workdir else None,
-            content=self,
-            entrypoint=(entrypoint,) if isinstance(entrypoint, str) else tuple(entrypoint),
-            shell=tuple(defaults.shell or ()),
-            has_triggers=bool(defaults.triggers),
-        )
+        identity = [DISK_FORMAT, origin, [layer.diff_id for layer in self.layers]]
+        return make_image(identity, defaults, self)
 
     async def write_disk(self, destination: Path, log: Log) -> None:
         async with self.scratch.folder() as work:

@@ -8,11 +8,13 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from aenv_core.images.failures import one_line
+from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import ImageError
 from aenv_core.settings.images import DIGEST
 
+INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
 MANIFEST_TYPES = (
-    "application/vnd.oci.image.index.v1+json",
+    INDEX_TYPE,
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
@@ -26,6 +28,8 @@ LAYER_TYPE = (
     r"application/vnd\.(oci\.image\.layer(\.nondistributable)?\.v1|"
     r"docker\.image\.rootfs(\.foreign)?\.diff)\.tar([+.](gzip|zstd))?"
 )
+# How containerd's snapshotters mark a layer that is no tar of files, whatever its type says.
+SNAPSHOTTER_NOTE = r"containerd\.io/snapshot/(\w+)/blob-digest"
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_LAYERS = 512
 MAX_INDEX_DEPTH = 4
@@ -59,6 +63,7 @@ class Descriptor(Document):
     digest: Digest
     size: NonNegativeInt
     platform: Platform | None = None
+    artifact_type: str | None = Field(None, alias="artifactType")
     annotations: dict[str, str] | None = None
 
 
@@ -76,6 +81,18 @@ class Index(Document):
 class Manifest(Document):
     config: Descriptor
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [Blob(each.digest, each.size, each.annotations or {}) for each in self.layers or ()]
+
+    def require_plain(self) -> None:
+        for note in (note for blob in self.blobs for note in blob.annotations):
+            if match := re.fullmatch(SNAPSHOTTER_NOTE, note):
+                raise ImageError(
+                    f"its layers are {one_line(match[1], 40)} blocks, which only block storage of "
+                    "that name can read, from a registry: see backends.block_storage"
+                )
 
 
 class Defaults(Document):

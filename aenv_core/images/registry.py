@@ -4,7 +4,7 @@ import asyncio
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,14 @@ import httpx
 from aenv_core.host.tasks import to_completion
 from aenv_core.images import manifest
 from aenv_core.images.credentials import find_login
-from aenv_core.images.digests import Verifier, short, verified
+from aenv_core.images.digests import Verifier, digest_of, short, verified
 from aenv_core.images.failures import one_line
 from aenv_core.images.image import Log
-from aenv_core.images.manifest import Config, Layer
+from aenv_core.images.manifest import Config, Descriptor, Layer, Manifest
 from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
-from aenv_core.images.session import BusyError, Session, read_body
+from aenv_core.images.session import AbsentError, BusyError, Session, read_body
 from aenv_core.images.transport import Reach, Transport
+from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import CorruptDataError, ImageError
 from aenv_core.model.recipe import RegistryLogin
 from aenv_core.settings.images import DIGEST, ImageSettings
@@ -43,7 +44,7 @@ class Remote:
     reach: Reach = field(repr=False)
 
     @asynccontextmanager
-    async def open(self, log: Log) -> AsyncIterator["Client"]:
+    async def open(self, log: Log, actions: str = "pull") -> AsyncIterator["Client"]:
         """Each client authenticates anew, so no caller rides on another's token."""
         registry = self.reference.registry
         host = DOCKER_HUB_API if registry == DOCKER_HUB else registry
@@ -51,7 +52,8 @@ class Remote:
         transport = Transport(self.reach, tls, self.settings.timeout_seconds)
         try:
             base_url = f"{self.reach.scheme(registry)}://{host}"
-            session = Session(transport, base_url, self.reference.repository, self._find_login)
+            repository = self.reference.repository
+            session = Session(transport, base_url, repository, self._find_login, actions)
             yield Client(session, self.reference, self.settings.attempts, log)
         finally:
             await to_completion(transport.aclose())
@@ -60,40 +62,68 @@ class Remote:
         return self.login or await find_login(self.settings, self.reference.registry)
 
 
+@dataclass(frozen=True)
+class Described:
+    manifest: Manifest
+    config: Config
+    manifest_data: bytes
+    config_data: bytes
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.manifest_data)
+
+    @property
+    def layers(self) -> list[Layer]:
+        pairs = zip(self.manifest.blobs, self.config.rootfs.diff_ids or [], strict=True)
+        return [Layer(digest=blob.digest, size=blob.size, diff_id=diff) for blob, diff in pairs]
+
+
 class Client:
     def __init__(self, session: Session, reference: Reference, attempts: int, log: Log) -> None:
-        self._session = session
+        self.session = session
         self._reference = reference
         self._attempts = attempts
         self._log = log
 
-    async def describe(self) -> tuple[Config, list[Layer]]:
-        version = self._reference.digest or self._reference.tag
+    async def describe(self, digest: str | None = None) -> Described:
+        version = digest or self._reference.digest or self._reference.tag
         for _ in range(manifest.MAX_INDEX_DEPTH + 1):
-            data = await self._retry(partial(self._read, f"manifests/{version}", "the manifest"))
+            data = await self.read(f"manifests/{version}", "the manifest")
             found = manifest.parse_manifest(data)
             if isinstance(found, manifest.Manifest):
                 break
             version = found.choose().digest
         else:
             raise manifest.too_deep()
-        data = await self._retry(partial(self._read, f"blobs/{found.config.digest}", "the config"))
-        blobs = found.layers or []
-        config = manifest.parse_config(data, len(blobs))
-        return config, [
-            Layer(digest=blob.digest, size=blob.size, diff_id=diff_id)
-            for blob, diff_id in zip(blobs, config.rootfs.diff_ids or [], strict=True)
-        ]
+        config = await self.read(f"blobs/{found.config.digest}", "the config")
+        return Described(found, manifest.parse_config(config, len(found.blobs)), data, config)
+
+    async def referrers(self, digest: str) -> list[Descriptor]:
+        """From the referrers API or, on a registry without it, from the tag that stands in."""
+        for path in (f"referrers/{digest}", f"manifests/{referrers_tag(digest)}"):
+            with suppress(AbsentError):
+                data = await self.retry(partial(self._read, path, "the referrers", is_named=False))
+                return manifest.parse(manifest.Index, data, "the list of referrers").manifests
+        return []
+
+    async def read(self, path: str, subject: str) -> bytes:
+        return await self.retry(partial(self._read, path, subject))
 
     async def fetch(self, layer: Layer, destination: Path) -> None:
         with destination.open("wb") as file:
-            await self._retry(partial(self._download, _Download(layer, file)))
+            await self.download(Blob(layer.digest, layer.size), file)
         self._log(f"Downloaded layer {short(layer.digest)} ({layer.size / (1 << 20):.1f} MiB)")
 
-    async def _read(self, path: str, subject: str) -> bytes:
-        accept = ", ".join(manifest.MANIFEST_TYPES) if path.startswith("manifests/") else "*/*"
-        async with self._session.get(path, {"Accept": accept}) as response:
+    async def download(self, blob: Blob, file: BinaryIO) -> None:
+        await self.retry(partial(self._download, _Download(blob, file)))
+
+    async def _read(self, path: str, subject: str, *, is_named: bool = True) -> bytes:
+        accept = "*/*" if path.startswith("blobs/") else ", ".join(manifest.MANIFEST_TYPES)
+        async with self.session.request(self.session.url(path), {"Accept": accept}) as response:
             data = await read_body(response, manifest.MAX_DOCUMENT_BYTES, subject)
+        if not is_named:
+            return data
         if re.fullmatch(DIGEST, wanted := path.partition("/")[2]):
             return verified(data, wanted, subject)
         if re.fullmatch(DIGEST, claimed := response.headers.get("Docker-Content-Digest", "")):
@@ -106,14 +136,15 @@ class Client:
         if download.is_finished:
             download.restart()
         headers = {"Range": f"bytes={download.size}-"} if download.size else {}
-        async with self._session.get(f"blobs/{download.layer.digest}", headers) as response:
+        url = self.session.url(f"blobs/{download.layer.digest}")
+        async with self.session.request(url, headers) as response:
             if not response.headers.get("Content-Range", "").startswith(f"bytes {download.size}-"):
                 download.restart()
             async for chunk in response.aiter_raw(CHUNK_BYTES):
                 await to_completion(asyncio.to_thread(download.append, chunk))
         download.finish()
 
-    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         failures = 0
         while True:
             delay = FIRST_DELAY_SECONDS * 2**failures
@@ -136,7 +167,7 @@ class Client:
 
 
 class _Download:
-    def __init__(self, layer: Layer, file: BinaryIO) -> None:
+    def __init__(self, layer: Blob, file: BinaryIO) -> None:
         self.layer = layer
         self.size = 0
         self._file = file
@@ -173,6 +204,10 @@ class _Download:
         return CorruptDataError(
             f"{self._subject} is corrupt: it has {comparison} than its {self.layer.size} bytes"
         )
+
+
+def referrers_tag(digest: str) -> str:
+    return digest.replace(":", "-")
 
 
 def _cause(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
@@ -11,13 +12,15 @@ from aenv_core.images import debian
 from aenv_core.images.base import BASE_IMAGE, BaseImage
 from aenv_core.images.credentials import read_docker_config
 from aenv_core.images.failures import about, explained
-from aenv_core.images.image import Image, Log
+from aenv_core.images.image import Image, Log, Origin
 from aenv_core.images.imported import ImportedImages
 from aenv_core.images.layered import Layers, Source
 from aenv_core.images.manifest import Layer
+from aenv_core.images.ready_made import ReadyMade
 from aenv_core.images.reference import Reference, parse_reference, rewrite
 from aenv_core.images.registry import Remote
 from aenv_core.images.transport import Reach
+from aenv_core.interfaces.images import ImageFormat
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import ImageError
 from aenv_core.model.node import Finding
@@ -29,8 +32,15 @@ PROGRAM_PACKAGES = {"mke2fs": "e2fsprogs", "debugfs": "e2fsprogs", "setpriv": "u
 
 class Images:
     def __init__(
-        self, settings: ImageSettings, base: BaseImage, imported: ImportedImages, reach: Reach
+        self,
+        settings: ImageSettings,
+        base: BaseImage,
+        imported: ImportedImages,
+        reach: Reach,
+        ready_made: ReadyMade | None,
     ) -> None:
+        self.ready_made = ready_made
+        self.scratch = imported.scratch
         self._settings = settings
         self._base = base
         self._imported = imported
@@ -55,7 +65,7 @@ class Images:
             return await self._resolve_remote(target, login, log)
 
     async def write_disk(self, image: Image, destination: Path, log: Log) -> None:
-        """Writes an ext4 whose root is the image's. On failure the caller removes the file."""
+        """Writes an ext4 whose root is the image's, or a map. On failure the caller removes it."""
         with explained("write the image's disk"):
             await image.content.write_disk(destination, log)
 
@@ -73,24 +83,49 @@ class Images:
         self, reference: Reference, login: RegistryLogin | None, log: Log
     ) -> Image:
         log(f"Looking up {reference}")
-        remote = Remote(reference, login, self._settings, self._reach)
+        remote, ready_made = self.remote(reference, login), self.ready_made
         async with remote.open(log) as client:
-            config, layers = await client.describe()
-        return self._layers(layers, remote).image(reference.name, config.config)
+            found = await client.describe()
+            if ready_made and (image := await ready_made.find(remote, client, found, log)):
+                return image
+        found.manifest.require_plain()
+        image = self._layers(found.layers, remote).image(reference.name, found.config.config)
+        origin = Origin(reference.name, found.digest, found.manifest_data, found.config_data)
+        return replace(image, origin=origin)
+
+    def remote(self, reference: Reference, login: RegistryLogin | None) -> Remote:
+        return Remote(reference, login, self._settings, self._reach)
 
     def _layers(self, layers: Sequence[Layer], source: Source) -> Layers:
         return Layers(layers, source, self._imported.scratch, self._settings)
 
 
+def images_of(
+    settings: ImageSettings,
+    host: Host,
+    allowed_private: Sequence[IPv4Network | IPv6Network],
+    served: ImageFormat | None = None,
+    *,
+    needs_trust: bool = True,
+) -> Images:
+    base, reach = BaseImage(host.cache, settings.debian_mirror), Reach(settings, allowed_private)
+    ready_made = ReadyMade(served, needs_trust, settings, reach, host.home) if served else None
+    return Images(settings, base, ImportedImages(host.home, settings), reach, ready_made)
+
+
 @asynccontextmanager
 async def open_images(
-    settings: ImageSettings, host: Host, allowed_private: Sequence[IPv4Network | IPv6Network]
+    settings: ImageSettings,
+    host: Host,
+    allowed_private: Sequence[IPv4Network | IPv6Network],
+    served: ImageFormat | None = None,
+    *,
+    needs_trust: bool = True,
 ) -> AsyncIterator[Images]:
-    base = BaseImage(host.cache, settings.debian_mirror)
-    imported = ImportedImages(host.home, settings)
+    images = images_of(settings, host, allowed_private, served, needs_trust=needs_trust)
     with explained("clear old working folders"):
-        await imported.scratch.sweep()
-    yield Images(settings, base, imported, Reach(settings, allowed_private))
+        await images.scratch.sweep()
+    yield images
 
 
 def probe_images(settings: ImageSettings, host: Host) -> list[Finding]:

@@ -3,8 +3,9 @@
 import asyncio
 import base64
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import httpx
 
@@ -30,6 +31,14 @@ class BusyError(ImageError):
         self.retry_after = int(retry_after) if re.fullmatch("[0-9]{1,9}", retry_after) else 0
 
 
+class AbsentError(ImageError):
+    """The registry answered 404."""
+
+
+Body = Callable[[], bytes | AsyncIterable[bytes]]
+"""Gives it anew for each time that a request is sent."""
+
+
 class _Grant(Document):
     token: str | None = None
     access_token: str | None = None
@@ -50,39 +59,58 @@ class Session:
         base_url: str,
         repository: str,
         find_login: Callable[[], Awaitable[RegistryLogin | None]],
+        actions: str = "pull",
     ) -> None:
+        self._actions = actions
         self._transport = transport
-        self._base_url = base_url
+        self._root = _url(f"{base_url}/v2/{repository}/")
         self._repository = repository
         self._find_login = find_login
         self._authorization: str | None = None
         self._has_login = False
         self._authenticating = asyncio.Lock()
 
+    def url(self, path: str) -> httpx.URL:
+        """A path in the repository, or a location that the registry gave."""
+        return _url(path, base=self._root)
+
     @asynccontextmanager
-    async def get(self, path: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
+    async def request(
+        self,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        method: str = "GET",
+        body: Body = bytes,
+    ) -> AsyncIterator[httpx.Response]:
         """Yields a successful response, with its body unread."""
-        url = _url(f"{self._base_url}/v2/{self._repository}/{path}")
+        follow = partial(self._follow, url, headers, self._root, method, body)
         sent = self._authorization
-        response, source = await self._follow(url, headers, sent)
+        response, source = await follow(sent)
         # Only the registry itself may ask for the login. This also renews an expired token.
-        if response.status_code == 401 and origin(source) == origin(url):
+        if response.status_code == 401 and origin(source) == origin(self._root):
             await response.aclose()
             async with self._authenticating:
                 if self._authorization == sent:
                     self._authorization = await self._answer(response.headers)
-            response, source = await self._follow(url, headers, self._authorization)
+            response, source = await follow(self._authorization)
         async with aclosing(response):
             await self._check(response, source)
             yield response
 
     async def _follow(
-        self, url: httpx.URL, headers: Mapping[str, str], authorization: str | None
+        self,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        home: httpx.URL,
+        method: str,
+        body: Body,
+        authorization: str | None,
     ) -> tuple[httpx.Response, httpx.URL]:
-        home = origin(url)
         for _ in range(MAX_REDIRECTS + 1):
-            request = httpx.Request("GET", url, headers={**COMMON_HEADERS, **headers})
-            if authorization and origin(url) == home:
+            request = httpx.Request(
+                method, url, headers={**COMMON_HEADERS, **headers}, content=body()
+            )
+            if authorization and origin(url) == origin(home):
                 request.headers["Authorization"] = authorization
             response = await self._transport.send(request)
             if not response.has_redirect_location:
@@ -102,7 +130,7 @@ class Session:
     async def _token(self, challenge: Mapping[str, str], login: RegistryLogin | None) -> str:
         realm = _url(challenge.get("realm", ""))
         # Not the challenge's scope: the registry must not borrow the login for more than this.
-        query = {"scope": f"repository:{self._repository}:pull"}
+        query = {"scope": f"repository:{self._repository}:{self._actions}"}
         if "service" in challenge:
             query["service"] = challenge["service"]
         if login and login.username == IDENTITY_TOKEN:
@@ -111,7 +139,9 @@ class Session:
             request = httpx.Request("POST", realm, headers=COMMON_HEADERS, data=form)
             response, source = await self._transport.send(request), realm
         else:
-            response, source = await self._follow(realm.copy_merge_params(query), {}, _basic(login))
+            response, source = await self._follow(
+                realm.copy_merge_params(query), {}, realm, "GET", bytes, _basic(login)
+            )
         async with aclosing(response):
             await self._check(response, source)
             subject = "the token service's answer"
@@ -131,7 +161,7 @@ class Session:
         if status in (401, 403):
             cure = "the login is wrong or lacks access" if self._has_login else "it needs a login"
             raise ImageError(f"access was denied: the image does not exist, or {cure} ({answer})")
-        raise ImageError(f"it was not found ({answer})" if status == 404 else answer)
+        raise AbsentError(f"it was not found ({answer})") if status == 404 else ImageError(answer)
 
 
 def parse_challenges(header: str) -> dict[str, dict[str, str]]:

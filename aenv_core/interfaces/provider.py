@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import click
     from pydantic import BaseModel
 
+    from aenv_core.interfaces.images import ImageTools
     from aenv_core.model.node import Finding
 
 API_VERSION = 1
@@ -54,10 +55,7 @@ class Provider(Generic[SettingsT, ContextT, BackendT]):
 
 @dataclass(frozen=True)
 class CliCommand:
-    """A subcommand of `aenv`, imported only when it is run.
-
-    Calling its click context's `obj` gives the `ServerAccess` that the user has chosen.
-    """
+    """A subcommand of `aenv`, imported only when it is run. Its context's `obj` is `Services`."""
 
     name: str
     summary: str
@@ -73,3 +71,13 @@ class ServerAccess:
     key: str = field(repr=False)
     source: str
     """Where the key came from, for messages."""
+
+
+class Services(Protocol):
+    """What the core does for a plugin's command."""
+
+    def __call__(self) -> ServerAccess:
+        """The server that the user has chosen."""
+
+    def images(self, config: Path | None) -> ImageTools:
+        """`config` names the settings file, or leaves it to be found."""

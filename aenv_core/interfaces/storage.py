@@ -1,9 +1,11 @@
 """The two storage roles: the snapshot store, and block storage."""
 
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
+from aenv_core.interfaces.images import ImageFormat, MappedImage
 from aenv_core.model.snapshot import Chunk, FileIndex, StoredFile
 
 
@@ -37,12 +39,37 @@ class FileSource(Protocol):
     async def read_chunk(self, chunk: Chunk) -> bytes:
         """Fetch a chunk and verify it. Raises NotFoundError or CorruptDataError."""
 
+    def open_image(self, file: StoredFile) -> AbstractAsyncContextManager[MappedImage]:
+        """For a file of the backend's `image_format`."""
+
+    def report(self, file: StoredFile, cause: str, *, is_lasting: bool = False) -> None:
+        """A read of the attached file has failed. If that is lasting, its users are ended."""
+
+
+class Hint(Protocol):
+    """A small note that all nodes share, on how one template's starts read one file."""
+
+    @property
+    def key(self) -> str: ...
+
+    async def load(self) -> bytes | None:
+        """It is not verified. Never raises."""
+
+    async def keep(self, note: bytes) -> None:
+        """Replace it. Never raises."""
+
 
 class BlockStorage(Protocol):
-    async def attach(self, file: StoredFile, source: FileSource) -> Path:
+    @property
+    def image_format(self) -> ImageFormat | None:
+        """Of the ready-made images that it serves."""
+
+    async def attach(self, file: StoredFile, source: FileSource, hint: Hint | None = None) -> Path:
         """Make the file readable at a local path: the same one until its last release.
 
         A whole copy at `source.local_path` needs no store. The source's errors pass through.
+        A file that is in use from before a restart needs no store either. A `hint` comes with
+        each start of a sandbox.
         """
 
     async def release(self, file: StoredFile) -> None:

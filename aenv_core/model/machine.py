@@ -69,6 +69,8 @@ class Capabilities:
     """The cause and its cure, on a host where only disks can be saved."""
     maps_memory: bool = False
     """A restore takes the host's memory only for the pages that the guest then touches."""
+    mounts_disks: bool = True
+    """The host's own kernel reads the file systems on a machine's disks."""
     resizes: bool = False
     """Its machines take `Machine.resize`."""
     template_format: str | None = None

@@ -111,6 +111,8 @@ class Sandbox:
     ingress: Ingress = field(default_factory=Ingress)
     traffic_token: str = ""
     """Opens its ports where they are not public, and nothing else."""
+    storage_error: str | None = None
+    """Why a read of one of its disks, or of its saved memory, has failed."""
 
     @property
     def deadline(self) -> datetime | None:

@@ -13,6 +13,8 @@ STARTED = "started"
 """The private disk after a warm template's start command. It goes with the memory."""
 MEMORY = "memory/"
 """Starts the role of each file that the VMM saved."""
+EXT4 = "ext4"
+"""The format of every disk but a ready-made image."""
 
 
 @dataclass(frozen=True)

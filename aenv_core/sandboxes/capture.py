@@ -11,7 +11,7 @@ from aenv_core.host.files import error_kind
 from aenv_core.ids import new_id
 from aenv_core.model.errors import UnsupportedError
 from aenv_core.model.machine import Capabilities, Resources
-from aenv_core.model.snapshot import MEMORY, PRIVATE, Snapshot
+from aenv_core.model.snapshot import EXT4, MEMORY, PRIVATE, Snapshot
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.snapshots.library import Draft, Library
@@ -65,4 +65,4 @@ async def _save(
     await asyncio.to_thread(memory.mkdir, parents=True)
     formats = await instance.save(disk, memory if with_memory else None)
     drafts = {MEMORY + name: Draft(memory / name, kind) for name, kind in formats.items()}
-    return {disk_role: Draft(disk, "ext4"), **drafts}
+    return {disk_role: Draft(disk, EXT4), **drafts}

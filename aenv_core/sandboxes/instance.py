@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
 from aenv_core.model.machine import NetworkSlot, Reading, Resources, with_console
 from aenv_core.model.sandbox import StartedBy
-from aenv_core.model.snapshot import Snapshot, StartSettings
+from aenv_core.model.snapshot import Snapshot, StartSettings, StoredFile
 from aenv_core.sandboxes.watchdog import until_silent
 
 T = TypeVar("T")
@@ -51,6 +51,12 @@ class Instance:
         self.lost: str | None = None
         """Why it ended by itself."""
         self.on_lost: Callable[[str], None] | None = None
+        self.origin_id = snapshot.id
+        """The snapshot that it started from, which a take-over does not change."""
+        self.reads_from: Collection[StoredFile] = ()
+        self.storage_error: str | None = None
+        self.on_storage_error: Callable[[str], None] = self.lose
+        """Only a sandbox is worth keeping after one."""
         self.is_frozen = False
         self.is_taken_over = False
         """From an earlier server."""
@@ -109,6 +115,14 @@ class Instance:
             if self.on_lost:
                 self.on_lost(cause)
             self.abandon(AenvError(f"the sandbox ended: {cause}"))
+
+    def suffer(self, cause: str, is_lasting: bool) -> None:
+        """A read of one of its files has failed."""
+        if is_lasting:
+            self.lose(cause)
+        elif self._is_wanted and not self.storage_error:
+            self.storage_error = cause
+            self.on_storage_error(cause)
 
     async def _steer(self, call: Callable[[], Awaitable[T]]) -> T:
         """So that no call to the machine overlaps its stop."""

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,10 +16,16 @@ from aenv_core.host.files import clone, error_kind
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import Machine, Vmm
-from aenv_core.model.errors import AenvError, CapacityError, DiskFullError, UnsupportedError
+from aenv_core.model.errors import (
+    AenvError,
+    CapacityError,
+    CorruptDataError,
+    DiskFullError,
+    UnsupportedError,
+)
 from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
 from aenv_core.model.network import Egress
-from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot
+from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
 from aenv_core.network import Network
 from aenv_core.sandboxes.guest_files import boot_files, boot_variables
 from aenv_core.sandboxes.instance import Instance
@@ -54,6 +61,12 @@ class Instances:
         self._live: set[Instance] = set()
         self._settled: deque[str] = deque(maxlen=_MAX_SETTLED)
         """Warm templates whose `/etc/resolv.conf` and the like were found to be right."""
+        library.source.on_failure = self._spread_failure
+
+    def _spread_failure(self, file: StoredFile, cause: str, is_lasting: bool) -> None:
+        # They share its device and cache, so any of them may have made the read.
+        for instance in [each for each in self._live if file in each.reads_from]:
+            instance.suffer(cause, is_lasting)
 
     def live(self) -> list[Instance]:
         return list(self._live)
@@ -72,13 +85,18 @@ class Instances:
                 f"the template was built for the {snapshot.vmm} backend, and this node runs "
                 f"{self.vmm_name}: build it again"
             )
+        self._library.require_served(snapshot.files[IMAGE])
+        began = time.monotonic()
         with self._library.hold(snapshot):
             try:
                 return await self._start_and_greet(snapshot, resources, egress, building)
             except (CapacityError, DiskFullError, UnsupportedError):
                 raise
-            except AenvError:  # a damaged disk, for one, shows only as a mount that fails
+            except AenvError as error:  # a damaged disk, for one, shows only as a mount that fails
                 if not await self._library.repair(snapshot):
+                    failure = self._library.source.failure(snapshot.files.values(), began)
+                    if failure and not failure[1] and failure[0] not in str(error):
+                        raise AenvError(f"the sandbox cannot start: {failure[0]}") from error
                     raise
             return await self._start_and_greet(snapshot, resources, egress, building)
 
@@ -121,7 +139,7 @@ class Instances:
     ) -> Instance:
         machine_id = new_id()
         async with AsyncExitStack() as held:
-            paths = await self._attach(snapshot, held)
+            paths = await self._attach(snapshot, held, building)
             private = self._own_disk(machine_id, held)
             origin = paths.get(STARTED) or paths.get(PRIVATE)
             if building and not origin:
@@ -138,9 +156,24 @@ class Instances:
                 machine = await self._vmm.start(spec)
             return self._instance(machine_id, machine, snapshot, slot, held)
 
-    async def _attach(self, snapshot: Snapshot, held: AsyncExitStack) -> dict[str, Path]:
-        held.enter_context(self._library.hold(snapshot))
-        return {role: await self._library.attach(f, held) for role, f in snapshot.files.items()}
+    async def _attach(
+        self, snapshot: Snapshot, held: AsyncExitStack, building: bool
+    ) -> dict[str, Path]:
+        library = self._library
+        held.enter_context(library.hold(snapshot))
+        cloned = {PRIVATE, STARTED}
+        if building and not cloned & snapshot.files.keys():
+            cloned.add(TEMPLATE)
+        paths = {}
+        for role, file in snapshot.files.items():
+            hint = None if building else library.hints.of(snapshot, role)
+            paths[role] = await library.attach(file, held, hint, whole=role in cloned)
+        return paths
+
+    def _files_in_use(self, snapshot: Snapshot) -> list[StoredFile]:
+        """Those that a machine goes on reading after its start."""
+        disks = [file for role, file in snapshot.files.items() if role in (IMAGE, TEMPLATE)]
+        return [*disks, *(snapshot.memory.values() if self.capabilities.maps_memory else ())]
 
     def _own_disk(self, machine_id: str, held: AsyncExitStack) -> Path:
         disk = self._volume.private / machine_id
@@ -174,6 +207,7 @@ class Instances:
             held.pop_all(),
             self._silence_seconds,
         )
+        instance.reads_from = self._files_in_use(snapshot)
         self._live.add(instance)
         return instance
 
@@ -206,9 +240,15 @@ class Instances:
             try:
                 snapshot = await self._library.snapshot(placed.snapshot_id)
                 held.enter_context(self._library.hold(snapshot))
-                # The loss of the other files, from which it only started, must not end it.
-                for role in snapshot.files.keys() & {IMAGE, TEMPLATE}:
-                    await self._library.attach(snapshot.files[role], held)
+                origin = await self._library.snapshot(placed.origin_id or snapshot.id)
+                held.enter_context(self._library.hold(origin))
+                in_use = self._files_in_use(origin)
+                for file in in_use:
+                    with suppress(CorruptDataError):  # a local file that is lost stays open to it
+                        await self._library.attach(file, held)
+                cause, is_lasting = self._library.source.failure(in_use) or (None, False)
+                if is_lasting:
+                    raise AenvError(cause)
                 # The last server may have died between a change and its record.
                 await self.network.set_egress(slot, placed.sandbox.egress, needs_gate=False)
                 await (machine.freeze() if is_frozen else machine.thaw())
@@ -218,6 +258,7 @@ class Instances:
                 return None
             instance = self._instance(machine_id, machine, snapshot, slot, held)
         instance.is_frozen, instance.is_taken_over = is_frozen, True
+        instance.origin_id, instance.reads_from, instance.storage_error = origin.id, in_use, cause
         if not is_frozen:
             instance.connect()
         return instance

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TypeVar
 
 from aenv_core.catalog import sandboxes as queries
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 def _placed(record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> PlacedSandbox:
     if not instance:
         return PlacedSandbox(record, snapshot.id, None, None)
-    return PlacedSandbox(record, snapshot.id, instance.id, instance.slot.index)
+    return PlacedSandbox(record, snapshot.id, instance.id, instance.slot.index, instance.origin_id)
 
 
 def load_of(resident: Resident) -> Load:
@@ -149,8 +150,25 @@ class Roster:
 
         if instance := resident.instance:
             instance.on_lost = lose
+            instance.on_storage_error = partial(self._note_storage_error, resident)
+            if instance.storage_error:
+                self._note_storage_error(resident, instance.storage_error)
             if instance.lost:
                 lose(instance.lost)
+
+    def _note_storage_error(self, resident: Resident, cause: str) -> None:
+        async def keep() -> None:
+            with suppress(AenvError):
+                await self.operate(resident, lambda: self.change(resident, noted()))
+
+        def noted() -> Sandbox:
+            return replace(resident.record, storage_error=cause)
+
+        # Shown at once, since the guest's command is about to fail.
+        record = resident.record = noted()
+        journal = self.journals.of(record.id, record.owner)
+        journal.note("warn", f"A read failed: {cause}", event="storage error")
+        self.operations.spawn(keep())
 
     def _schedule_expiry(self, resident: Resident) -> None:
         if resident.expiry:

@@ -29,6 +29,7 @@ def has_tag(name: str) -> bool:
 class ImageSettings(Section):
     rewrites: dict[str, str] = {}
     plain_http: list[str] = []
+    trusted_registries: list[str] = []
     docker_config: Path | None = None
     parallel_downloads: PositiveInt = 4
     attempts: int = Field(4, ge=1, le=10)
@@ -51,7 +52,7 @@ class ImageSettings(Section):
                 raise ValueError(f"{prefix!r} is one image, so {target!r} must name one too")
         return rewrites
 
-    @field_validator("plain_http")
+    @field_validator("plain_http", "trusted_registries")
     @classmethod
     def _check_hosts(cls, hosts: list[str]) -> list[str]:
         for host in hosts:

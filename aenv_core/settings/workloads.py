@@ -40,6 +40,7 @@ class SnapshotSettings(Section):
     wait_for: Literal["local", "store"] = "local"
     store_after_seconds: NonNegativeFloat = 2
     collect_seconds: PositiveFloat = 60
+    max_local_mb: NonNegativeInt | None = None
 
 
 class TemplateSettings(Section):

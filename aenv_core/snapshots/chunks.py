@@ -11,8 +11,6 @@ from aenv_core.snapshots.work import in_steps
 
 
 class ChunkedFiles:
-    """The `FileSource` that block storage reads from."""
-
     def __init__(self, store: SnapshotStore, folder: Path) -> None:
         self._store = store
         self._folder = folder

@@ -98,6 +98,7 @@ class Collector:
         names = await asyncio.to_thread(os.listdir, self._library.volume.files)
         # A new file is held from before it appears until it has a row.
         kept = self._holds.held() | await self._catalog.run(snapshots.file_ids)
+        self._library.uses.forget_but(kept)
         # Block storage's work on a file is named `.ID.something`.
         if strays := [name for name in names if name.lstrip(".").partition(".")[0] not in kept]:
             await self._unlink(strays)

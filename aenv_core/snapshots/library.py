@@ -2,25 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from aenv_core.builtin.local.backend import LocalBlockStorage
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.durable import sync
 from aenv_core.flights import Flights
 from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
-from aenv_core.interfaces.storage import BlockStorage, SnapshotStore
-from aenv_core.model.errors import CorruptDataError, NotFoundError
-from aenv_core.model.snapshot import IMAGE, Snapshot, StoredFile
-from aenv_core.snapshots.chunks import ChunkedFiles
+from aenv_core.interfaces.storage import BlockStorage, Hint, SnapshotStore
+from aenv_core.model.errors import CorruptDataError, NotFoundError, UnsupportedError
+from aenv_core.model.snapshot import EXT4, IMAGE, Snapshot, StoredFile
+from aenv_core.snapshots.eviction import Uses
+from aenv_core.snapshots.hints import Hints
 from aenv_core.snapshots.holds import Holds
 from aenv_core.snapshots.pages import scan
+from aenv_core.snapshots.source import OpenMap, Source
 from aenv_core.snapshots.volume import Volume
 from aenv_core.snapshots.work import explaining, in_steps, together
 
@@ -37,11 +40,25 @@ class Draft:
     format: str
 
 
+class _LostError(CorruptDataError):
+    pass
+
+
 def _lost(file: StoredFile, cause: object) -> CorruptDataError:
-    return CorruptDataError(
+    return _LostError(
         f"saved file {file.id} is missing or damaged on this node, "
         f"and the snapshot store has no good copy ({cause})"
     )
+
+
+@contextmanager
+def _naming_loss(file: StoredFile) -> Iterator[None]:
+    try:
+        yield
+    except _LostError:
+        raise
+    except (NotFoundError, CorruptDataError) as error:
+        raise _lost(file, error) from error
 
 
 class Library:
@@ -52,6 +69,7 @@ class Library:
         store: SnapshotStore,
         block_storage: BlockStorage,
         node: str,
+        open_map: OpenMap | None = None,
     ) -> None:
         self._node = node
         self._catalog = catalog
@@ -60,7 +78,13 @@ class Library:
         self._repairs: Flights[bool] = Flights()
         self.holds = Holds()
         self.volume = volume
-        self.source = ChunkedFiles(store, volume.files)
+        self.source = Source(store, volume.files, self._whole_copy, open_map)
+        self.hints = Hints(catalog, store, self.holds)
+        self.uses = Uses()
+        self._assembler = LocalBlockStorage()
+
+    async def aclose(self) -> None:
+        await self._assembler.aclose()
 
     async def snapshot(self, snapshot_id: str) -> Snapshot:
         if snapshot_id not in self._known:
@@ -77,15 +101,15 @@ class Library:
         image = snapshot.files.get(IMAGE)
         return self.holds.keep(snapshot.id, image.id if image else snapshot.id)
 
-    async def seal(self, disk: Path, image_key: str) -> StoredFile:
-        """Turn a finished ext4 in the volume into a file of the image cache."""
+    async def seal(self, draft: Draft, image_key: str) -> StoredFile:
+        """Make it a file of the image cache."""
 
         async def record(files: dict[str, StoredFile], flush: Awaitable[object]) -> StoredFile:
             await flush  # its row makes it findable
             await self._catalog.run(queries.add_files, files.values(), image_key)
             return files[IMAGE]
 
-        return await self._take_in({IMAGE: Draft(disk, "ext4")}, record, durable=True)
+        return await self._take_in({IMAGE: draft}, record, durable=True)
 
     async def add(
         self,
@@ -171,8 +195,7 @@ class Library:
             raise _lost(file, error) from error
         logger.warning("File %s is damaged on this node: taking the snapshot store's", file.id)
         await asyncio.to_thread(path.unlink, missing_ok=True)
-        async with AsyncExitStack() as held:
-            await self._attach(file, held)
+        await self._whole_copy(file)
         return True
 
     def _local_size(self, file: StoredFile) -> int | None:
@@ -185,17 +208,34 @@ class Library:
     async def is_available(self, file: StoredFile) -> bool:
         return self._local_size(file) == file.size or await self.source.is_published(file)
 
-    async def attach(self, file: StoredFile, held: AsyncExitStack) -> Path:
-        """Make it readable until `held` closes."""
+    async def attach(
+        self,
+        file: StoredFile,
+        held: AsyncExitStack,
+        hint: Hint | None = None,
+        *,
+        whole: bool = False,
+    ) -> Path:
+        """Make it readable until `held` closes. A `whole` one lies in the volume, to be cloned."""
+        held.enter_context(self.uses.of(file.id))
         with explaining(f"cannot read file {file.id}"):
             if self._local_size(file) not in (None, file.size) and not await self._repair(file):
                 raise _lost(file, "the local one has the wrong size")
-            return await self._attach(file, held)
-
-    async def _attach(self, file: StoredFile, held: AsyncExitStack) -> Path:
-        try:
-            path = await self._block_storage.attach(file, self.source)
-        except (NotFoundError, CorruptDataError) as error:
-            raise _lost(file, error) from error
+            if whole:
+                return await self._whole_copy(file)
+            with _naming_loss(file):
+                path = await self._block_storage.attach(file, self.source, hint)
         held.push_async_callback(self._block_storage.release, file)
         return path
+
+    def require_served(self, image: StoredFile) -> None:
+        served = self._block_storage.image_format
+        if image.format not in (EXT4, served and served.name):
+            raise UnsupportedError(
+                f"the template's image needs the block storage {image.format}: "
+                "set backends.block_storage, or build the template from a plain image"
+            )
+
+    async def _whole_copy(self, file: StoredFile) -> Path:
+        with _naming_loss(file):
+            return await self._assembler.attach(file, self.source)

@@ -5,13 +5,10 @@ import logging
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Literal
-
-from pydantic import BaseModel
 
 from aenv_core.catalog import lineage, stored, templates
 from aenv_core.catalog.database import Catalog
-from aenv_core.catalog.keys import manifest_key
+from aenv_core.catalog.manifest import Manifest
 from aenv_core.flights import Flights
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.storage import SnapshotStore
@@ -29,15 +26,6 @@ _RETRY_SECONDS = 30
 _SNAPSHOTS_AT_ONCE = 2
 
 logger = logging.getLogger(__name__)
-
-
-class Manifest(BaseModel):
-    """Holds the name and the owner too, so that a store alone can restore a catalog."""
-
-    version: Literal[1] = 1
-    build: Build | None = None
-    sandbox: Sandbox | None = None
-    snapshot: Snapshot
 
 
 class Publisher:
@@ -95,22 +83,29 @@ class Publisher:
 
         A subject that has gone, or a sandbox that still has its machine, gets no manifest.
         """
-        key = manifest_key(subject.id, snapshot.id)
-        if isinstance(subject, Build):
-            manifest = Manifest(build=subject, snapshot=snapshot)
-        else:
-            manifest = Manifest(sandbox=subject, snapshot=snapshot)
         with (
-            self._library.holds.keep(snapshot.id, key),
+            self._library.holds.keep(snapshot.id),
             explaining("cannot copy the snapshot to the store"),
         ):
             await self._store_once(snapshot.id)
-            claim = key, self._node, subject.id, snapshot.id
-            if await self._catalog.run(stored.claim_manifest, *claim):
-                await self._catalog.sync()
-                await to_completion(self._store.put(key, manifest.model_dump_json().encode()))
-                if isinstance(subject, Build):
-                    await self._catalog.run(templates.mark_published, subject.id)
+            if isinstance(subject, Sandbox):
+                await self._put_manifest(Manifest(sandbox=subject, snapshot=snapshot))
+                return
+            revision, tags = await self._catalog.run(templates.tags_to_publish, subject.id)
+            manifest = Manifest(build=subject, snapshot=snapshot, revision=revision, tags=tags)
+            if await self._put_manifest(manifest):
+                await self._catalog.run(
+                    templates.mark_published, subject.id, revision, manifest.key
+                )
+
+    async def _put_manifest(self, manifest: Manifest) -> bool:
+        with self._library.holds.keep(manifest.key):
+            claim = manifest.key, self._node, manifest.subject_id, manifest.snapshot.id
+            if not await self._catalog.run(stored.claim_manifest, *claim):
+                return False
+            await self._catalog.sync()
+            await to_completion(self._store.put(manifest.key, manifest.model_dump_json().encode()))
+        return True
 
     async def _store_once(self, snapshot_id: str) -> None:
         with self._library.holds.keep(snapshot_id):

@@ -170,7 +170,6 @@ class TemplateService:
             queries.add_snapshot_build, sandbox, name, tag, snapshot.id
         )
         self._forget(replaced)
-        self._publisher.wake()
         await self._catalog.sync()
         if self._stores_snapshots_first:
             await self._publisher.publish(snapshot, build)
@@ -187,7 +186,9 @@ class TemplateService:
         await self._tasks.finish(remove())
 
     def _forget(self, removed: Sequence[Build]) -> None:
+        """After any change of builds or tags."""
         self._resolved.clear()
+        self._publisher.wake()
         for build in removed:
             if build.snapshot_id:
                 self.on_removed(build.snapshot_id)
@@ -252,7 +253,6 @@ class TemplateService:
                     await self._catalog.run(queries.fail_build, build.id, outcome)
                     return outcome
                 self._forget(await self._catalog.run(queries.finish_build, build, outcome.id))
-                self._publisher.wake()
                 return None
             except AenvError as error:
                 logger.warning("Cannot record the end of build %s: %s", build.id, error)

@@ -15,7 +15,7 @@ from aenv_core.ids import new_id
 from aenv_core.images import Image, Images
 from aenv_core.model.errors import AenvError, CannotSaveError, UnsupportedError
 from aenv_core.model.machine import Resources
-from aenv_core.model.snapshot import PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
+from aenv_core.model.snapshot import EXT4, PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
@@ -71,7 +71,7 @@ class Workshop:
             try:
                 async with self.bench():
                     await self.images.write_disk(image, draft, log)
-                return await self._library.seal(draft, image.key)
+                return await self._library.seal(Draft(draft, image.format), image.key)
             finally:
                 await asyncio.to_thread(draft.unlink, missing_ok=True)
 
@@ -133,12 +133,12 @@ class Workshop:
             return await self._library.add(owner, result, {}, held, parents=[parent.id])
         async with self.bench(), self._guest(parent, resources) as instance:
             await change.work(instance.guest)
+            if instance.lost:  # as by a failed read, which the step itself may have ignored
+                raise AenvError(f"the sandbox ended: {instance.lost}")
             instance.abandon()
             await instance.machine.stop(keep_disk=True)
             # A build from a sandbox's snapshot goes on where that wrote.
-            drafts = {
-                PRIVATE if PRIVATE in parent.files else TEMPLATE: Draft(instance.disk, "ext4")
-            }
+            drafts = {PRIVATE if PRIVATE in parent.files else TEMPLATE: Draft(instance.disk, EXT4)}
             return await self._library.add(owner, result, drafts, held, parents=[parent.id])
 
     async def warm_up(

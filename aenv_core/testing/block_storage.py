@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
+from aenv_core.interfaces.images import MappedImage
 from aenv_core.interfaces.storage import BlockStorage
 from aenv_core.model.errors import AenvError, CorruptDataError, NotFoundError
 from aenv_core.model.snapshot import Chunk, Extent, FileIndex, StoredFile
@@ -31,6 +32,7 @@ class MemorySource:
     def __init__(self, folder: Path, file_id: str = "disk") -> None:
         self.file = StoredFile(file_id, "raw", 16 * _MIB + 100)
         self.reads: Counter[str] = Counter()
+        self.reports: list[tuple[str, bool]] = []
         self.reading, self.allowed = asyncio.Event(), asyncio.Event()
         self.allowed.set()
         self.index_failure: AenvError | None = None
@@ -66,6 +68,12 @@ class MemorySource:
         if self.chunk_failure:
             raise self.chunk_failure
         return self._data[self._chunks.index(chunk)]
+
+    def open_image(self, file: StoredFile) -> AbstractAsyncContextManager[MappedImage]:
+        raise NotFoundError("the file is no ready-made image")
+
+    def report(self, file: StoredFile, cause: str, *, is_lasting: bool = False) -> None:
+        self.reports.append((cause, is_lasting))
 
 
 async def _shows(path: Path, source: MemorySource) -> bool:
@@ -154,8 +162,9 @@ class BlockStorageSuite:
         self, storage: BlockStorage, source: MemorySource, kind: type[AenvError]
     ) -> None:
         source.chunk_failure = kind("the cause")
-        with pytest.raises((kind, OSError)):
+        with pytest.raises((kind, OSError)) as failure:
             await _attaches_whole(storage, source)
+        assert "the cause" in f"{failure.value} {source.reports}"
         assert not source.local_path(source.file).exists()
         source.chunk_failure = None
         assert await _attaches_whole(storage, source)

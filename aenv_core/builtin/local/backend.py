@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from aenv_core.builtin.disk import DiskThreads
 from aenv_core.durable import make_folder, sync
 from aenv_core.interfaces.provider import Host, Provider
-from aenv_core.interfaces.storage import BlockStorage, FileSource
+from aenv_core.interfaces.storage import BlockStorage, FileSource, Hint
 from aenv_core.model.snapshot import Chunk, Extent, FileIndex, StoredFile
 
 _PARALLEL_CHUNKS = 8
@@ -25,11 +25,13 @@ class LocalSettings(BaseModel):
 
 
 class LocalBlockStorage:
+    image_format = None
+
     def __init__(self) -> None:
         self._disk = DiskThreads("this node's disk", _PARALLEL_CHUNKS)
         self._assemblies: dict[str, asyncio.Task[None]] = {}
 
-    async def attach(self, file: StoredFile, source: FileSource) -> Path:
+    async def attach(self, file: StoredFile, source: FileSource, hint: Hint | None = None) -> Path:
         path = source.local_path(file)
         # Every start comes by here, and a cached stat costs far less than a thread hop.
         if path.exists():

@@ -4,20 +4,20 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from aenv_core.host.loop import LoopDevice, attach_loop, reopen_loop
+from aenv_core.host.loop import attach_loop, reopen_loop
 from aenv_core.host.mounts import mount_detached
 
 
 @dataclass
 class _Disk:
-    device: Path
-    loop: LoopDevice | None
-    mount: int
-    """Keeps the file system's caches warm between sandboxes."""
+    device: Path | None = None
+    traces: ExitStack = field(default_factory=ExitStack)
+    opening: threading.Lock = field(default_factory=threading.Lock)
+    """Its own, since a disk that loads on demand may stall."""
     users: int = 0
     idle_since: float = 0
 
@@ -34,11 +34,12 @@ class SharedDisks:
         """`earlier_device` served the file before a restart, and may still do so."""
         key = file, file.stat().st_ino  # a damaged file is replaced under its name
         with self._lock:
-            if key not in self._disks:
-                self._disks[key] = _open(file, earlier_device)
-            disk = self._disks[key]
+            disk = self._disks.setdefault(key, _Disk())
             disk.users += 1
         try:
+            with disk.opening:
+                if not disk.device:
+                    disk.device, disk.traces = _open(file, earlier_device)
             yield disk.device
         finally:
             with self._lock:
@@ -51,20 +52,17 @@ class SharedDisks:
             idle = [key for key, d in self._disks.items() if not d.users and d.idle_since <= before]
             closing = [self._disks.pop(key) for key in idle]
         for disk in closing:
-            os.close(disk.mount)
-            if disk.loop:
-                disk.loop.close()
+            disk.traces.close()
 
 
-def _open(file: Path, earlier_device: Path | None) -> _Disk:
-    loop = None
-    if not file.is_block_device():
-        loop = reopen_loop(earlier_device, file) if earlier_device else None
-        loop = loop or attach_loop(file, read_only=True)
-    device = loop.path if loop else file
-    try:
-        return _Disk(device, loop, mount_detached("ext4", device, ["ro"]))
-    except BaseException:
-        if loop:
-            loop.close()
-        raise
+def _open(file: Path, earlier_device: Path | None) -> tuple[Path, ExitStack]:
+    with ExitStack() as traces:
+        device = file
+        if not file.is_block_device():
+            loop = reopen_loop(earlier_device, file) if earlier_device else None
+            loop = loop or attach_loop(file, read_only=True)
+            traces.callback(loop.close)
+            device = loop.path
+        # This mount keeps the file system's caches warm between sandboxes.
+        traces.callback(os.close, mount_detached("ext4", device, ["ro"]))
+        return device, traces.pop_all()

@@ -20,7 +20,9 @@ class FirecrackerVmm:
     def __init__(self, vms: Vms) -> None:
         self._vms = vms
         self.fleet = Fleet(VmMachine)
-        self.capabilities = Capabilities(maps_memory=True, template_format=vms.state_format)
+        self.capabilities = Capabilities(
+            maps_memory=True, mounts_disks=False, template_format=vms.state_format
+        )
 
     async def start(self, spec: MachineSpec) -> Machine:
         return await self.fleet.start(lambda: self._vms.start(spec))

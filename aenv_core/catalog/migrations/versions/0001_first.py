@@ -72,6 +72,7 @@ def upgrade() -> None:
         sa.Column("failure", sa.JSON),
         _text("sandbox_id", nullable=True),
         sa.Column("published", sa.Boolean, nullable=False),
+        sa.Column("revision", sa.Integer, nullable=False),
         _time("created_at"),
         sa.Column("finished_at", sa.Double),
     )
@@ -99,6 +100,7 @@ def upgrade() -> None:
         sa.Column("epoch", sa.Integer, nullable=False),
         _text("machine_id", nullable=True),
         sa.Column("network_slot", sa.Integer),
+        _text("origin_id", "snapshots.id", nullable=True),
         _text("snapshot_id", "snapshots.id"),
         sa.Column("content", sa.JSON, nullable=False),
         _text("state"),
@@ -145,5 +147,7 @@ def _create_for_collection() -> None:
         ("step_cache", "snapshot_id"),
         ("builds", "snapshot_id"),
         ("sandboxes", "snapshot_id"),
+        ("sandboxes", "origin_id"),
+        ("manifests", "subject_id"),
     ):
         op.create_index(f"ix_{table}_{column}", table, [column])

@@ -40,6 +40,7 @@ class SandboxSummary(_Identity):
     state: Literal["running", "paused"]
     pauseTier: Tier | None
     pauseProblem: str | None
+    storageError: str | None
     startedAt: Time
     endAt: Time
     diskSizeMB: int
@@ -90,6 +91,7 @@ def summary(sandbox: Sandbox) -> SandboxSummary:
         "state": "paused" if pause else "running",
         "pauseTier": pause.tier if pause else None,
         "pauseProblem": pause.problem if pause else None,
+        "storageError": sandbox.storage_error,
         "startedAt": sandbox.started_at.isoformat(),
         "endAt": (pause.since if pause else sandbox.expires_at).isoformat(),
         "diskSizeMB": sandbox.resources.disk_mb,

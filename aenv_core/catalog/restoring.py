@@ -1,0 +1,112 @@
+"""Fills an empty catalog with what a store's manifests say."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
+
+from sqlalchemy import Connection, insert, select
+
+from aenv_core.catalog import sandboxes as sandbox_queries
+from aenv_core.catalog import snapshots as snapshot_queries
+from aenv_core.catalog.garbage import Turn, discard
+from aenv_core.catalog.manifest import Manifest
+from aenv_core.catalog.schema import builds, chunks, file_chunks, manifests, tags, templates
+from aenv_core.catalog.stored import mark_stored
+from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
+from aenv_core.model.snapshot import StoredFile
+from aenv_core.model.template import Build, BuildState, Tag, Template
+
+_DIGEST_LENGTH = 64
+
+
+def restore(
+    db: Connection,
+    node: str,
+    found: Sequence[Manifest],
+    chunks_of: Mapping[StoredFile, Collection[str]],
+    garbage: Mapping[Turn, Collection[str]],
+) -> list[Template]:
+    """Gives the templates whose name a newer one has taken. They go by their ids."""
+    _add_files(db, chunks_of)
+    added = set()
+    for manifest in found:
+        if manifest.snapshot.id not in added:
+            added.add(manifest.snapshot.id)
+            subject = manifest.build.template if manifest.build else manifest.sandbox
+            assert subject
+            snapshot_queries.add_snapshot(db, subject.owner, node, manifest.snapshot, (), ())
+            mark_stored(db, manifest.snapshot.id)
+        ids = {"subject_id": manifest.subject_id, "snapshot_id": manifest.snapshot.id}
+        db.execute(insert(manifests).values(key=manifest.key, node=node, **ids))
+    renamed = _add_templates(db, {each.build.template for each in found if each.build})
+    claims: list[tuple[str, Tag]] = []
+    for manifest in found:
+        if manifest.build:
+            _add_build(db, node, manifest.build, manifest)
+            claims += [(manifest.build.template.id, tag) for tag in manifest.tags]
+        elif manifest.sandbox:
+            _add_sandbox(db, node, manifest.sandbox, manifest.snapshot.id)
+    claims.sort(key=lambda claim: claim[1].created_at)
+    for (template_id, name), tag in {(owner, tag.name): tag for owner, tag in claims}.items():
+        values = {"build_id": tag.build_id, "created_at": tag.created_at.timestamp()}
+        db.execute(insert(tags).values(template_id=template_id, name=name, **values))
+    for turn, keys in garbage.items():
+        discard(db, turn, keys)
+    return renamed
+
+
+def _add_files(db: Connection, chunks_of: Mapping[StoredFile, Collection[str]]) -> None:
+    snapshot_queries.add_files(db, chunks_of)
+    names: dict[str, str] = {}
+    for name in {name for used in chunks_of.values() for name in used}:
+        # Of two chunks with one content, new files reuse the first.
+        digest = name[:_DIGEST_LENGTH]
+        names[name if digest in names else digest] = name
+    if names:
+        db.execute(insert(chunks), [{"digest": d, "name": name} for d, name in names.items()])
+    for file, used in chunks_of.items():
+        if used:
+            db.execute(insert(file_chunks), [{"file_id": file.id, "chunk": name} for name in used])
+
+
+def _add_templates(db: Connection, found: Collection[Template]) -> list[Template]:
+    renamed = []
+    for template in sorted(found, key=lambda each: each.created_at, reverse=True):
+        same = select(templates.c.id).filter_by(owner=template.owner, name=template.name)
+        if is_taken := db.scalar(same):
+            renamed.append(template)
+        db.execute(
+            insert(templates).values(
+                id=template.id,
+                owner=template.owner,
+                name=template.id if is_taken else template.name,
+                created_at=template.created_at.timestamp(),
+                starts=0,
+            )
+        )
+    return renamed
+
+
+def _add_build(db: Connection, node: str, build: Build, manifest: Manifest) -> None:
+    db.execute(
+        insert(builds).values(
+            id=build.id,
+            template_id=build.template.id,
+            node=node,
+            state=BuildState.READY,
+            resources=asdict(build.resources),
+            tags=list(build.tags),
+            snapshot_id=manifest.snapshot.id,
+            sandbox_id=build.sandbox_id,
+            published=True,
+            revision=manifest.revision,
+            created_at=build.created_at.timestamp(),
+            finished_at=(build.finished_at or build.created_at).timestamp(),
+        )
+    )
+
+
+def _add_sandbox(db: Connection, node: str, sandbox: Sandbox, snapshot_id: str) -> None:
+    pause = sandbox.pause or Pause(Tier.STORE, sandbox.started_at)
+    stored = replace(pause, tier=Tier.STORE, problem=None)
+    record = replace(sandbox, node=node, state=SandboxState.PAUSED, pause=stored)
+    sandbox_queries.add(db, sandbox_queries.PlacedSandbox(record, snapshot_id, None, None))

@@ -1,0 +1,59 @@
+"""`aenv catalog`."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.host.terminal import Failure
+from aenv_core.node import CATALOG_FILE, NODE
+from aenv_core.plugins.selection import select_plugins
+from aenv_core.server.lock import lock_home
+from aenv_core.settings.sources import Sources
+from aenv_core.snapshots.rebuild import Outcome, rebuild_catalog
+
+
+@click.group()
+def catalog() -> None:
+    """Manage the catalog of templates, snapshots and paused sandboxes."""
+
+
+@catalog.command()
+@click.option("--prune", is_flag=True, help="Have the server delete the blobs that nothing uses.")
+@config_option
+def rebuild(prune: bool, config: Path | None) -> None:
+    """Restore a lost catalog from the snapshot store. The home must have none."""
+    sources = Sources.read(config)
+    settings = sources.settings()
+    start_logging(settings)
+    selection = select_plugins(sources, settings)
+    require_root("catalog rebuild")
+    make_folders(host := host_of(settings))
+
+    async def work() -> Outcome:
+        async with selection.store.open(host) as store:
+            return await rebuild_catalog(host.home / CATALOG_FILE, store, NODE, prune=prune)
+
+    with lock_home(host.home, "catalog rebuild"):
+        outcome = asyncio.run(work())
+    _report(outcome, prune)
+
+
+def _report(outcome: Outcome, prune: bool) -> None:
+    builds = [each.build for each in outcome.restored if each.build]
+    templates = len({build.template.id for build in builds if not build.sandbox_id})
+    snapshots = sum(bool(build.sandbox_id) for build in builds)
+    paused = len(outcome.restored) - len(builds)
+    click.echo(
+        f"Restored templates: {templates}, snapshots: {snapshots}, paused sandboxes: {paused}"
+    )
+    for template_id, name in outcome.renamed.items():
+        click.echo(f"An older {name!r} now goes by its id, {template_id}")
+    if outcome.unused_blobs:
+        fate = "The server will delete them" if prune else "They stay, since --prune was not given"
+        click.echo(f"Blobs that nothing uses: {outcome.unused_blobs}. {fate}")
+    for key, cause in outcome.skipped.items():
+        click.echo(f"Skipped {key!r}: {cause}", err=True)
+    if outcome.skipped:
+        raise Failure("the catalog is rebuilt, but without those")

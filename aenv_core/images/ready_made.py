@@ -1,0 +1,126 @@
+"""Images that block storage reads from their registry.
+
+Such an image's stored file is a line of JSON that says where it is, and then block storage's map.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from aenv_core.host.tasks import to_completion
+from aenv_core.images.failures import about
+from aenv_core.images.image import Image, Log
+from aenv_core.images.layered import make_image
+from aenv_core.images.manifest import Document, parse
+from aenv_core.images.ranges import open_ranges
+from aenv_core.images.reference import canonical_registry, parse_reference
+from aenv_core.images.registry import Client, Described, Remote
+from aenv_core.images.transport import Reach
+from aenv_core.interfaces.images import Blob, ImageFormat, MappedImage
+from aenv_core.model.errors import CorruptDataError, ImageError
+from aenv_core.model.recipe import RegistryLogin
+from aenv_core.settings.images import ImageSettings
+
+_MAX_REFERRERS_TRIED = 4
+
+
+class _Origin(Document):
+    version: Literal[1] = 1
+    repository: str
+    login: tuple[str, str] | None
+    """A build's own. The operator's are looked up at each use."""
+    map_digest: str
+
+
+@dataclass(frozen=True)
+class _Mapping:
+    format: ImageFormat
+    remote: Remote
+    layers: Sequence[Blob]
+    spool: Path
+
+    async def write_disk(self, destination: Path, log: Log) -> None:
+        name, login = self.remote.reference.name, self.remote.login
+        log(f"Reading the index of {len(self.layers)} {self.format.name} layers")
+        with about(f"cannot use the image {name}"):
+            async with open_ranges(self.remote, self.spool) as ranges:
+                mapped = await self.format.map(self.layers, ranges)
+        origin = _Origin(
+            repository=name,
+            login=(login.username, login.password) if login else None,
+            map_digest=hashlib.sha256(mapped).hexdigest(),
+        )
+        content = origin.model_dump_json().encode() + b"\n" + mapped
+        await to_completion(asyncio.to_thread(destination.write_bytes, content))
+
+
+@dataclass(frozen=True)
+class ReadyMade:
+    format: ImageFormat
+    needs_trust: bool
+    """The host's kernel would mount the image, and a crafted file system can attack a kernel."""
+    settings: ImageSettings
+    reach: Reach
+    spool: Path
+
+    async def find(
+        self, remote: Remote, client: Client, found: Described, log: Log
+    ) -> Image | None:
+        """The image itself, or its referrer. None if it is plain and has to be unpacked."""
+        registry = remote.reference.registry
+        if self.format.recognises(found.manifest.blobs):
+            self._require_trust(registry)
+            layers = found.manifest.blobs
+        elif not self._trusts(registry) or not (layers := await self._referrer(client, found, log)):
+            return None
+        if sum(layer.size for layer in layers) > self.settings.max_size_mb << 20:
+            raise ImageError("the image is larger than images.max_size_mb allows")
+        # The file keeps the login, so a build with another must not be given it.
+        login = remote.login and [remote.login.username, remote.login.password]
+        identity = [self.format.name, remote.reference.name, login, [b.digest for b in layers]]
+        content = _Mapping(self.format, remote, layers, self.spool)
+        return replace(make_image(identity, found.config.config, content), format=self.format.name)
+
+    async def _referrer(self, client: Client, plain: Described, log: Log) -> list[Blob]:
+        try:
+            listed = await client.referrers(plain.digest)
+            fitting = [each for each in listed if each.artifact_type == self.format.artifact_type]
+            for referrer in fitting[::-1][:_MAX_REFERRERS_TRIED]:
+                layers = (await client.describe(referrer.digest)).manifest.blobs
+                if self.format.recognises(layers):
+                    log(f"Using its {self.format.name} referrer {referrer.digest}")
+                    return layers
+        except (ImageError, CorruptDataError) as error:
+            log(f"Using the plain image, since its referrers are of no use: {error}")
+        return []
+
+    def _trusts(self, registry: str) -> bool:
+        trusted = map(canonical_registry, self.settings.trusted_registries)
+        return not self.needs_trust or registry in trusted
+
+    def _require_trust(self, registry: str) -> None:
+        if not self._trusts(registry):
+            raise ImageError(
+                f"this host would mount the {self.format.name} image as it comes, and the operator "
+                f"has not listed {registry} in images.trusted_registries"
+            )
+
+    @asynccontextmanager
+    async def open(self, stored: bytes) -> AsyncIterator[MappedImage]:
+        line, _, mapped = stored.partition(b"\n")
+        try:
+            origin = parse(_Origin, line, "an image's map")
+        except ImageError as error:
+            raise CorruptDataError(str(error)) from error
+        if hashlib.sha256(mapped).hexdigest() != origin.map_digest:
+            raise CorruptDataError(f"the map of the image {origin.repository} is damaged")
+        reference = parse_reference(origin.repository)
+        self._require_trust(reference.registry)
+        login = RegistryLogin(*origin.login) if origin.login else None
+        remote = Remote(reference, login, self.settings, self.reach)
+        async with open_ranges(remote, self.spool) as ranges:
+            yield MappedImage(mapped, ranges)

@@ -1,0 +1,56 @@
+"""The `ImageTools` of plugins' commands."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from aenv_core.images.failures import about, explained
+from aenv_core.images.image import Image, Log
+from aenv_core.images.manifest import MANIFEST_TYPES, host_architecture
+from aenv_core.images.push import push
+from aenv_core.images.reference import parse_reference
+from aenv_core.images.service import Images
+from aenv_core.interfaces.images import Unpacked
+from aenv_core.model.errors import ImageError
+
+
+class Tools:
+    def __init__(self, images: Images) -> None:
+        self._images = images
+
+    async def unpack(self, reference: str, disk: Path, log: Log) -> Unpacked:
+        image = await self._images.resolve(reference, None, log)
+        await self._images.write_disk(image, disk, log)
+        if not (origin := image.origin):
+            return Unpacked(_config_of(image), None)
+        descriptor = {
+            "mediaType": json.loads(origin.manifest).get("mediaType", MANIFEST_TYPES[1]),
+            "digest": origin.digest,
+            "size": len(origin.manifest),
+        }
+        is_as_named = origin.repository == parse_reference(reference).name
+        return Unpacked(json.loads(origin.config), descriptor if is_as_named else None)
+
+    async def push(
+        self, reference: str, manifest: Mapping[str, Any], blobs: Mapping[str, Path], log: Log
+    ) -> str:
+        named = parse_reference(reference)
+        if named.digest and "subject" not in manifest:
+            raise ImageError(f"cannot push to {reference}: name a tag, and no digest")
+        with explained(f"push to {named.name}"), about(f"cannot push to {named.name}"):
+            async with self._images.remote(named, None).open(log, "pull,push") as client:
+                return f"{named.name}@{await push(client, named.tag or '', manifest, blobs, log)}"
+
+
+def _config_of(image: Image) -> dict[str, Any]:
+    """As much of it as the home keeps."""
+    defaults = {
+        "Env": [f"{name}={value}" for name, value in image.env.items()],
+        "User": image.user,
+        "WorkingDir": image.workdir,
+        "Entrypoint": list(image.entrypoint),
+        "Shell": list(image.shell),
+    }
+    kept = {name: value for name, value in defaults.items() if value}
+    return {"os": "linux", "architecture": host_architecture(), "config": kept}

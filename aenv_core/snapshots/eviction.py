@@ -1,0 +1,107 @@
+"""Keeps a node's whole copies within a limit, by giving up those that the store can bring back."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from aenv_core.catalog import snapshots as queries
+from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.keys import chunk_key
+from aenv_core.interfaces.storage import SnapshotStore
+from aenv_core.model.errors import AenvError, CorruptDataError, NotFoundError
+from aenv_core.model.snapshot import StoredFile
+from aenv_core.snapshots.chunks import ChunkedFiles
+from aenv_core.snapshots.work import together
+
+_CHECKS_AT_ONCE = 16
+
+logger = logging.getLogger(__name__)
+
+
+class Uses:
+    """Which files are attached, and when the others last were."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.ended_at: dict[str, float] = {}
+
+    @contextmanager
+    def of(self, file_id: str) -> Iterator[None]:
+        self.counts[file_id] += 1
+        try:
+            yield
+        finally:
+            self.counts[file_id] -= 1
+            if not self.counts[file_id]:
+                del self.counts[file_id]
+            self.ended_at[file_id] = time.time()
+
+    def forget_but(self, file_ids: set[str]) -> None:
+        self.ended_at = {name: at for name, at in self.ended_at.items() if name in file_ids}
+
+
+def _copies(folder: Path) -> dict[str, os.stat_result]:
+    found = {}
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            found[entry.name] = entry.stat()
+    return found
+
+
+class Evictor:
+    def __init__(
+        self, catalog: Catalog, store: SnapshotStore, folder: Path, uses: Uses, limit_mb: int
+    ) -> None:
+        self._catalog = catalog
+        self._store = store
+        self._source = ChunkedFiles(store, folder)
+        self._folder = folder
+        self._uses = uses
+        self._limit = limit_mb << 20
+
+    async def run(self, seconds: float) -> None:
+        while True:
+            try:
+                await self.evict()
+            except (AenvError, OSError) as error:
+                logger.warning("Cannot keep to snapshots.max_local_mb: %s", error)
+            await asyncio.sleep(seconds)
+
+    async def evict(self) -> None:
+        """The longest unused go first."""
+        copies = await asyncio.to_thread(_copies, self._folder)
+        excess = sum(status.st_blocks * 512 for status in copies.values()) - self._limit
+        if excess <= 0:
+            return
+        stored = await self._catalog.run(queries.stored_file_ids) & copies.keys()
+        used_at = {name: self._uses.ended_at.get(name, copies[name].st_mtime) for name in stored}
+        for name in sorted(stored, key=used_at.__getitem__):
+            if excess > 0 and await self._give_up(StoredFile(name, "", copies[name].st_size)):
+                excess -= copies[name].st_blocks * 512
+
+    async def _give_up(self, file: StoredFile) -> bool:
+        if file.id in self._uses.counts or not await self._is_whole_in_store(file):
+            return False
+        if file.id in self._uses.counts:
+            return False
+        # Renamed on the loop, so that no start finds it and then loses it. Unlinking takes longer.
+        doomed = self._folder / f".{file.id}.evicted"
+        with suppress(FileNotFoundError):
+            self._source.local_path(file).rename(doomed)
+            await asyncio.to_thread(doomed.unlink)
+        return True
+
+    async def _is_whole_in_store(self, file: StoredFile) -> bool:
+        try:
+            keys = [chunk_key(chunk.name) for chunk in (await self._source.index(file)).chunks]
+        except (NotFoundError, CorruptDataError):
+            return False
+        for first in range(0, len(keys), _CHECKS_AT_ONCE):
+            if not all(await together(map(self._store.exists, keys[first:][:_CHECKS_AT_ONCE]))):
+                return False
+        return True

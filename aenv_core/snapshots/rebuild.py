@@ -1,0 +1,155 @@
+"""Rebuilds a lost catalog from the snapshot store alone."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from aenv_core.catalog import restoring, stored
+from aenv_core.catalog.database import open_catalog
+from aenv_core.catalog.garbage import Turn
+from aenv_core.catalog.keys import CATALOG_KEY, chunk_key, hint_keys, index_key, pages_key
+from aenv_core.catalog.manifest import Manifest
+from aenv_core.durable import sync
+from aenv_core.interfaces.storage import SnapshotStore
+from aenv_core.model.errors import (
+    ConflictError,
+    CorruptDataError,
+    NotFoundError,
+    SetupError,
+    UnsupportedError,
+)
+from aenv_core.model.snapshot import StoredFile
+from aenv_core.snapshots.chunks import ChunkedFiles
+from aenv_core.snapshots.work import together
+
+T = TypeVar("T")
+
+_READS_AT_ONCE = 16
+_SQLITE_SUFFIXES = ("", "-wal", "-shm")
+
+
+@dataclass
+class Outcome:
+    restored: list[Manifest] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why, by the manifest's key."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The names that templates had, by their ids."""
+    unused_blobs: int = 0
+
+
+async def _each(work: Callable[[T], Awaitable[None]], items: Sequence[T]) -> None:
+    for first in range(0, len(items), _READS_AT_ONCE):
+        await together(map(work, items[first : first + _READS_AT_ONCE]))
+
+
+class _Stock:
+    """What a store holds. A failure of the store itself ends the count."""
+
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store = store
+        self._files = ChunkedFiles(store, Path())
+        self.keys: dict[str, set[str]] = {}
+        self.manifests: list[Manifest] = []
+        self.skipped: dict[str, str] = {}
+        self.chunks_of: dict[StoredFile, set[str]] = {}
+        self._damage: dict[StoredFile, str] = {}
+
+    async def take(self) -> None:
+        for kind in ("manifests", "files", "pages", "hints", "chunks"):
+            self.keys[kind] = {key async for key in self._store.keys(f"{kind}/")}
+        await _each(self._read_manifest, sorted(self.keys["manifests"]))
+        files = {file for each in self.manifests for file in each.snapshot.files.values()}
+        await _each(self._read_index, list(files))
+        for manifest in self.manifests:
+            for file in self._damage.keys() & manifest.snapshot.files.values():
+                self.skipped[manifest.key] = self._damage[file]
+        self.manifests = [each for each in self.manifests if each.key not in self.skipped]
+
+    async def _read_manifest(self, key: str) -> None:
+        try:
+            manifest = Manifest.model_validate_json(await self._store.get(key))
+        except NotFoundError:
+            return
+        except ValidationError:
+            self.skipped[key] = "it is damaged, or a newer aenv wrote it"
+            return
+        if manifest.key == key:
+            self.manifests.append(manifest)
+        else:
+            self.skipped[key] = "it does not match its key"
+
+    async def _read_index(self, file: StoredFile) -> None:
+        try:
+            names = {chunk.name for chunk in (await self._files.index(file)).chunks}
+        except (NotFoundError, CorruptDataError, UnsupportedError) as error:
+            self._damage[file] = str(error)
+            return
+        if missing := sum(chunk_key(name) not in self.keys["chunks"] for name in names):
+            self._damage[file] = f"file {file.id} lacks {missing} of its chunks"
+        self.chunks_of[file] = names
+
+
+def _age(manifest: Manifest) -> float:
+    pause = manifest.sandbox and manifest.sandbox.pause
+    return pause.since.timestamp() if pause else manifest.revision
+
+
+def _unused(stock: _Stock, files: dict[StoredFile, set[str]]) -> dict[Turn, set[str]]:
+    used = {key for f in files for key in (index_key(f.id), pages_key(f.id), *hint_keys(f.id))}
+    indexes = stock.keys["files"] | stock.keys["pages"] | stock.keys["hints"]
+    chunks = stock.keys["chunks"] - {chunk_key(name) for names in files.values() for name in names}
+    return {Turn.INDEX: indexes - used, Turn.CHUNK: chunks}
+
+
+def _remove_database(path: Path) -> None:
+    for suffix in _SQLITE_SUFFIXES:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _require_none(path: Path) -> None:
+    if path.exists():
+        raise ConflictError(f"{path} exists: move it away first, or use an empty home")
+
+
+def _put_in_place(draft: Path, path: Path) -> None:
+    sync(draft)
+    _remove_database(path)  # SQLite would apply the log of a lost catalog to this one
+    draft.rename(path)
+    sync(path.parent)
+
+
+async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune: bool) -> Outcome:
+    """The catalog appears whole or not at all, and takes the store over from any other."""
+    _require_none(path)
+    await (stock := _Stock(store)).take()
+    if not stock.keys["manifests"]:
+        raise SetupError("the snapshot store has no manifests: check backends.snapshot_store")
+    if prune and stock.skipped:
+        key, cause = min(stock.skipped.items())
+        raise ConflictError(f"--prune would delete what is left of {key} ({cause}): leave it out")
+    newest = list({each.subject_id: each for each in sorted(stock.manifests, key=_age)}.values())
+    files = {
+        file: stock.chunks_of[file] for each in newest for file in each.snapshot.files.values()
+    }
+    unused = _unused(stock, files)
+    garbage = {Turn.MANIFEST: {each.key for each in stock.manifests} - {e.key for e in newest}}
+    garbage |= unused if prune else {}
+
+    _remove_database(draft := path.with_name(f"{path.name}.draft"))
+    async with open_catalog(draft) as catalog:
+        renamed = await catalog.run(restoring.restore, node, newest, files, garbage)
+        catalog_id = await catalog.run(stored.catalog_id)
+    # A new id, so that a node which still has the old catalog stops deleting.
+    await store.delete(CATALOG_KEY)
+    await store.put(CATALOG_KEY, catalog_id.encode())
+    if await store.get(CATALOG_KEY) != catalog_id.encode():
+        raise ConflictError(
+            "a running server has claimed the snapshot store: stop it, and try again"
+        )
+    _put_in_place(draft, path)
+    names = {template.id: template.name for template in renamed}
+    return Outcome(newest, stock.skipped, names, sum(map(len, unused.values())))

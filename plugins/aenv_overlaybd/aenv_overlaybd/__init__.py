@@ -1,0 +1,1 @@
+"""Block storage that loads images and snapshots on demand."""

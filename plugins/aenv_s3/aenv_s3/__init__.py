@@ -1,0 +1,1 @@
+"""A snapshot store in an S3 bucket."""

@@ -1,0 +1,83 @@
+"""Makes an image's map from the tables of its layers."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from aenv_core.interfaces.images import Blob, Repository
+from aenv_core.model.errors import CorruptDataError, ImageError
+from aenv_overlaybd.formats import lsmt, wrapper, zfile
+from aenv_overlaybd.formats.blob import BlobReader, together
+from aenv_overlaybd.formats.image_map import ImageMap
+from aenv_overlaybd.formats.layer import Layer, naming
+from aenv_overlaybd.formats.limits import MAX_DATA_BYTES, MAX_LAYERS, Budget
+from aenv_overlaybd.formats.stacking import stack
+
+_LAYERS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class _Surveyed:
+    layer: Layer
+    mappings: list[lsmt.Mapping]
+    disk_size: int
+
+
+async def survey(blobs: Sequence[Blob], repository: Repository) -> ImageMap:
+    """The lowest layer comes first."""
+    if len(blobs) > MAX_LAYERS:
+        raise ImageError(f"the image has {len(blobs)} layers, and overlaybd allows {MAX_LAYERS}")
+    budget, slots = Budget(), asyncio.Semaphore(_LAYERS_AT_ONCE)
+
+    async def read(blob: Blob) -> _Surveyed:
+        async with slots:
+            with naming(blob):
+                return await _survey_layer(BlobReader(blob, repository), budget)
+
+    return await asyncio.to_thread(_join, await together([read(blob) for blob in blobs]))
+
+
+def _join(surveyed: Sequence[_Surveyed]) -> ImageMap:
+    # A layer may resize the disk, or leave its size to those below.
+    size = next((each.disk_size for each in reversed(surveyed) if each.disk_size), 0)
+    segments = stack((each.mappings for each in surveyed), size)
+    # Mappings may share data, so small layers can still make a huge index.
+    if sum(segment.length for segment in segments) > MAX_DATA_BYTES:
+        raise ImageError(f"the image is too large: it maps more than {MAX_DATA_BYTES} bytes")
+    return ImageMap(size, [each.layer for each in surveyed], segments)
+
+
+async def _survey_layer(reader: BlobReader, budget: Budget) -> _Surveyed:
+    layer = await _unwrap(reader, budget)
+    if layer.length < 2 * lsmt.RECORD:
+        raise CorruptDataError("it is too short for an LSMT file")
+    offsets = await asyncio.to_thread(lambda: layer.chunk_offsets)
+    if not layer.has_crcs:
+        layer = replace(layer, hashes=await reader.hash_chunks(offsets))
+    lsmt.check_header(await layer.read(reader.read, 0, lsmt.RECORD))
+    record = await layer.read(reader.read, layer.length - lsmt.RECORD, lsmt.RECORD)
+    trailer = lsmt.parse_trailer(record, layer.length)
+    budget.mappings.spend(trailer.mappings)
+    index_bytes = trailer.mappings * lsmt.MAPPING.size
+    index = await layer.read(reader.read, trailer.index_offset, index_bytes)
+    mappings = await asyncio.to_thread(lsmt.parse_index, index, trailer)
+    return _Surveyed(layer, mappings, trailer.disk_size)
+
+
+async def _unwrap(reader: BlobReader, budget: Budget) -> Layer:
+    blob, head = reader.blob, await reader.read_ends()
+    start, size = wrapper.find_member(head, blob.size) if wrapper.is_tar(head) else (0, blob.size)
+    header = await reader.read(start, min(size, zfile.RECORD))
+    if header.startswith(lsmt.MAGIC):
+        budget.data.spend(size)
+        return Layer(blob, start, size)
+    if not header.startswith(zfile.MAGIC):
+        raise CorruptDataError("it is neither a ZFile nor an LSMT file, nor a tar of one")
+    zfile.check_header(header)
+    record = await reader.read(start + size - zfile.RECORD, zfile.RECORD)
+    trailer = zfile.parse_trailer(record, size)
+    budget.blocks.spend(trailer.blocks)
+    budget.data.spend(trailer.length)
+    table = await reader.read(start + trailer.table_offset, 4 * trailer.blocks)
+    await asyncio.to_thread(zfile.check_table, table, trailer)
+    return Layer(blob, start + zfile.RECORD, trailer.length, trailer.packing, table)

@@ -3,8 +3,9 @@
 import ctypes
 import errno
 import fcntl
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from aenv_core.durable import sync
@@ -35,6 +36,20 @@ def clone(source: Path, destination: Path) -> None:
 def punch_hole(fd: int, offset: int, size: int) -> None:
     span = ctypes.c_int64(offset), ctypes.c_int64(size)
     checked(libc().fallocate(fd, _PUNCH_HOLE, *span), "punch a hole")
+
+
+def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each part of a file that is not a hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
 
 
 def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:

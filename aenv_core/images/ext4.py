@@ -1,12 +1,11 @@
 """Packs a folder into a sparse ext4 file, without mounting anything."""
 
 import asyncio
-import errno
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
+from aenv_core.host.files import data_ranges
 from aenv_core.host.tasks import to_completion
 from aenv_core.images.failures import disk_full
 from aenv_core.images.programs import Outcome, run_program
@@ -38,20 +37,6 @@ async def write_ext4(root: Path, destination: Path) -> None:
     # debugfs exits with 0 whatever happens. All it should print to stderr is its version.
     complaints = mended.errors.partition("\n")[2].strip()
     _check(Outcome(mended.status or bool(complaints), "", mended.errors), destination)
-
-
-def _data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
-    """The start and end of each part of a file that is not a hole."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(descriptor, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(descriptor, start, os.SEEK_HOLE)
-        yield start, end
 
 
 def _check(outcome: Outcome, destination: Path) -> None:
@@ -103,4 +88,4 @@ def _data_blocks(path: str, status: os.stat_result) -> int:
     if status.st_blocks * 512 >= status.st_size:
         return status.st_size // BLOCK
     with open(path, "rb") as file:
-        return sum((end - start) // BLOCK + 1 for start, end in _data_ranges(file.fileno()))
+        return sum((end - start) // BLOCK + 1 for start, end in data_ranges(file.fileno()))

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from aenv_core.images import manifest as documents
 from aenv_core.images.digests import digest_of, short
 from aenv_core.images.image import Log
@@ -34,13 +36,28 @@ async def push(
     return digest
 
 
+async def check_access(client: Client) -> None:
+    """Starts an upload, and gives it up."""
+    session = client.session
+    location = await client.retry(partial(_start_upload, session))
+    # A registry that cannot cancel an upload lets it expire.
+    with suppress(ImageError, httpx.TransportError):
+        async with session.request(session.url(location), {}, "DELETE"):
+            pass
+
+
+async def _start_upload(session: Session) -> str:
+    async with session.request(session.url("blobs/uploads/"), {}, "POST") as response:
+        if not (location := response.headers.get("Location")):
+            raise ImageError("the registry does not say where to upload")
+        return str(location)
+
+
 async def _upload(session: Session, digest: str, path: Path) -> None:
     with suppress(AbsentError):
         async with session.request(session.url(f"blobs/{digest}"), {}, "HEAD"):
             return
-    async with session.request(session.url("blobs/uploads/"), {}, "POST") as response:
-        if not (location := response.headers.get("Location")):
-            raise ImageError("the registry does not say where to upload")
+    location = await _start_upload(session)
     url = session.url(f"{location}{'&' if '?' in location else '?'}digest={digest}")
     size = (await asyncio.to_thread(path.stat)).st_size
     headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}

@@ -1,18 +1,23 @@
 """The `ImageTools` of plugins' commands."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 from aenv_core.images.failures import about, explained
 from aenv_core.images.image import Image, Log
 from aenv_core.images.manifest import MANIFEST_TYPES, host_architecture
-from aenv_core.images.push import push
-from aenv_core.images.reference import parse_reference
+from aenv_core.images.push import check_access, push
+from aenv_core.images.reference import Reference, parse_reference
+from aenv_core.images.registry import Client
 from aenv_core.images.service import Images
 from aenv_core.interfaces.images import Unpacked
 from aenv_core.model.errors import ImageError
+
+logger = logging.getLogger(__name__)
 
 
 class Tools:
@@ -32,15 +37,28 @@ class Tools:
         is_as_named = origin.repository == parse_reference(reference).name
         return Unpacked(json.loads(origin.config), descriptor if is_as_named else None)
 
+    async def check_target(self, reference: str) -> None:
+        async with self._pushing(_tagged(reference), logger.debug) as client:
+            await check_access(client)
+
     async def push(
         self, reference: str, manifest: Mapping[str, Any], blobs: Mapping[str, Path], log: Log
     ) -> str:
-        named = parse_reference(reference)
-        if named.digest and "subject" not in manifest:
-            raise ImageError(f"cannot push to {reference}: name a tag, and no digest")
+        named = parse_reference(reference) if "subject" in manifest else _tagged(reference)
+        async with self._pushing(named, log) as client:
+            return f"{named.name}@{await push(client, named.tag or '', manifest, blobs, log)}"
+
+    @asynccontextmanager
+    async def _pushing(self, named: Reference, log: Log) -> AsyncIterator[Client]:
         with explained(f"push to {named.name}"), about(f"cannot push to {named.name}"):
             async with self._images.remote(named, None).open(log, "pull,push") as client:
-                return f"{named.name}@{await push(client, named.tag or '', manifest, blobs, log)}"
+                yield client
+
+
+def _tagged(reference: str) -> Reference:
+    if (named := parse_reference(reference)).digest:
+        raise ImageError(f"cannot push to {reference}: name a tag, and no digest")
+    return named
 
 
 def _config_of(image: Image) -> dict[str, Any]:

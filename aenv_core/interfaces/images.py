@@ -61,6 +61,9 @@ class ImageTools(Protocol):
     async def unpack(self, reference: str, disk: Path, log: Callable[[str], None]) -> Unpacked:
         """Write a plain image as a sparse ext4. Needs root."""
 
+    async def check_target(self, reference: str) -> None:
+        """Fail now if an image cannot be pushed under that name."""
+
     async def push(
         self,
         reference: str,

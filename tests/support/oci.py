@@ -95,6 +95,7 @@ class Blob:
     parts: Sequence["Blob"] = ()
     """What a manifest or an index refers to."""
     platform: Mapping[str, str] | None = None
+    annotations: Mapping[str, str] | None = None
 
     @property
     def digest(self) -> str:
@@ -102,7 +103,8 @@ class Blob:
 
     def descriptor(self) -> dict[str, Any]:
         described = {"mediaType": self.media_type, "digest": self.digest, "size": len(self.data)}
-        return described | ({"platform": self.platform} if self.platform else {})
+        optional = {"platform": self.platform, "annotations": self.annotations}
+        return described | {name: value for name, value in optional.items() if value}
 
     def walk(self) -> list["Blob"]:
         """Itself, after all that it refers to."""

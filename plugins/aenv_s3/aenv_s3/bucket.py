@@ -1,0 +1,113 @@
+"""Runs requests to one bucket in a bounded pool of threads, and repeats those that may pass."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from botocore.exceptions import BotoCoreError
+
+from aenv_core.host.tasks import to_completion
+from aenv_core.model.errors import SetupError
+from aenv_s3.client import make_client
+from aenv_s3.errors import FAILURES, RefusedError, UnavailableError, explain
+from aenv_s3.settings import S3Settings
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.2, 5
+# So that one large blob leaves threads for the reads that guests wait for.
+_PARTS_AT_ONCE = 8
+
+
+class Bucket:
+    def __init__(
+        self, name: str, settings: S3Settings, client: S3Client, threads: ThreadPoolExecutor
+    ) -> None:
+        self.name = name
+        self.title = _title(name)
+        self.part_size = settings.part_mb << 20
+        self.attempts = settings.attempts
+        self._client = client
+        self._threads = threads
+
+    async def call(self, request: Callable[[S3Client], T]) -> T:
+        return await self.repeat(lambda: self.call_once(request))
+
+    async def call_once(self, request: Callable[[S3Client], T]) -> T:
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._threads, request, self._client)
+        except FAILURES as error:
+            # Without its cause, which a logged traceback would quote.
+            raise explain(error, self.title) from None
+
+    async def repeat(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        for failures in range(self.attempts - 1):
+            try:
+                return await attempt()
+            except UnavailableError:
+                pause = min(_FIRST_PAUSE_SECONDS * 2**failures, _LAST_PAUSE_SECONDS)
+                await asyncio.sleep(random.uniform(pause / 2, pause))
+        return await attempt()
+
+    async def has(self, key: str) -> bool:
+        try:
+            await self.call(lambda s3: s3.head_object(Bucket=self.name, Key=key))
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    async def remove(self, key: str) -> None:
+        try:
+            await self.call(lambda s3: s3.delete_object(Bucket=self.name, Key=key))
+        except RefusedError as error:
+            if error.code != "NoSuchKey":  # S3 itself answers 204
+                raise
+
+
+async def in_parallel(work: Callable[[T], Awaitable[R]], parts: Iterable[T]) -> list[R]:
+    """The first failure cancels the rest."""
+    turns = asyncio.Semaphore(_PARTS_AT_ONCE)
+
+    async def in_turn(part: T) -> R:
+        async with turns:
+            return await work(part)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(in_turn(part)) for part in parts]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _title(name: str) -> str:
+    return f"the S3 bucket {name!r}"
+
+
+@asynccontextmanager
+async def open_bucket(settings: S3Settings) -> AsyncIterator[Bucket]:
+    """It sends no request, so a server can start during an outage."""
+    if not (name := settings.bucket):
+        raise SetupError("the s3 snapshot store has no bucket; set plugins.s3.bucket")
+    try:
+        client = await asyncio.to_thread(make_client, settings)
+    except (BotoCoreError, ValueError) as error:
+        raise explain(error, _title(name)) from None
+    threads = ThreadPoolExecutor(settings.parallel_requests, "aenv-s3")
+    try:
+        yield Bucket(name, settings, client, threads)
+    finally:
+        await to_completion(asyncio.to_thread(threads.shutdown, cancel_futures=True))
+        client.close()

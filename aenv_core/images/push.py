@@ -13,7 +13,8 @@ import httpx
 from aenv_core.images import manifest as documents
 from aenv_core.images.digests import digest_of, short
 from aenv_core.images.image import Log
-from aenv_core.images.registry import CHUNK_BYTES, Client, referrers_tag
+from aenv_core.images.referrers import SUBJECT, referrers_tag
+from aenv_core.images.registry import CHUNK_BYTES, Client
 from aenv_core.images.session import AbsentError, Session
 from aenv_core.model.errors import ImageError
 
@@ -50,7 +51,7 @@ async def _start_upload(session: Session) -> str:
     async with session.request(session.url("blobs/uploads/"), {}, "POST") as response:
         if not (location := response.headers.get("Location")):
             raise ImageError("the registry does not say where to upload")
-        return str(location)
+        return str(session.url(location, response.url))
 
 
 async def _upload(session: Session, digest: str, path: Path) -> None:
@@ -82,8 +83,8 @@ async def _list_referrer(client: Client, subject: str, entry: Mapping[str, Any])
     tag = referrers_tag(subject)
     index: dict[str, Any] = {"schemaVersion": 2, "mediaType": documents.INDEX_TYPE, "manifests": []}
     with suppress(AbsentError):
-        data = await client.read(f"manifests/{tag}", "the list of referrers")
-        documents.parse(documents.Index, data, "the list of referrers")
+        data = await client.read(f"manifests/{tag}", SUBJECT)
+        documents.parse(documents.Index, data, SUBJECT)
         index = json.loads(data)
     others = [each for each in index["manifests"] if each["digest"] != entry["digest"]]
     data = json.dumps(index | {"manifests": [*others, entry]}).encode()

@@ -3,22 +3,22 @@
 import asyncio
 import logging
 import os
+import ssl
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import httpx
 
-from aenv_core.flights import Flights
-from aenv_core.host.tasks import to_completion
+from aenv_core.host.tasks import Tasks, to_completion
 from aenv_core.images.digests import short
 from aenv_core.images.failures import about, explained
 from aenv_core.images.registry import Client, Remote
 from aenv_core.interfaces.images import Blob
-from aenv_core.model.errors import CorruptDataError
+from aenv_core.model.errors import AenvError, CorruptDataError, ImageError
 
 # A guest waits for each range, so a registry that trickles counts as silent.
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
@@ -27,36 +27,57 @@ logger = logging.getLogger(__name__)
 
 
 class Ranges:
-    def __init__(self, remote: Remote, client: Client, spool: Path, files: AsyncExitStack) -> None:
+    def __init__(self, remote: Remote, client: Client, spool: Path) -> None:
         self.registry = remote.reference.registry
         self._name = remote.reference.name
         self._seconds = remote.settings.timeout_seconds
         self._client = client
         self._spool = spool
-        self._files = files
-        self._downloads: Flights[BinaryIO] = Flights()
-        self._whole: dict[str, BinaryIO] = {}
+        self._redirects: dict[str, httpx.URL] = {}
+        self._tasks = Tasks()
+        self._files = ExitStack()
+        self._whole: dict[str, asyncio.Task[BinaryIO]] = {}
 
     async def read(self, blob: Blob, offset: int, length: int) -> bytes:
         if not length:
             return b""
         action = f"read layer {short(blob.digest)} of {self._name}"
         with explained(action), about(f"cannot {action}"):
-            if blob.digest not in self._whole and blob.digest not in self._downloads:
+            if offset + length > blob.size:
+                raise CorruptDataError("the range lies beyond its end")
+            if blob.digest not in self._whole:
                 data = await self._client.retry(partial(self._ask, blob, offset, length))
                 if data is not None:
                     return data
-            file = await self._downloads.join(blob.digest, partial(self._download, blob))
+            if blob.digest not in self._whole:
+                self._whole[blob.digest] = self._tasks.keep(self._download(blob))
+            # It goes on if this reader gives up, or a large layer might never arrive.
+            file = await asyncio.shield(self._whole[blob.digest])
             return await to_completion(asyncio.to_thread(os.pread, file.fileno(), length, offset))
+
+    async def aclose(self) -> None:
+        with self._files:
+            await to_completion(self._tasks.aclose())
 
     async def _ask(self, blob: Blob, offset: int, length: int) -> bytes | None:
         """None if the server ignores ranges."""
-        session, span = self._client.session, f"{offset}-{offset + length - 1}"
-        url, data = session.url(f"blobs/{blob.digest}"), bytearray()
+        if known := self._redirects.get(blob.digest):
+            try:
+                return await self._get(blob, known, offset, length)
+            except (AenvError, httpx.TransportError, ssl.SSLError) as error:
+                self._redirects.pop(blob.digest, None)
+                # A refusal is how a signed URL expires, so it does not count as an attempt.
+                if not isinstance(error, ImageError):
+                    raise
+        url = self._client.session.url(f"blobs/{blob.digest}")
+        return await self._get(blob, url, offset, length)
+
+    async def _get(self, blob: Blob, url: httpx.URL, offset: int, length: int) -> bytes | None:
+        span, data = f"{offset}-{offset + length - 1}", bytearray()
         try:
             async with (
                 asyncio.timeout(self._seconds + length / _SLOWEST_BYTES_PER_SECOND),
-                session.request(url, {"Range": f"bytes={span}"}) as response,
+                self._client.session.request(url, {"Range": f"bytes={span}"}) as response,
             ):
                 if response.status_code != httpx.codes.PARTIAL_CONTENT:
                     return None
@@ -70,22 +91,29 @@ class Ranges:
             raise httpx.ReadTimeout("") from None
         if len(data) != length:
             raise CorruptDataError("the registry sent a range of the wrong length")
+        if response.url != url:
+            self._redirects[blob.digest] = response.url
         return bytes(data)
 
     async def _download(self, blob: Blob) -> BinaryIO:
-        if blob.digest not in self._whole:
-            logger.warning("%s ignores ranges, so a layer is downloaded whole", self.registry)
-            async with AsyncExitStack() as own:
-                file = own.enter_context(tempfile.TemporaryFile(dir=self._spool))  # noqa: SIM115
+        logger.warning("%s ignores ranges, so a layer is downloaded whole", self.registry)
+        try:
+            with ExitStack() as own:
+                file = own.enter_context(tempfile.TemporaryFile(dir=self._spool))
                 await self._client.download(blob, file)
                 file.flush()
-                self._files.push_async_exit(own.pop_all())
-            self._whole[blob.digest] = file
-        return self._whole[blob.digest]
+                self._files.push(own.pop_all())
+                return file
+        except BaseException:
+            del self._whole[blob.digest]
+            raise
 
 
 @asynccontextmanager
 async def open_ranges(remote: Remote, spool: Path) -> AsyncIterator[Ranges]:
     """Whole layers, if any are needed, lie in nameless files in `spool` until this closes."""
-    async with remote.open(logger.debug) as client, AsyncExitStack() as files:
-        yield Ranges(remote, client, spool, files)
+    async with (
+        remote.open(logger.debug) as client,
+        aclosing(Ranges(remote, client, spool)) as ranges,
+    ):
+        yield ranges

@@ -18,6 +18,7 @@ from aenv_core.images.layered import make_image
 from aenv_core.images.manifest import Document, parse
 from aenv_core.images.ranges import open_ranges
 from aenv_core.images.reference import canonical_registry, parse_reference
+from aenv_core.images.referrers import list_referrers
 from aenv_core.images.registry import Client, Described, Remote
 from aenv_core.images.transport import Reach
 from aenv_core.interfaces.images import Blob, ImageFormat, MappedImage
@@ -71,11 +72,10 @@ class ReadyMade:
         self, remote: Remote, client: Client, found: Described, log: Log
     ) -> Image | None:
         """The image itself, or its referrer. None if it is plain and has to be unpacked."""
-        registry = remote.reference.registry
         if self.format.recognises(found.manifest.blobs):
-            self._require_trust(registry)
+            self._require_trust(remote.reference.registry)
             layers = found.manifest.blobs
-        elif not self._trusts(registry) or not (layers := await self._referrer(client, found, log)):
+        elif not (layers := await self._referrer(remote, client, found, log)):
             return None
         if sum(layer.size for layer in layers) > self.settings.max_size_mb << 20:
             raise ImageError("the image is larger than images.max_size_mb allows")
@@ -85,17 +85,25 @@ class ReadyMade:
         content = _Mapping(self.format, remote, layers, self.spool)
         return replace(make_image(identity, found.config.config, content), format=self.format.name)
 
-    async def _referrer(self, client: Client, plain: Described, log: Log) -> list[Blob]:
+    async def _referrer(
+        self, remote: Remote, client: Client, plain: Described, log: Log
+    ) -> list[Blob]:
+        # A digest promises the content, and whoever can push to a repository can add a referrer.
+        if remote.reference.digest or not self._trusts(remote.reference.registry):
+            return []
         try:
-            listed = await client.referrers(plain.digest)
-            fitting = [each for each in listed if each.artifact_type == self.format.artifact_type]
-            for referrer in fitting[::-1][:_MAX_REFERRERS_TRIED]:
+            listed = await list_referrers(client, plain.digest, self.format.artifact_type)
+        except (ImageError, CorruptDataError) as error:
+            log(f"Using the plain image, since its referrers cannot be listed: {error}")
+            return []
+        for referrer in listed[::-1][:_MAX_REFERRERS_TRIED]:
+            try:
                 layers = (await client.describe(referrer.digest)).manifest.blobs
                 if self.format.recognises(layers):
                     log(f"Using its {self.format.name} referrer {referrer.digest}")
                     return layers
-        except (ImageError, CorruptDataError) as error:
-            log(f"Using the plain image, since its referrers are of no use: {error}")
+            except (ImageError, CorruptDataError) as error:
+                log(f"Passing over its referrer {referrer.digest}: {error}")
         return []
 
     def _trusts(self, registry: str) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,9 @@ from aenv_core.images.credentials import find_login
 from aenv_core.images.digests import Verifier, digest_of, short, verified
 from aenv_core.images.failures import one_line
 from aenv_core.images.image import Log
-from aenv_core.images.manifest import Config, Descriptor, Layer, Manifest
+from aenv_core.images.manifest import Config, Layer, Manifest
 from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
-from aenv_core.images.session import AbsentError, BusyError, Session, read_body
+from aenv_core.images.session import BusyError, Session, read_body
 from aenv_core.images.transport import Reach, Transport
 from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import CorruptDataError, ImageError
@@ -99,14 +99,6 @@ class Client:
         config = await self.read(f"blobs/{found.config.digest}", "the config")
         return Described(found, manifest.parse_config(config, len(found.blobs)), data, config)
 
-    async def referrers(self, digest: str) -> list[Descriptor]:
-        """From the referrers API or, on a registry without it, from the tag that stands in."""
-        for path in (f"referrers/{digest}", f"manifests/{referrers_tag(digest)}"):
-            with suppress(AbsentError):
-                data = await self.retry(partial(self._read, path, "the referrers", is_named=False))
-                return manifest.parse(manifest.Index, data, "the list of referrers").manifests
-        return []
-
     async def read(self, path: str, subject: str) -> bytes:
         return await self.retry(partial(self._read, path, subject))
 
@@ -118,12 +110,10 @@ class Client:
     async def download(self, blob: Blob, file: BinaryIO) -> None:
         await self.retry(partial(self._download, _Download(blob, file)))
 
-    async def _read(self, path: str, subject: str, *, is_named: bool = True) -> bytes:
+    async def _read(self, path: str, subject: str) -> bytes:
         accept = "*/*" if path.startswith("blobs/") else ", ".join(manifest.MANIFEST_TYPES)
         async with self.session.request(self.session.url(path), {"Accept": accept}) as response:
             data = await read_body(response, manifest.MAX_DOCUMENT_BYTES, subject)
-        if not is_named:
-            return data
         if re.fullmatch(DIGEST, wanted := path.partition("/")[2]):
             return verified(data, wanted, subject)
         if re.fullmatch(DIGEST, claimed := response.headers.get("Docker-Content-Digest", "")):
@@ -204,10 +194,6 @@ class _Download:
         return CorruptDataError(
             f"{self._subject} is corrupt: it has {comparison} than its {self.layer.size} bytes"
         )
-
-
-def referrers_tag(digest: str) -> str:
-    return digest.replace(":", "-")
 
 
 def _cause(error: Exception) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
 import httpx
@@ -70,9 +70,9 @@ class Session:
         self._has_login = False
         self._authenticating = asyncio.Lock()
 
-    def url(self, path: str) -> httpx.URL:
-        """A path in the repository, or a location that the registry gave."""
-        return _url(path, base=self._root)
+    def url(self, path: str, base: httpx.URL | None = None) -> httpx.URL:
+        """A path in the repository, or a location that the registry gave in answer to `base`."""
+        return _url(path, base=base or self._root)
 
     @asynccontextmanager
     async def request(
@@ -82,13 +82,13 @@ class Session:
         method: str = "GET",
         body: Body = bytes,
     ) -> AsyncIterator[httpx.Response]:
-        """Yields a successful response, with its body unread."""
+        """Yields a successful response, with its body unread. Its `url` is after redirects."""
         follow = partial(self._follow, url, headers, self._root, method, body)
         sent = self._authorization
         response, source = await follow(sent)
         # Only the registry itself may ask for the login. This also renews an expired token.
         if response.status_code == 401 and origin(source) == origin(self._root):
-            await response.aclose()
+            await _discard(response)
             async with self._authenticating:
                 if self._authorization == sent:
                     self._authorization = await self._answer(response.headers)
@@ -114,8 +114,9 @@ class Session:
                 request.headers["Authorization"] = authorization
             response = await self._transport.send(request)
             if not response.has_redirect_location:
+                response.request = request
                 return response, url
-            await response.aclose()
+            await _discard(response)
             url = _url(response.headers["Location"], base=url)
         raise ImageError(f"the registry redirects more than {MAX_REDIRECTS} times")
 
@@ -183,6 +184,13 @@ async def read_body(response: httpx.Response, limit: int, subject: str) -> bytes
         if len(body) > limit:
             raise ImageError(f"{subject} is larger than {limit >> 20} MiB")
     return bytes(body)
+
+
+async def _discard(response: httpx.Response) -> None:
+    """A connection is used again only if its last answer was read to the end."""
+    async with aclosing(response):
+        with suppress(ImageError, httpx.TransportError):
+            await read_body(response, MAX_REPLY_BYTES, "")
 
 
 async def _explanation(response: httpx.Response) -> str:

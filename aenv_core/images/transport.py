@@ -84,7 +84,7 @@ class Transport:
         """The caller closes the response. Redirects are not followed."""
         url, place = request.url, origin(request.url)
         self._reach.check_scheme(url)
-        addresses = self._addresses.pop(place, None) or await self._resolve(url)
+        addresses = self._addresses.get(place) or await self._resolve(url)
         if place not in self._pools:
             self._pools[place] = httpx.AsyncHTTPTransport(verify=self._tls)
         while True:
@@ -97,8 +97,10 @@ class Transport:
             )
             try:
                 response = await self._pools[place].handle_async_request(pinned)
-            except (httpx.ConnectError, httpx.ConnectTimeout):
-                if not (addresses := addresses[1:]):
+            except httpx.TransportError as error:
+                self._addresses.pop(place, None)
+                is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                if not is_unsent or not (addresses := addresses[1:]):
                     raise
             else:
                 self._addresses[place] = addresses

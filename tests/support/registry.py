@@ -65,9 +65,10 @@ class HttpServer:
                     for name, value in {**reply.headers, "Content-Length": len(reply.body)}.items():
                         self.send_header(name, str(value))
                     self.end_headers()
-                    self.wfile.write(reply.body[: reply.cut_after])
+                    if self.command != "HEAD":
+                        self.wfile.write(reply.body[: reply.cut_after])
 
-            do_POST = do_GET
+            do_POST = do_PUT = do_HEAD = do_DELETE = do_GET
 
             def log_message(self, *_: object) -> None:
                 pass
@@ -142,9 +143,11 @@ class Registry:
 
     def forward(self, request: Request) -> Reply:
         """What the registry answers. An `HttpServer` can pass this on, or spoil it."""
-        passed = ("accept", "authorization", "range")
+        passed = ("accept", "authorization", "content-type", "range")
         headers = {name: text for name, text in request.headers.items() if name.lower() in passed}
-        response = self._client.get(request.path, headers=headers)
+        response = self._client.request(
+            request.method, request.path, headers=headers, content=request.body
+        )
         reply = Reply(response.status_code, response.content, dict(response.headers))
         return replace(
             reply, headers=_without(reply.headers, "content-length", "transfer-encoding")
@@ -165,9 +168,9 @@ class Registry:
         proof = request.headers.get("Authorization") or query.get("refresh_token", [None])[0]
         if proof not in (None, BASIC, REFRESH_TOKEN) or query["service"] != ["registry"]:
             return Reply(401)
-        repository = query["scope"][0].split(":")[1]
-        may_pull = proof or repository.startswith("public/")
-        token = self.token(repository, ("pull",) if may_pull else ())
+        _, repository, asked = query["scope"][0].split(":")
+        public = ("pull",) if repository.startswith("public/") else ()
+        token = self.token(repository, tuple(asked.split(",")) if proof else public)
         key = "access_token" if request.method == "POST" else "token"
         return Reply(body=json.dumps({key: token}).encode())
 
@@ -196,7 +199,8 @@ class Registry:
         self._client = self._stack.enter_context(client)
 
     def _configure(self) -> dict[str, object]:
-        http: dict[str, object] = {"addr": "127.0.0.1:0"}
+        # Relative, so that an upload stays with a server that stands before the registry.
+        http: dict[str, object] = {"addr": "127.0.0.1:0", "relativeurls": True}
         storage = {"filesystem": {"rootdirectory": str(self._folder / "data")}}
         config = {"version": "0.1", "http": http, "storage": storage}
         if self._tls or self.tokens:

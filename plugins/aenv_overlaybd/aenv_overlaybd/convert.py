@@ -77,11 +77,8 @@ def _describe(layer: Path, config: Path, plain: Mapping[str, Any]) -> dict[str, 
     described = _descriptor(_LAYER_TYPE, layer)
     described["annotations"] = annotations_for(described["digest"], described["size"])
     # Tools match the history's entries to the layers.
-    history = [
-        step | {"empty_layer": True}
-        for step in plain.get("history") or ()
-        if isinstance(step, dict)
-    ]
+    steps = plain["history"] if isinstance(plain.get("history"), list) else []
+    history = [step | {"empty_layer": True} for step in steps if isinstance(step, dict)]
     changed = {
         "rootfs": {"type": "layers", "diff_ids": [described["digest"]]},
         "history": [*history, {"created_by": "aenv overlaybd convert"}],

@@ -8,7 +8,7 @@ from pathlib import Path
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
-_HELPERS = {"gate", "relays", "savers"}
+_HELPERS = {"blocks", "gate", "relays", "savers"}
 
 
 def home_cgroup(home):
@@ -47,6 +47,13 @@ def per_sandbox(home):
         "loop devices": sum("/private/" in file for file in _loop_files(home)),
         "records": len(os.listdir(home / "container/machines")),
     }
+
+
+def block_servers(home):
+    try:
+        return home_cgroup(home).child("blocks").processes()
+    except FileNotFoundError:
+        return []
 
 
 def links(home):

@@ -1,1 +1,33 @@
-"""The plugin's hooks."""
+"""The plugin's hooks. Every `aenv` command imports this, so it imports nothing slow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aenv_core.hookspecs import hookimpl
+from aenv_core.interfaces.provider import CliCommand
+
+if TYPE_CHECKING:
+    import click
+
+    from aenv_core.interfaces.provider import Host, Provider
+    from aenv_core.interfaces.storage import BlockStorage
+
+
+@hookimpl
+def aenv_block_storage() -> Provider[Any, Host, BlockStorage]:
+    from aenv_overlaybd.provider import PROVIDER
+
+    return PROVIDER
+
+
+@hookimpl
+def aenv_commands() -> Sequence[CliCommand]:
+    return [CliCommand("overlaybd", "Convert images, so that they load on demand.", _load)]
+
+
+def _load() -> click.Command:
+    from aenv_overlaybd.commands import overlaybd
+
+    return overlaybd

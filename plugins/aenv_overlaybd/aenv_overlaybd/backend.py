@@ -1,0 +1,246 @@
+"""The block storage role, over the block server."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.interfaces.provider import Host
+from aenv_core.interfaces.storage import FileSource, Hint
+from aenv_core.model.errors import AenvError
+from aenv_core.model.snapshot import EXT4, Chunk, StoredFile
+from aenv_overlaybd.fetching import Fetching, StallError
+from aenv_overlaybd.formats.image import FORMAT
+from aenv_overlaybd.keeper import find_server, replace_server
+from aenv_overlaybd.layout import pack_layout
+from aenv_overlaybd.link import ENDED, Link
+from aenv_overlaybd.origin import Origin
+from aenv_overlaybd.rehearsal import rehearse
+from aenv_overlaybd.settings import OverlaybdSettings
+from aenv_overlaybd.wire import Message
+
+_SWEEP_SECONDS = 1
+# Far longer than a recovery takes to attach what its sandboxes read.
+_INHERITED_SECONDS = 600
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Device:
+    link: Link
+    path: Path
+    idle_until: float
+    is_in_use: bool = False
+    """As the block server has it."""
+    origin: Origin | None = None
+    """None while it is only inherited from an earlier server."""
+    fetching: Fetching | None = None
+    hints: set[str] = field(default_factory=set)
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def aclose(self) -> None:
+        self.released.set()
+        if self.fetching and self.origin:
+            await self.fetching.aclose()
+            await self.origin.aclose()
+
+
+class OverlaybdStorage:
+    image_format = FORMAT
+
+    def __init__(self, settings: OverlaybdSettings, host: Host) -> None:
+        self._settings = settings
+        self._host = host
+        self._tasks = Tasks()
+        self._link: Link | None = None
+        self._connecting = asyncio.Lock()
+        self._devices: dict[str, _Device] = {}
+        self._users: Counter[str] = Counter()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._broken: set[str] = set()
+        """Files whose devices ended before this server knew their users."""
+
+    async def open(self) -> None:
+        with suppress(OSError, AenvError):
+            link, files = await find_server(self._settings, self._host)
+            self._adopt(link)
+            for file_id, (path, is_in_use) in files.items():
+                seconds = _INHERITED_SECONDS if is_in_use else self._settings.idle_seconds
+                until = time.monotonic() + seconds
+                self._devices[file_id] = _Device(link, Path(path), until, is_in_use)
+        await self._connected()
+        self._tasks.spawn(self._sweep())
+
+    async def aclose(self) -> None:
+        """What is still attached stays readable."""
+        if self._link:
+            self._link.on_end, self._link.on_message = lambda: None, lambda _: None
+        await self._tasks.aclose()
+        if self._link:
+            await self._link.aclose()
+        for device in self._devices.values():
+            await device.aclose()
+
+    async def attach(self, file: StoredFile, source: FileSource, hint: Hint | None = None) -> Path:
+        if file.id in self._broken:
+            self._broken.remove(file.id)
+            source.report(file, ENDED, is_lasting=True)
+        self._users[file.id] += 1
+        if file.id not in self._turns and (path := self._local_copy(file, source)):
+            return path
+        attaching = self._tasks.keep(self._attach(file, source, hint))
+        try:
+            return await asyncio.shield(attaching)
+        except BaseException:
+            attaching.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._tasks.spawn(self.release(file))
+            raise
+
+    async def release(self, file: StoredFile) -> None:
+        self._users[file.id] -= 1
+        if self._users[file.id] <= 0:
+            del self._users[file.id]
+            if file.id in self._devices or file.id in self._turns:
+                await self._tasks.finish(self._release(file.id))
+
+    def _local_copy(self, file: StoredFile, source: FileSource) -> Path | None:
+        device = self._devices.get(file.id)
+        if file.format == FORMAT.name or (device and device.is_in_use):
+            return None
+        # Every start comes by here, and a cached stat costs far less than a thread hop.
+        return path if (path := source.local_path(file)).exists() else None
+
+    def _turn(self, file_id: str) -> asyncio.Lock:
+        return self._turns.setdefault(file_id, asyncio.Lock())
+
+    async def _attach(self, file: StoredFile, source: FileSource, hint: Hint | None) -> Path:
+        async with self._turn(file.id):
+            if path := self._local_copy(file, source):
+                return path
+            device = self._devices.get(file.id)
+            is_cold = device is None
+            device = device or await self._serve(Origin(file, source))
+            call = partial(device.link.call, file_id=file.id)
+            if not device.is_in_use or not device.origin:
+                self._fetch_from(device, device.origin or Origin(file, source))
+                device.is_in_use, device.released = True, asyncio.Event()
+                if failure := (await call("claim"))["failure"]:
+                    source.report(file, failure)
+            if hint and hint.key not in device.hints:
+                device.hints.add(hint.key)
+                await call("record", key=hint.key)
+                about = device.link, file.id, hint, device.released
+                self._tasks.spawn(rehearse(self._settings, *about, is_cold=is_cold))
+            return device.path
+
+    async def _serve(self, origin: Origin) -> _Device:
+        file = origin.file
+        # Memory is mapped and has any length, which suits a file better than a device.
+        kind = self._settings.devices if file.format in (EXT4, FORMAT.name) else "fuse"
+        try:
+            size, index = await origin.describe()
+            layout = await asyncio.to_thread(pack_layout, index)
+            link = await self._connected()
+            reply = await link.call("serve", layout, file_id=file.id, size=size, device=kind)
+            if link.is_closed:
+                raise AenvError(ENDED)
+        except BaseException:
+            await origin.aclose()
+            raise
+        device = self._devices[file.id] = _Device(link, Path(reply["path"]), time.monotonic())
+        self._fetch_from(device, origin)
+        return device
+
+    def _fetch_from(self, device: _Device, origin: Origin) -> None:
+        if not device.origin:
+            device.origin = origin
+            device.fetching = Fetching(origin, self._settings.read_timeout_seconds)
+
+    async def _release(self, file_id: str) -> None:
+        async with self._turn(file_id):
+            device = self._devices.get(file_id)
+            if device and device.is_in_use and file_id not in self._users:
+                device.is_in_use = False
+                device.idle_until = time.monotonic() + self._settings.idle_seconds
+                device.released.set()
+                with suppress(AenvError):
+                    await device.link.call("release", file_id=file_id)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for file_id in list(self._devices):
+                try:
+                    await self._drop_if_idle(file_id)
+                except AenvError as error:
+                    logger.warning("Cannot remove the device of file %s: %s", file_id, error)
+
+    async def _drop_if_idle(self, file_id: str) -> None:
+        device = self._devices.get(file_id)
+        if not device or (device.is_in_use and device.origin) or file_id in self._turns:
+            return
+        if device.idle_until <= time.monotonic():
+            async with self._turn(file_id):
+                device.is_in_use = False
+                if (await device.link.call("drop", file_id=file_id))["is_dropped"]:
+                    self._devices.pop(file_id, None)
+                    await device.aclose()
+
+    async def _connected(self) -> Link:
+        async with self._connecting:
+            if self._link and not self._link.is_closed:
+                return self._link
+            # The users of a server that ended under our eyes have been told.
+            on_broken = (lambda _: None) if self._link else self._broken.update
+            return self._adopt(await replace_server(self._settings, self._host, on_broken))
+
+    def _adopt(self, link: Link) -> Link:
+        link.on_message, link.on_end = partial(self._hear, link), self._lose_server
+        self._link = link
+        return link
+
+    def _hear(self, link: Link, message: Message) -> None:
+        device = self._devices.get(message["file_id"])
+        if message["kind"] == "failed":
+            if device and device.origin:
+                device.origin.source.report(device.origin.file, message["cause"])
+            return
+        chunk = Chunk(message["name"], message["length"])
+        if device and device.fetching:
+            device.fetching.start(message["number"], chunk, partial(_deliver, link, chunk))
+        else:
+            _deliver(link, chunk, AenvError("the file is not attached"))
+
+    def _lose_server(self) -> None:
+        logger.error("The block server has ended: starting another")
+        devices, self._devices = self._devices, {}
+        for file_id, device in devices.items():
+            if device.is_in_use and device.origin:
+                device.origin.source.report(device.origin.file, ENDED, is_lasting=True)
+            elif device.is_in_use:
+                self._broken.add(file_id)
+            self._tasks.spawn(device.aclose())
+        self._tasks.spawn(self._connected())
+
+
+def _deliver(link: Link, chunk: Chunk, outcome: bytes | AenvError) -> None:
+    if isinstance(outcome, bytes):
+        link.send("chunk", outcome, name=chunk.name)
+    else:
+        is_stall = isinstance(outcome, StallError)
+        link.send("no_chunk", name=chunk.name, cause=str(outcome), is_stall=is_stall)
+
+
+@asynccontextmanager
+async def open_storage(settings: OverlaybdSettings, host: Host) -> AsyncIterator[OverlaybdStorage]:
+    async with aclosing(OverlaybdStorage(settings, host)) as storage:
+        await storage.open()
+        yield storage

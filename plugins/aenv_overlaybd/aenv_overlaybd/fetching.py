@@ -1,0 +1,81 @@
+"""Fetches the chunks that the block server misses, and retries within a time limit."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError, CorruptDataError, NotFoundError
+from aenv_core.model.snapshot import Chunk
+from aenv_overlaybd.origin import Origin
+
+_ATTEMPTS_AT_A_STALL = _ATTEMPTS_AT_BAD_DATA = 3
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2
+
+logger = logging.getLogger(__name__)
+
+
+class StallError(AenvError):
+    """The time limit has passed."""
+
+
+class Fetching:
+    """For one file."""
+
+    def __init__(self, origin: Origin, seconds: float) -> None:
+        self._origin = origin
+        self._seconds = seconds
+        self._tasks = Tasks()
+        self._straggler: asyncio.Task[bytes | AenvError] | None = None
+
+    def start(self, number: int, chunk: Chunk, done: Callable[[bytes | AenvError], None]) -> None:
+        async def fetch() -> None:
+            done(await self._fetch(number, chunk))
+
+        self._tasks.spawn(fetch())
+
+    async def _fetch(self, number: int, chunk: Chunk) -> bytes | AenvError:
+        """An attempt that is slow gets a rival, and may still win."""
+        attempts: list[asyncio.Task[bytes | AenvError]] = []
+        cause, bad, pause = "its source does not answer", 0, _FIRST_PAUSE_SECONDS
+        try:
+            async with asyncio.timeout(self._seconds):
+                while True:
+                    attempts.append(self._tasks.keep(self._attempt(number, chunk)))
+                    ended, _ = await asyncio.wait(
+                        attempts,
+                        timeout=self._seconds / _ATTEMPTS_AT_A_STALL,
+                        return_when=asyncio.FIRST_COMPLETED,
+                    )
+                    for attempt in ended:
+                        attempts.remove(attempt)
+                        if isinstance(outcome := attempt.result(), bytes):
+                            return outcome
+                        bad += isinstance(outcome, NotFoundError | CorruptDataError)
+                        if bad == _ATTEMPTS_AT_BAD_DATA:
+                            return outcome
+                        cause = str(outcome)
+                    if ended:
+                        await asyncio.sleep(pause)
+                        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        except TimeoutError:
+            # One goes on: it may be downloading a whole layer, which later reads then find.
+            if attempts and (not self._straggler or self._straggler.done()):
+                self._straggler = attempts.pop(0)
+            return StallError(f"a block did not arrive within {self._seconds:g} seconds: {cause}")
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+
+    async def _attempt(self, number: int, chunk: Chunk) -> bytes | AenvError:
+        try:
+            return await self._origin.read(number, chunk)
+        except AenvError as error:
+            return error
+        except Exception as error:  # a guest waits for the answer, whatever it is
+            if not isinstance(error, OSError):
+                logger.exception("A fetch of chunk %s failed", chunk.name)
+            return AenvError(str(error) or repr(error))
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()

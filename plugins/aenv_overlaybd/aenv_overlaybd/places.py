@@ -1,0 +1,27 @@
+"""Where a home's block server keeps things."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Places:
+    def __init__(self, home: Path) -> None:
+        self.folder = home.absolute() / "overlaybd"
+        """Only root can enter it."""
+        self.cache = self.folder / "cache"
+        self.mount = self.folder / "files"
+        self.marks = self.folder / "served"
+        """An entry for each served file, holding the boot id. It tells what a crash has broken."""
+        self.socket = self.folder / "socket"
+        self.log = self.folder / "server.log"
+
+    @contextmanager
+    def address(self) -> Iterator[str]:
+        """The home's path may be too long for a socket's."""
+        folder = os.open(self.folder, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/{self.socket.name}"
+        finally:
+            os.close(folder)

@@ -1,0 +1,56 @@
+"""Starts a home's block server, and clears away what one has left. All calls block."""
+
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.mounts import unmount
+from aenv_core.host.processes import boot_id
+from aenv_core.interfaces.provider import Host
+from aenv_overlaybd.places import Places
+from aenv_overlaybd.server import ublk_control
+
+
+def _cgroup(host: Host) -> Cgroup:
+    return Cgroup.of_home(host.instance).child("blocks")
+
+
+def stop_server(host: Host) -> set[str]:
+    """Reads of its devices then fail. Returns the ids of the files that it served."""
+    places = Places(host.home)
+    _cgroup(host).remove()
+    with suppress(OSError):  # nothing is mounted there
+        unmount(places.mount)
+    for number in ublk_control.devices_of(host.instance):
+        ublk_control.delete(number)
+    broken = {mark.name for mark in places.marks.glob("*") if mark.read_text() == boot_id()}
+    shutil.rmtree(places.marks, ignore_errors=True)
+    places.socket.unlink(missing_ok=True)
+    return broken
+
+
+def start_server(host: Host) -> None:
+    """After `stop_server`. Raises OSError."""
+    places, cgroup = Places(host.home), _cgroup(host)
+    places.folder.mkdir(0o700, exist_ok=True)
+    places.marks.mkdir()
+    Cgroup.of_home(host.instance).create_parent()
+    cgroup.create()
+    arguments = [str(places.folder.parent), host.instance, *cgroup.join_files]
+    with socket.socket(socket.AF_UNIX) as listener, places.address() as address:
+        listener.bind(address)
+        listener.listen()
+        result = subprocess.run(
+            [sys.executable, "-P", "-m", "aenv_overlaybd.server", *arguments],
+            stdin=listener.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd="/",
+            start_new_session=True,
+            check=False,
+        )
+    if result.returncode:
+        raise OSError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2])

@@ -1,0 +1,34 @@
+"""The provider: what this host can do, and how to open and remove the backend."""
+
+from aenv_core.interfaces.provider import Host, Provider
+from aenv_core.interfaces.storage import BlockStorage
+from aenv_core.model.node import Finding
+from aenv_overlaybd.backend import open_storage
+from aenv_overlaybd.process import stop_server
+from aenv_overlaybd.server import fuse
+from aenv_overlaybd.server.ublk_control import why_no_ublk
+from aenv_overlaybd.settings import OverlaybdSettings
+
+
+def probe(settings: OverlaybdSettings, host: Host) -> list[Finding]:
+    if not fuse.DEVICE.is_char_device():
+        cure = "run `modprobe fuse`, or give the container that device"
+        return [Finding("failure", f"{fuse.DEVICE} is missing", cure)]
+    if settings.devices == "fuse":
+        return [Finding("ok", "FUSE serves disks and memory")]
+    if not (cause := why_no_ublk()):
+        return [Finding("ok", "ublk serves disks, and FUSE memory")]
+    if settings.devices == "auto":
+        return [Finding("ok", f"FUSE serves disks and memory, for want of ublk: {cause}")]
+    cure = "run `modprobe ublk_drv`, or unset plugins.overlaybd.devices"
+    return [Finding("failure", f"ublk cannot be used: {cause}", cure)]
+
+
+def teardown(settings: OverlaybdSettings, host: Host) -> None:
+    """The cache stays."""
+    stop_server(host)
+
+
+PROVIDER: Provider[OverlaybdSettings, Host, BlockStorage] = Provider(
+    1, OverlaybdSettings, open_storage, probe=probe, teardown=teardown
+)

@@ -1,0 +1,52 @@
+"""The process. Its stdin listens; its arguments are the home, the instance and its cgroups."""
+
+import logging
+import os
+import resource
+import socket
+import sys
+import threading
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import NoReturn
+
+from aenv_core.host.mounts import unmount
+from aenv_overlaybd.places import Places
+from aenv_overlaybd.server.service import Service
+
+_LOG_BYTES = 1 << 20
+
+
+def _crash(error: BaseException | None) -> NoReturn:
+    """A read that nobody answers would hang for ever. The end of the process fails it."""
+    logging.error("The block server failed", exc_info=error)
+    os._exit(1)
+
+
+def main(home: str, instance: str, *cgroup_files: str) -> None:
+    for file in cgroup_files:
+        Path(file).write_text("0")
+    with suppress(OSError):  # its end is the end of every sandbox that it serves
+        Path("/proc/self/oom_score_adj").write_text("-1000")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    places = Places(Path(home))
+    handler = RotatingFileHandler(places.log, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(message)s")
+    if os.fork():
+        os._exit(0)
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    threading.excepthook = lambda failure: _crash(failure.exc_value)
+    try:
+        Service(places, instance).run(socket.socket(fileno=os.dup(sys.stdin.fileno())))
+    except Exception as error:
+        _crash(error)
+    threading.excepthook = lambda failure: None  # the mount's threads fail as it goes
+    with suppress(OSError):
+        unmount(places.mount)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,166 @@
+"""Asks `aenv serve` for the chunks that the cache lacks, each once. Thread-safe; never waits."""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aenv_overlaybd.server.cache import Cache
+from aenv_overlaybd.server.peer import Peer
+
+_BACKGROUND_FLIGHTS = 16
+_SPARE_CHUNKS = 64
+# A new server claims the files that it needs at once, and waits 30 s for other machines to die.
+_CLAIM_SECONDS = 20
+# The kernel repeats a failed read a few times at once, and each would wait as long again.
+_STALL_MEMORY_SECONDS = 1
+_SLACK_SECONDS = 5
+_ABSENT = "aenv serve was not there to fetch a block"
+
+
+class Wanted(NamedTuple):
+    file_id: str
+    number: int
+    name: str
+    length: int
+
+
+Waiter = Callable[[bytes | str], None]
+"""Gets the chunk, or the cause of its failure."""
+
+
+@dataclass
+class _Flight:
+    askers: dict[str, Wanted] = field(default_factory=dict)
+    """By file, since files share chunks."""
+    waiters: list[Waiter] = field(default_factory=list)
+    began: float = field(default_factory=time.monotonic)
+    sent_at: float | None = None
+
+
+class Fetcher:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._peer: Peer | None = None
+        self._connected_at = self._read_seconds = self._restart_seconds = 0.0
+        self._claimed: set[str] = set()
+        self._flights: dict[str, _Flight] = {}
+        self._queue: deque[Wanted] = deque()
+        self._spare: OrderedDict[str, bytes] = OrderedDict()
+        """The latest that the cache had no room for."""
+        self._stalled: dict[str, tuple[float, str]] = {}
+
+    def connect(self, peer: Peer, read_seconds: float, restart_seconds: float) -> None:
+        self.disconnect()
+        with self._lock:
+            self._peer, self._connected_at = peer, time.monotonic()
+            self._read_seconds, self._restart_seconds = read_seconds, restart_seconds
+
+    def disconnect(self) -> None:
+        with self._lock:
+            self._peer = None
+            self._claimed.clear()
+            self._queue.clear()
+            for flight in self._flights.values():
+                flight.sent_at = None
+
+    def claim(self, file_id: str) -> None:
+        with self._lock:
+            self._claimed.add(file_id)
+            self._stalled.clear()
+            for flight in self._flights.values():
+                self._ask(flight)
+
+    def is_claimed(self, file_id: str) -> bool:
+        return file_id in self._claimed
+
+    def forget(self, file_id: str) -> None:
+        with self._lock:
+            self._claimed.discard(file_id)
+            self._queue = deque(each for each in self._queue if each.file_id != file_id)
+
+    def demand(self, wanted: Wanted, waiter: Waiter) -> bool:
+        """False if the cache has it after all. The waiter is then not called."""
+        outcome: bytes | str
+        with self._lock:
+            if wanted.name in self._cache:
+                return False
+            if wanted.name in self._spare:
+                outcome = self._spare[wanted.name]
+            elif (stall := self._stalled.get(wanted.name)) and stall[0] > time.monotonic():
+                outcome = stall[1]
+            else:
+                self._join(wanted).waiters.append(waiter)
+                return True
+        waiter(outcome)
+        return True
+
+    def prefetch(self, chunks: Iterable[Wanted], *, first: bool = False) -> None:
+        with self._lock:
+            if first:
+                self._queue.extendleft(reversed(list(chunks)))
+            else:
+                self._queue.extend(chunks)
+            self._pump()
+
+    def arrive(self, name: str, data: bytes) -> None:
+        is_cached = self._cache.put(name, data)
+        with self._lock:
+            if not is_cached:
+                self._queue.clear()
+                self._spare[name] = data
+                if len(self._spare) > _SPARE_CHUNKS:
+                    self._spare.popitem(last=False)
+            flight = self._flights.pop(name, None)
+            self._pump()
+        for waiter in flight.waiters if flight else ():
+            waiter(data)
+
+    def fail(self, name: str, cause: str, is_stall: bool) -> None:
+        with self._lock:
+            if not (flight := self._flights.pop(name, None)):
+                return
+            if is_stall:
+                self._stalled[name] = time.monotonic() + _STALL_MEMORY_SECONDS, cause
+            self._queue = deque(each for each in self._queue if each.file_id not in flight.askers)
+            self._pump()
+        for waiter in flight.waiters:
+            waiter(cause)
+
+    def expire(self) -> None:
+        """Call it often."""
+        now = time.monotonic()
+        with self._lock:
+            self._stalled = {name: each for name, each in self._stalled.items() if each[0] > now}
+            late = [name for name, flight in self._flights.items() if self._deadline(flight) < now]
+        for name in late:
+            self.fail(name, _ABSENT, is_stall=True)
+
+    def _deadline(self, flight: _Flight) -> float:
+        if flight.sent_at:  # it keeps to its own limit, unless it hangs
+            return flight.sent_at + self._read_seconds + _SLACK_SECONDS
+        if self._peer:
+            return self._connected_at + _CLAIM_SECONDS
+        return flight.began + self._restart_seconds
+
+    def _join(self, wanted: Wanted) -> _Flight:
+        flight = self._flights.setdefault(wanted.name, _Flight())
+        flight.askers[wanted.file_id] = wanted
+        self._ask(flight)
+        return flight
+
+    def _ask(self, flight: _Flight) -> None:
+        for wanted in flight.askers.values():
+            if self._peer and not flight.sent_at and wanted.file_id in self._claimed:
+                flight.sent_at = time.monotonic()
+                self._peer.send(kind="miss", **wanted._asdict())
+
+    def _pump(self) -> None:
+        while self._queue and len(self._flights) < _BACKGROUND_FLIGHTS:
+            wanted = self._queue.popleft()
+            is_here = wanted.name in self._cache or wanted.name in self._spare
+            if not is_here and wanted.file_id in self._claimed:
+                self._join(wanted)

@@ -1,0 +1,27 @@
+"""Threads that share a queue. Unlike an executor's, they let a failure end the process."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import Queue
+from typing import ParamSpec
+
+P = ParamSpec("P")
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self._jobs: Queue[Callable[[], None]] = Queue()
+        for _ in range(count):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, job: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._jobs.put(partial(job, *args, **kwargs))
+
+    def wait(self) -> None:
+        self._jobs.join()
+
+    def _work(self) -> None:
+        while True:
+            self._jobs.get()()
+            self._jobs.task_done()

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -63,7 +64,9 @@ class Node:
 async def open_node(
     settings: Settings, host: Host, backends: Backends, secret: bytes, api_key: str
 ) -> AsyncIterator[Platform]:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "aenv"))
+    # Two starts for each core may wait for blocks, whose fetches need threads too.
+    threads = _THREADS + 2 * len(os.sched_getaffinity(0))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "aenv"))
     async with AsyncExitStack() as stack:
         catalog = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
         network = await stack.enter_async_context(open_network(settings.network, host))

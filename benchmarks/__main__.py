@@ -16,6 +16,7 @@ from benchmarks import (
     density,
     growth,
     microvms,
+    on_demand,
     pauses,
     starts,
     transfers,
@@ -43,6 +44,7 @@ MEASURES = {
     "clones": clones.clones,
     "density": density.density,
     "cli": cli.cli,
+    "on-demand": on_demand.on_demand,
     "microvm": microvms.microvm,
 }
 

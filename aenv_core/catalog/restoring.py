@@ -11,6 +11,7 @@ from aenv_core.catalog.garbage import Turn, discard
 from aenv_core.catalog.manifest import Manifest
 from aenv_core.catalog.schema import builds, chunks, file_chunks, manifests, tags, templates
 from aenv_core.catalog.stored import mark_stored
+from aenv_core.catalog.templates import remove_untagged_snapshots
 from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
 from aenv_core.model.snapshot import StoredFile
 from aenv_core.model.template import Build, BuildState, Tag, Template
@@ -37,7 +38,10 @@ def restore(
             mark_stored(db, manifest.snapshot.id)
         ids = {"subject_id": manifest.subject_id, "snapshot_id": manifest.snapshot.id}
         db.execute(insert(manifests).values(key=manifest.key, node=node, **ids))
-    renamed = _add_templates(db, {each.build.template for each in found if each.build})
+    known = [each.build.template for each in found if each.build]
+    # Only some manifests of a template say that an earlier rebuild took its name.
+    unique = {each.id: each for each in sorted(known, key=lambda each: each.name == each.id)}
+    renamed = _add_templates(db, unique.values())
     claims: list[tuple[str, Tag]] = []
     for manifest in found:
         if manifest.build:
@@ -49,9 +53,15 @@ def restore(
     for (template_id, name), tag in {(owner, tag.name): tag for owner, tag in claims}.items():
         values = {"build_id": tag.build_id, "created_at": tag.created_at.timestamp()}
         db.execute(insert(tags).values(template_id=template_id, name=name, **values))
+    for template in unique.values():  # a replaced snapshot's manifest stays until it is collected
+        remove_untagged_snapshots(db, template)
     for turn, keys in garbage.items():
         discard(db, turn, keys)
     return renamed
+
+
+def build_ids(db: Connection) -> set[str]:
+    return set(db.scalars(select(builds.c.id)).all())
 
 
 def _add_files(db: Connection, chunks_of: Mapping[StoredFile, Collection[str]]) -> None:

@@ -139,7 +139,7 @@ def finish_build(db: Connection, build: Build, snapshot_id: str) -> list[Build]:
         build,
         lambda held: held.state != BuildState.READY or held.created_at <= build.created_at,
     )
-    return _remove_untagged_snapshots(db, build.template)
+    return remove_untagged_snapshots(db, build.template)
 
 
 def add_snapshot_build(
@@ -177,7 +177,7 @@ def add_tags(
     build = replace(ready_build(db, owner, template, tag_or_build), tags=tuple(names))
     _point_tags(db, build, replaces=lambda held: held.id != build.id)
     _outdate_manifests(db, build.template)
-    return build, _remove_untagged_snapshots(db, build.template)
+    return build, remove_untagged_snapshots(db, build.template)
 
 
 def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> list[Build]:
@@ -185,7 +185,7 @@ def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> 
     template = get_template(db, owner, name)
     db.execute(delete(tags).where(tags.c.template_id == template.id, tags.c.name.in_(names)))
     _outdate_manifests(db, template)
-    removed = _remove_untagged_snapshots(db, template)
+    removed = remove_untagged_snapshots(db, template)
     if not db.execute(select(builds.c.id).filter_by(template_id=template.id)).first():
         db.execute(delete(templates).filter_by(id=template.id))
     return removed
@@ -208,7 +208,7 @@ def _remove_builds(db: Connection, template: Template, *only: ColumnElement[bool
     return [_build(row) for row in rows]
 
 
-def _remove_untagged_snapshots(db: Connection, template: Template) -> list[Build]:
+def remove_untagged_snapshots(db: Connection, template: Template) -> list[Build]:
     return _remove_builds(db, template, _IS_SNAPSHOT, ~_IS_TAGGED)
 
 
@@ -221,7 +221,7 @@ def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> l
             raise NotFoundError(f"tag {tag!r} does not exist for template {name!r}")
         if db.execute(select(tags).where(own_tags)).first():
             _outdate_manifests(db, template)
-            return _remove_untagged_snapshots(db, template)
+            return remove_untagged_snapshots(db, template)
     removed = _remove_builds(db, template)
     db.execute(delete(templates).filter_by(id=template.id))
     return removed

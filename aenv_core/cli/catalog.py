@@ -56,4 +56,4 @@ def _report(outcome: Outcome, prune: bool) -> None:
     for key, cause in outcome.skipped.items():
         click.echo(f"Skipped {key!r}: {cause}", err=True)
     if outcome.skipped:
-        raise Failure("the catalog is rebuilt, but without those")
+        raise Failure("the catalog is rebuilt, but without the skipped manifests")

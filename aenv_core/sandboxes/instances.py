@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -140,6 +140,7 @@ class Instances:
         machine_id = new_id()
         async with AsyncExitStack() as held:
             paths = await self._attach(snapshot, held, building)
+            attached_at = time.monotonic()
             private = self._own_disk(machine_id, held)
             origin = paths.get(STARTED) or paths.get(PRIVATE)
             if building and not origin:
@@ -154,7 +155,11 @@ class Instances:
                 memory = {name: paths[MEMORY + name] for name in snapshot.memory}
                 spec = MachineSpec(machine_id, resources, self._max_processes, disks, slot, memory)
                 machine = await self._vmm.start(spec)
-            return self._instance(machine_id, machine, snapshot, slot, held)
+            instance = self._instance(machine_id, machine, snapshot, slot, held)
+        failure = self._library.source.failure(instance.reads_from, attached_at)
+        if failure and failure[1]:  # it was not yet there to be told
+            instance.lose(failure[0])
+        return instance
 
     async def _attach(
         self, snapshot: Snapshot, held: AsyncExitStack, building: bool
@@ -214,6 +219,25 @@ class Instances:
     async def recover(self, recorded: Sequence[PlacedSandbox]) -> dict[str, Instance]:
         """Take over the machines that still exist, by id, and remove all else that is left."""
         wanted = {placed.machine_id: placed for placed in recorded if placed.machine_id}
+        async with AsyncExitStack() as early:
+            # A VMM can hang on a machine that waits for a block, until its file is attached again.
+            await asyncio.gather(*(self._attach_early(each, early) for each in wanted.values()))
+            return await self._recover(wanted)
+
+    async def _attach_early(self, placed: PlacedSandbox, held: AsyncExitStack) -> None:
+        with suppress(AenvError):  # its take-over says so, if the machine still exists
+            await self._attach_again(placed, held)
+
+    async def _attach_again(self, placed: PlacedSandbox, held: AsyncExitStack) -> Snapshot:
+        """Returns the snapshot that its machine started from."""
+        origin = await self._library.snapshot(placed.origin_id or placed.snapshot_id)
+        held.enter_context(self._library.hold(origin))
+        for file in self._files_in_use(origin):
+            with suppress(CorruptDataError):  # a local file that is lost stays open to it
+                await self._library.attach(file, held)
+        return origin
+
+    async def _recover(self, wanted: Mapping[str, PlacedSandbox]) -> dict[str, Instance]:
         machines = await self._vmm.recover(wanted)
         indexes = {name: index for name in machines if (index := wanted[name].network_slot)}
         slots = await self.network.recover(indexes.values())
@@ -240,12 +264,8 @@ class Instances:
             try:
                 snapshot = await self._library.snapshot(placed.snapshot_id)
                 held.enter_context(self._library.hold(snapshot))
-                origin = await self._library.snapshot(placed.origin_id or snapshot.id)
-                held.enter_context(self._library.hold(origin))
+                origin = await self._attach_again(placed, held)
                 in_use = self._files_in_use(origin)
-                for file in in_use:
-                    with suppress(CorruptDataError):  # a local file that is lost stays open to it
-                        await self._library.attach(file, held)
                 cause, is_lasting = self._library.source.failure(in_use) or (None, False)
                 if is_lasting:
                     raise AenvError(cause)

@@ -157,9 +157,15 @@ class Roster:
                 lose(instance.lost)
 
     def _note_storage_error(self, resident: Resident, cause: str) -> None:
+        instance = resident.instance
+
+        async def write() -> None:
+            if resident.instance in (instance, None):  # or a rollback has left that state behind
+                await self.change(resident, noted())
+
         async def keep() -> None:
             with suppress(AenvError):
-                await self.operate(resident, lambda: self.change(resident, noted()))
+                await self.operate(resident, write)
 
         def noted() -> Sandbox:
             return replace(resident.record, storage_error=cause)

@@ -208,7 +208,7 @@ class Switching:
         """`lifetime` is for one that is paused. What it was goes only once the new one answers."""
 
         async def roll_back() -> Sandbox:
-            record = replace(resident.record, resources=resources)
+            record = replace(resident.record, resources=resources, storage_error=None)
             if record.pause:
                 record = _running(record, lifetime)
             await self._replace_instance(resident, record, snapshot)

@@ -19,6 +19,7 @@ from aenv_core.snapshots.chunks import ChunkedFiles
 from aenv_core.snapshots.work import together
 
 _CHECKS_AT_ONCE = 16
+_DOOMED = ".evicted"
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +47,14 @@ class Uses:
 
 
 def _copies(folder: Path) -> dict[str, os.stat_result]:
+    """Also finishes what a crash cut short."""
     found = {}
-    for entry in os.scandir(folder):
+    for path in folder.iterdir():
         with suppress(FileNotFoundError):
-            found[entry.name] = entry.stat()
+            if path.suffix == _DOOMED:
+                path.unlink()
+            else:
+                found[path.name] = path.stat()
     return found
 
 
@@ -90,7 +95,7 @@ class Evictor:
         if file.id in self._uses.counts:
             return False
         # Renamed on the loop, so that no start finds it and then loses it. Unlinking takes longer.
-        doomed = self._folder / f".{file.id}.evicted"
+        doomed = self._folder / f".{file.id}{_DOOMED}"
         with suppress(FileNotFoundError):
             self._source.local_path(file).rename(doomed)
             await asyncio.to_thread(doomed.unlink)
@@ -102,6 +107,7 @@ class Evictor:
         except (NotFoundError, CorruptDataError):
             return False
         for first in range(0, len(keys), _CHECKS_AT_ONCE):
-            if not all(await together(map(self._store.exists, keys[first:][:_CHECKS_AT_ONCE]))):
+            batch = keys[first : first + _CHECKS_AT_ONCE]
+            if not all(await together(map(self._store.exists, batch))):
                 return False
         return True

@@ -46,5 +46,5 @@ class StoredHint:
                 if await self.hints.catalog.run(queries.has_file, self.file_id):
                     await to_completion(self.hints.store.delete(self.key))
                     await to_completion(self.hints.store.put(self.key, note))
-        except (AenvError, OSError) as error:
+        except (AenvError, OSError, RuntimeError) as error:  # the last: the catalog has closed
             logger.debug("Cannot keep %s: %s", self.key, error)

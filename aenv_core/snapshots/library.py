@@ -81,7 +81,10 @@ class Library:
         self.source = Source(store, volume.files, self._whole_copy, open_map)
         self.hints = Hints(catalog, store, self.holds)
         self.uses = Uses()
-        self._assembler = LocalBlockStorage()
+        # Two that assemble one file would write over each other's draft.
+        self._assembler = (
+            block_storage if isinstance(block_storage, LocalBlockStorage) else LocalBlockStorage()
+        )
 
     async def aclose(self) -> None:
         await self._assembler.aclose()

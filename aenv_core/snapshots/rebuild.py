@@ -1,5 +1,6 @@
 """Rebuilds a lost catalog from the snapshot store alone."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +18,10 @@ from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import (
     ConflictError,
     CorruptDataError,
+    DiskFullError,
+    InvalidRequestError,
     NotFoundError,
     SetupError,
-    UnsupportedError,
 )
 from aenv_core.model.snapshot import StoredFile
 from aenv_core.snapshots.chunks import ChunkedFiles
@@ -85,7 +87,7 @@ class _Stock:
     async def _read_index(self, file: StoredFile) -> None:
         try:
             names = {chunk.name for chunk in (await self._files.index(file)).chunks}
-        except (NotFoundError, CorruptDataError, UnsupportedError) as error:
+        except (NotFoundError, CorruptDataError, InvalidRequestError) as error:
             self._damage[file] = str(error)
             return
         if missing := sum(chunk_key(name) not in self.keys["chunks"] for name in names):
@@ -116,6 +118,8 @@ def _require_none(path: Path) -> None:
 
 
 def _put_in_place(draft: Path, path: Path) -> None:
+    if Path(f"{draft}-wal").exists():  # closing could not move the rows out of the log
+        raise DiskFullError(f"cannot finish {draft}: free some space, and try again")
     sync(draft)
     _remove_database(path)  # SQLite would apply the log of a lost catalog to this one
     draft.rename(path)
@@ -124,7 +128,7 @@ def _put_in_place(draft: Path, path: Path) -> None:
 
 async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune: bool) -> Outcome:
     """The catalog appears whole or not at all, and takes the store over from any other."""
-    _require_none(path)
+    await asyncio.to_thread(_require_none, path)
     await (stock := _Stock(store)).take()
     if not stock.keys["manifests"]:
         raise SetupError("the snapshot store has no manifests: check backends.snapshot_store")
@@ -139,9 +143,10 @@ async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune:
     garbage = {Turn.MANIFEST: {each.key for each in stock.manifests} - {e.key for e in newest}}
     garbage |= unused if prune else {}
 
-    _remove_database(draft := path.with_name(f"{path.name}.draft"))
+    await asyncio.to_thread(_remove_database, draft := path.with_name(f"{path.name}.draft"))
     async with open_catalog(draft) as catalog:
         renamed = await catalog.run(restoring.restore, node, newest, files, garbage)
+        builds = await catalog.run(restoring.build_ids)
         catalog_id = await catalog.run(stored.catalog_id)
     # A new id, so that a node which still has the old catalog stops deleting.
     await store.delete(CATALOG_KEY)
@@ -150,6 +155,7 @@ async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune:
         raise ConflictError(
             "a running server has claimed the snapshot store: stop it, and try again"
         )
-    _put_in_place(draft, path)
+    await asyncio.to_thread(_put_in_place, draft, path)
+    restored = [each for each in newest if each.sandbox or each.subject_id in builds]
     names = {template.id: template.name for template in renamed}
-    return Outcome(newest, stock.skipped, names, sum(map(len, unused.values())))
+    return Outcome(restored, stock.skipped, names, sum(map(len, unused.values())))

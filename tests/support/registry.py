@@ -1,6 +1,7 @@
 """Debian's docker-registry on loopback, and small servers to put beside or before it."""
 
 import base64
+import copy
 import json
 import re
 import shutil
@@ -9,7 +10,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from email.message import Message
@@ -20,7 +22,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
-from tests.support.oci import Blob, Image
+from tests.support.oci import INDEX_TYPE, Blob, Image
 
 USERNAME = "reader"
 PASSWORD = "pass: wörd"
@@ -90,8 +92,15 @@ class Registry:
     """With token auth, anyone may pull from public/*, and the rest needs the login."""
 
     def __init__(
-        self, auth: Literal["none", "basic", "token"] = "none", *, tls: bool = False
+        self,
+        auth: Literal["none", "basic", "token"] = "none",
+        *,
+        tls: bool = False,
+        address: str = "127.0.0.1",
+        prefix: Sequence[str] = (),
     ) -> None:
+        """`prefix` is a command that runs the registry where it can listen on `address`."""
+        self._address, self._prefix = address, prefix
         self._auth = auth
         self._tls = tls
         self._stack = ExitStack()
@@ -122,8 +131,7 @@ class Registry:
         """Gives the full name. `name` is a repository, with a tag or without."""
         repository, _, tag = name.partition(":")
         top = image.manifest() if isinstance(image, Image) else image
-        authorization = f"Bearer {self.token(repository)}" if self.tokens else BASIC
-        headers = {"Authorization": authorization}
+        headers = {"Authorization": self._authorization(repository)}
         for blob in top.walk():
             if blob.parts:
                 version = (tag or "latest") if blob is top else blob.digest
@@ -135,6 +143,12 @@ class Registry:
             response = self._client.put(url, content=blob.data, headers=typed)
             assert response.status_code == 201, response.text
         return f"{self.host}/{name}"
+
+    def manifest(self, repository: str, version: str) -> dict:
+        accepted = f"{INDEX_TYPE}, application/vnd.oci.image.manifest.v1+json"
+        headers = {"Authorization": self._authorization(repository), "Accept": accepted}
+        url = f"/v2/{repository}/manifests/{version}"
+        return self._client.get(url, headers=headers).raise_for_status().json()
 
     def stored(self, digest: str) -> Path:
         """The file that holds a blob, for a test to damage."""
@@ -158,10 +172,14 @@ class Registry:
         chain = [base64.b64encode(ssl.PEM_cert_to_DER_cert(self.certificate.read_text())).decode()]
         header = {"typ": "JWT", "alg": "RS256", "x5c": chain}
         claims = {"iss": "tests", "aud": "registry", "nbf": now - 60, "exp": now + 600}
+        claims["jti"] = uuid.uuid4().hex
         claims["access"] = [{"type": "repository", "name": repository, "actions": actions}]
         signed = b".".join(_base64url(json.dumps(part).encode()) for part in (header, claims))
         signature = _run("openssl", "dgst", "-sha256", "-sign", self._key, stdin=signed)
         return (signed + b"." + _base64url(signature)).decode()
+
+    def _authorization(self, repository: str) -> str:
+        return f"Bearer {self.token(repository)}" if self.tokens else BASIC
 
     def _grant(self, request: Request) -> Reply:
         query = parse_qs(request.body.decode() or urlsplit(request.path).query)
@@ -179,7 +197,7 @@ class Registry:
         config.write_text(json.dumps(self._configure()))
         with log.open("wb") as output:
             process = subprocess.Popen(
-                ["docker-registry", "serve", config],
+                [*self._prefix, "docker-registry", "serve", config],
                 stdout=output,
                 stderr=output,
                 env={"PATH": "/usr/bin", "OTEL_TRACES_EXPORTER": "none"},
@@ -187,12 +205,12 @@ class Registry:
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
         deadline = time.monotonic() + _START_SECONDS
-        while not (match := re.search(r"listening on 127\.0\.0\.1:(\d+)\D", log.read_text())):
+        while not (match := re.search(r"listening on [\d.]+:(\d+)\D", log.read_text())):
             assert process.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.01)
         self.port = int(match[1])
-        self.host = f"{'localhost' if self._tls else '127.0.0.1'}:{self.port}"
+        self.host = f"{'localhost' if self._tls else self._address}:{self.port}"
         trust = self._tls and ssl.create_default_context(cafile=self.certificate)
         url = f"{'https' if self._tls else 'http'}://{self.host}"
         client = httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=60)
@@ -200,7 +218,7 @@ class Registry:
 
     def _configure(self) -> dict[str, object]:
         # Relative, so that an upload stays with a server that stands before the registry.
-        http: dict[str, object] = {"addr": "127.0.0.1:0", "relativeurls": True}
+        http: dict[str, object] = {"addr": f"{self._address}:0", "relativeurls": True}
         storage = {"filesystem": {"rootdirectory": str(self._folder / "data")}}
         config = {"version": "0.1", "http": http, "storage": storage}
         if self._tls or self.tokens:
@@ -221,6 +239,12 @@ class Registry:
             passwords.write_bytes(_run("htpasswd", "-Bbn", "-C4", USERNAME, PASSWORD))
             config["auth"] = {"htpasswd": {"realm": "tests", "path": str(passwords)}}
         return config
+
+
+def without_header(request: Request, name: str) -> Request:
+    headers = copy.deepcopy(request.headers)
+    del headers[name]
+    return replace(request, headers=headers)
 
 
 def processes_naming(folder: Path) -> list[str]:

@@ -1,12 +1,14 @@
 """Keeps each blob as a file, at its key's path under one folder."""
 
+import errno
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -16,6 +18,8 @@ from aenv_core.interfaces.provider import Host, Provider
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import ConflictError, InvalidRequestError, NotFoundError, SetupError
 from aenv_core.settings.values import Folder
+
+T = TypeVar("T")
 
 # No part starts with a dot, which rules out `..` and keeps the drafts' folder apart.
 _PART = r"[!-\-0-~][!-.0-~]{0,254}"
@@ -36,6 +40,7 @@ class FilesystemStore:
         self._root = root
         self._drafts = root / ".drafts"
         self._disk = DiskThreads("the snapshot store", _THREADS)
+        self._synced_folders: set[Path] = set()
 
     async def prepare(self) -> None:
         try:
@@ -48,7 +53,7 @@ class FilesystemStore:
 
     async def put(self, key: str, data: bytes) -> None:
         try:
-            await self._disk.run(partial(self._write, self._path(key), data))
+            await self._at(self._path(key), partial(self._write, data))
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             raise ConflictError(f"the key {key} lies above or below another blob's") from error
 
@@ -56,17 +61,17 @@ class FilesystemStore:
         if offset < 0 or (length or 0) < 0:
             raise InvalidRequestError(f"a range of {key} cannot have a negative offset or length")
         try:
-            return await self._disk.run(partial(_read, self._path(key), offset, length))
+            return await self._at(self._path(key), partial(_read, offset, length))
         except _ABSENT:
             raise NotFoundError(f"the snapshot store has no blob {key}") from None
 
     async def exists(self, key: str) -> bool:
-        return await self._disk.run(self._path(key).is_file)
+        return await self._at(self._path(key), Path.is_file)
 
     async def delete(self, key: str) -> None:
         # Empty folders stay, since another node may be about to write into one.
         with suppress(*_ABSENT):
-            await self._disk.run(partial(_remove, self._path(key)))
+            await self._at(self._path(key), _remove)
 
     async def keys(self, prefix: str) -> AsyncIterator[str]:
         folder, slash, _ = prefix.rpartition("/")
@@ -78,7 +83,7 @@ class FilesystemStore:
             if name and not name.endswith("/"):
                 yield name
                 continue
-            entries = await self._disk.run(partial(_entries, self._root / name))
+            entries = await self._at(self._root / name, _entries)
             found = (name + entry for entry in entries)
             pending += sorted((key for key in found if key.startswith(prefix)), reverse=True)
 
@@ -90,6 +95,19 @@ class FilesystemStore:
             raise InvalidRequestError(f"{key[:_MAX_KEY_LENGTH]!r} is not a valid key for a blob")
         return self._root / key
 
+    async def _at(self, path: Path, work: Callable[[Path], T]) -> T:
+        def afresh() -> T:
+            _refresh(path.parent)
+            try:
+                return work(path)
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # on NFS, another node has just deleted it
+                    raise
+            _refresh(path.parent)
+            return work(path)
+
+        return await self._disk.run(afresh)
+
     def _prepare(self) -> None:
         make_folder(self._root, 0o700)
         make_folder(self._drafts)
@@ -98,17 +116,36 @@ class FilesystemStore:
                 if time.time() - draft.stat().st_mtime > _ABANDONED_DRAFT_SECONDS:
                     draft.unlink()
 
-    def _write(self, path: Path, data: bytes) -> None:
+    def _write(self, data: bytes, path: Path) -> None:
+        self._make_folder(path.parent)
         if path.is_file():
             sync(path.parent)  # Its writer may not have got this far yet.
             return
         if path.is_dir():
             raise IsADirectoryError(path)
-        make_folder(path.parent)
         write_file(path, data, replace=False, mode=0o666, scratch=self._drafts)
 
+    def _make_folder(self, folder: Path) -> None:
+        """Never the root, which is missing while a share is not mounted."""
+        if folder == self._root or (folder in self._synced_folders and folder.is_dir()):
+            return
+        self._make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)  # Also if another node made it, which may have died before this step.
+        self._synced_folders.add(folder)
 
-def _read(path: Path, offset: int, length: int | None) -> bytes:
+
+def _refresh(folder: Path) -> None:
+    """An NFS client remembers for up to a minute which names exist, unless the folder is opened."""
+    try:
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    except FileNotFoundError:
+        _refresh(folder.parent)
+    except OSError:
+        pass  # the work itself says what is wrong
+
+
+def _read(offset: int, length: int | None, path: Path) -> bytes:
     with path.open("rb") as file:
         rest = os.fstat(file.fileno()).st_size - offset
         if rest <= 0:
@@ -118,8 +155,8 @@ def _read(path: Path, offset: int, length: int | None) -> bytes:
 
 
 def _remove(path: Path) -> None:
-    path.unlink()
-    sync(path.parent)
+    path.unlink(missing_ok=True)
+    sync(path.parent)  # Another node may have unlinked it, and not got this far yet.
 
 
 def _entries(folder: Path) -> list[str]:

@@ -26,13 +26,15 @@ class SharedDisks:
     """Thread-safe and blocking."""
 
     def __init__(self) -> None:
-        self._disks: dict[tuple[Path, int], _Disk] = {}
+        self._disks: dict[tuple[Path, int, int], _Disk] = {}
         self._lock = threading.Lock()
 
     @contextmanager
     def device_of(self, file: Path, earlier_device: Path | None = None) -> Iterator[Path]:
         """`earlier_device` served the file before a restart, and may still do so."""
-        key = file, file.stat().st_ino  # a damaged file is replaced under its name
+        # A damaged file is replaced under its name, and so is a mount whose server has crashed.
+        status = file.stat()
+        key = file, status.st_dev, status.st_ino
         with self._lock:
             disk = self._disks.setdefault(key, _Disk())
             disk.users += 1

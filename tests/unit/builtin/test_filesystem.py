@@ -1,4 +1,7 @@
+import errno
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +92,38 @@ async def test_an_unusable_folder_names_the_setting(open_store):
     with pytest.raises(SetupError, match=r"plugins\.filesystem\.path"):
         async with open_store(path="/dev/null/store"):
             pass
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    paths = []
+    monkeypatch.setattr(os, "fsync", lambda fd: paths.append(Path(f"/proc/self/fd/{fd}").resolve()))
+    return paths
+
+
+async def test_what_a_dead_node_left_unflushed_is_flushed(store, tmp_path, synced):
+    folder = tmp_path / "store/chunks/ab"
+    folder.mkdir(parents=True)
+    await store.delete("chunks/ab/unlinked")
+    assert synced == [folder]
+    await store.put("chunks/ab/new", b"")
+    assert {folder.parent, folder.parent.parent} <= set(synced)
+
+
+async def test_a_blob_that_another_nfs_client_deletes_is_not_found(store, monkeypatch, tmp_path):
+    def stale(descriptor):
+        (tmp_path / "store/a").unlink()
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    await store.put("a", b"data")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", stale)
+        with pytest.raises(NotFoundError):
+            await store.get("a")
+
+
+async def test_a_folder_that_has_gone_is_not_made_anew(store, tmp_path):
+    shutil.rmtree(tmp_path / "store")
+    with pytest.raises(FileNotFoundError):
+        await store.put("chunks/ab/abcd", b"")
+    assert not (tmp_path / "store").exists()

@@ -66,7 +66,7 @@ class Store(FilesystemStore):
         return self._hooked("delete", key)
 
     def keys(self, prefix):
-        raise AssertionError("the core lists no keys")
+        raise AssertionError("only a rebuild lists keys")
 
     def blobs(self, kind="[cfmp]*"):
         return sorted(path for path in self.root.glob(f"{kind}/**/*") if path.is_file())

@@ -13,7 +13,7 @@ HOUR = 3601
 
 
 async def bare_image(depot):
-    file = await depot.library.seal(depot.draft(b"image").path, "key")
+    file = await depot.library.seal(depot.draft(b"image"), "key")
     return Snapshot(file.id, {IMAGE: file}, EMPTY.start, EMPTY.vmm)
 
 

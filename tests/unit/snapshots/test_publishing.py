@@ -26,7 +26,7 @@ async def test_holes_zeros_and_repeats_are_not_stored(depot, randomness):
     with draft.path.open("r+b") as disk:
         disk.seek(1 << 36)
         disk.write(b"tail")
-    file = await depot.library.seal(draft.path, "image")
+    file = await depot.library.seal(draft, "image")
     await depot.keep({}, base=replace(EMPTY, files={IMAGE: file}))
     index = await depot.library.source.index(file)
     assert index.extents == [(0, MIB, 0, 0), (2 * MIB, MIB, 0, 0), (1 << 36, 4, 1, 0)]
@@ -241,3 +241,20 @@ async def test_a_build_waits_out_the_delay_before_it_is_stored(depot):
         await asyncio.sleep(0.01)
     prompt.cancel()
     assert len(depot.store.blobs("manifests")) == 1
+
+
+async def test_chunks_travel_eight_at_a_time_and_the_manifest_goes_last(depot, randomness):
+    barrier, calls = asyncio.Barrier(8), []
+
+    async def meet(call, key):
+        calls.append((call, key.partition("/")[0]))
+        if calls[-1] in [("put", "chunks"), ("get", "chunks")]:
+            async with asyncio.timeout(60):
+                await barrier.wait()
+
+    depot.store.hook = meet
+    snapshot, _ = await depot.keep({HEAP: (heap := randomness.randbytes(8 * MIB))})
+    writes = [each for each in calls if "put" in each[0]]
+    last = [(call, kind) for kind in ("pages", "files", "manifests") for call in ("put", "did put")]
+    assert writes[16:] == last
+    assert await depot.read_from_store(snapshot) == {HEAP: heap}

@@ -1,0 +1,82 @@
+"""Block storage over ublk, and both kinds of sandbox on its devices."""
+
+import asyncio
+import subprocess
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from aenv_core.model.errors import CorruptDataError
+from aenv_core.testing.vmm_rig import run
+from aenv_overlaybd.link import ENDED
+from aenv_overlaybd.server.ublk_control import devices_of
+from tests.support.blocks import DiskSource, Source, read, temporary_home, until
+from tests.support.rig import open_firecracker_rig, open_rig
+
+
+@pytest.fixture(scope="module")
+def home():
+    subprocess.run(["modprobe", "-a", "ublk_drv", "fuse"], check=True)
+    with temporary_home() as home:
+        yield home
+    assert devices_of(home.host.instance) == []
+
+
+async def test_a_device_through_errors_a_restart_a_crash_and_its_release(home):
+    source = Source(format="ext4")
+    async with home.open() as storage:
+        paths = await asyncio.gather(*(storage.attach(source.file, source) for _ in range(3)))
+        (path,) = set(paths)
+        assert path.is_block_device()
+        assert not source.reads, "the kernel looked for partitions"
+        with pytest.raises(PermissionError), path.open("r+b", buffering=0) as device:
+            device.write(bytes(4096))
+        source.failures = [CorruptDataError("garbled")] * 100
+        with pytest.raises(OSError, match="Input/output"):
+            await read(path, 1)
+        await until(lambda: ("garbled", False) in source.reports)
+        source.failures.clear(), source.reads.clear()
+        assert await read(path, 2) == source.part(2)
+    assert await read(path, 2) == source.part(2)
+    waiting = asyncio.create_task(asyncio.to_thread(path.read_bytes))
+    async with home.open(idle_seconds=0) as storage:
+        assert await storage.attach(source.file, source) == path
+        assert await waiting == source.content
+        assert list(source.reads.values()) == [1] * 8
+
+        stalled = Source("stalled", format="ext4")
+        stalled.allowed.clear()
+        waiting = asyncio.create_task(read(await storage.attach(stalled.file, stalled)))
+        await until(lambda: stalled.reads)
+        with ExitStack() as held:
+            held.enter_context(path.open("rb"))  # as a sandbox that is still being ended
+            home.crash()
+            with pytest.raises(OSError, match="Input/output"):
+                await waiting
+            await until(lambda: (ENDED, True) in source.reports)
+            path = await storage.attach(source.file, source)
+        assert len(devices_of(home.host.instance)) == 1
+        assert await read(path, 5) == source.part(5)
+        await storage.release(source.file), await storage.release(source.file)
+        await until(lambda: not devices_of(home.host.instance))
+
+
+async def test_a_microvm_and_a_container_run_from_a_device(home):
+    async def check(rig, path):
+        spec = await rig.spec()
+        size = replace(spec.resources, memory_mb=128)
+        spec = replace(spec, resources=size, disks=replace(spec.disks, image=path))
+        machine = await rig.start(spec)
+        assert "Debian" in await run(machine, "echo a > /written && cat /etc/os-release")
+        await machine.stop()
+
+    async with home.open(devices="ublk") as storage, open_firecracker_rig() as microvms:
+        source = DiskSource(microvms.image)
+        path = await storage.attach(source.file, source)
+        assert path.name.startswith("ublkb")
+        await check(microvms, path)
+        async with open_rig() as containers:
+            await check(containers, path)
+        await storage.release(source.file)
+    assert source.reports == []

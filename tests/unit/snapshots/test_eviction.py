@@ -1,0 +1,98 @@
+import asyncio
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+
+from aenv_core.model.errors import AenvError
+from aenv_core.snapshots.eviction import Evictor
+from tests.unit.snapshots.depot import HEAP, MIB
+
+
+def evict(depot, limit_mb=0):
+    parts = depot.catalog, depot.store, depot.volume.files, depot.library.uses
+    return Evictor(*parts, limit_mb).evict()
+
+
+@pytest.fixture
+def contents(randomness):
+    return {HEAP: randomness.randbytes(MIB * 9 // 10)}
+
+
+async def test_the_longest_unused_go_until_the_rest_fits_and_come_back(depot, contents):
+    made = [(await depot.keep(contents))[0] for _ in range(4)]
+    for age, snapshot in enumerate(made):
+        os.utime(depot.path(snapshot), (age, age))
+    await depot.read(made[0])
+    await evict(depot, 4)
+    assert len(os.listdir(depot.volume.files)) == 4
+    await evict(depot, 2)
+    assert [depot.path(snapshot).exists() for snapshot in made] == [True, False, False, True]
+    await depot.collect()
+    assert await depot.read(made[1]) == contents
+
+
+async def test_what_is_in_use_or_only_on_this_node_stays(depot, contents):
+    (used, _), local = await depot.keep(contents), await depot.add(contents)
+    async with AsyncExitStack() as held:
+        await depot.library.attach(used.files[HEAP], held)
+        await evict(depot)
+        assert depot.path(used).exists()
+    await evict(depot)
+    assert os.listdir(depot.volume.files) == [local.files[HEAP].id]
+
+
+async def test_a_file_that_is_attached_during_the_check_stays(depot, contents):
+    async def attach(call, key):
+        await depot.library.attach(snapshot.files[HEAP], held)
+
+    snapshot, _ = await depot.keep(contents)
+    async with AsyncExitStack() as held:
+        depot.store.hook = attach
+        await evict(depot)
+    assert depot.path(snapshot).exists()
+
+
+@pytest.mark.parametrize("kind", ["chunks", "files"])
+async def test_a_file_that_the_store_has_lost_stays(depot, contents, kind):
+    snapshot, _ = await depot.keep(contents)
+    depot.store.blobs(kind)[0].unlink()
+    await evict(depot)
+    assert depot.path(snapshot).exists()
+
+
+async def test_nothing_goes_while_the_store_is_away(depot, contents):
+    async def fail(call, key):
+        raise AenvError("away")
+
+    snapshot, _ = await depot.keep(contents)
+    depot.store.hook = fail
+    with pytest.raises(AenvError, match="away"):
+        await evict(depot)
+    assert depot.path(snapshot).exists()
+
+
+async def test_an_eviction_that_a_crash_cut_short_is_finished(depot, contents):
+    snapshot, _ = await depot.keep(contents)
+    path = depot.path(snapshot)
+    path.rename(path.with_name(f".{path.name}.evicted"))
+    await evict(depot, 100)
+    assert not os.listdir(depot.volume.files)
+
+
+async def test_an_evicted_snapshot_still_spares_its_child_the_pages(depot, contents):
+    parent, _ = await depot.keep(contents)
+    await evict(depot)
+    await depot.keep({HEAP: bytes(4096) + contents[HEAP]}, parent)
+    assert len(depot.store.blobs("chunks")) == 1
+
+
+async def test_a_build_and_a_start_bring_a_file_back_once(depot, contents):
+    snapshot, _ = await depot.keep(contents)
+    await evict(depot)
+    depot.store.calls.clear()
+    async with AsyncExitStack() as held:
+        file, attach = snapshot.files[HEAP], depot.library.attach
+        await asyncio.gather(attach(file, held), attach(file, held, whole=True))
+    assert set(depot.store.calls.values()) == {1}
+    assert depot.path(snapshot).read_bytes() == contents[HEAP]

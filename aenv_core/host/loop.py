@@ -62,9 +62,9 @@ def reopen_loop(path: Path, file: Path) -> LoopDevice | None:
     fd = -1
     with suppress(OSError):
         fd = os.open(path, os.O_RDONLY)
-        _, inode = struct.unpack_from("=QQ", fcntl.ioctl(fd, _GET_STATUS, bytes(_INFO_SIZE)))
-        served = Path("/sys/block", path.name, "loop/backing_file").read_text().strip()
-        if inode == file.stat().st_ino and Path(served).name == file.name:
+        served = struct.unpack_from("=QQ", fcntl.ioctl(fd, _GET_STATUS, bytes(_INFO_SIZE)))
+        status = file.stat()
+        if served == (status.st_dev, status.st_ino):
             return LoopDevice(path, fd)
     LoopDevice(path, fd).close()
     return None

@@ -82,8 +82,8 @@ def client(server, remote):
 
 @pytest.fixture(scope="module")
 def unread():
-    """Gives a file that no test has read, and so no cache holds."""
-    return iter(PARTS).__next__
+    """Gives a file that no cache holds. Reading one fetches its neighbour too."""
+    return iter(list(PARTS)[::2]).__next__
 
 
 def holds(sandbox, name):
@@ -207,8 +207,9 @@ def test_a_start_that_stalls_names_the_cause(client, server, remote):
         client.create("lazy")
 
 
-def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote, unread):
+def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote):
     sandbox = client.create("lazy")
+    sandbox.commands.run("cat /bin/busybox > /dev/null")
     remote.flowing.clear()
     sandbox.commands.run("cat /[a-p] > /dev/null 2>&1 &")
     server.kill()

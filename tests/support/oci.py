@@ -8,7 +8,7 @@ import platform
 import struct
 import subprocess
 import tarfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ NET_RAW_CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
 """A security.capability value: cap_net_raw=ep."""
 BUSYBOX = Path("/bin/busybox")
 
-_COMPRESSORS = {
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "gzip": lambda data: gzip.compress(data, 1, mtime=0),
     "zstd": zstandard.compress,
     "plain": lambda data: data,
@@ -184,7 +184,8 @@ def write_docker_archive(path: Path, image: Image, names: Sequence[str]) -> Path
     """The format of Docker before version 25, which links a layer that it has written already."""
     config = image.manifest().parts[0]
     config_name = f"{config.digest.removeprefix('sha256:')}.json"
-    entries, paths, seen = [file(config_name, config.data)], [], {}
+    entries, paths = [file(config_name, config.data)], []
+    seen: dict[str, str] = {}
     for number, each in enumerate(image.layers):
         paths.append(f"{number:064x}/layer.tar")
         first = seen.setdefault(each.diff_id, paths[-1])

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -144,7 +144,7 @@ class Registry:
             assert response.status_code == 201, response.text
         return f"{self.host}/{name}"
 
-    def manifest(self, repository: str, version: str) -> dict:
+    def manifest(self, repository: str, version: str) -> Any:
         accepted = f"{INDEX_TYPE}, application/vnd.oci.image.manifest.v1+json"
         headers = {"Authorization": self._authorization(repository), "Accept": accepted}
         url = f"/v2/{repository}/manifests/{version}"
@@ -220,7 +220,7 @@ class Registry:
         # Relative, so that an upload stays with a server that stands before the registry.
         http: dict[str, object] = {"addr": f"{self._address}:0", "relativeurls": True}
         storage = {"filesystem": {"rootdirectory": str(self._folder / "data")}}
-        config = {"version": "0.1", "http": http, "storage": storage}
+        config: dict[str, Any] = {"version": "0.1", "http": http, "storage": storage}
         if self._tls or self.tokens:
             _run(
                 *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"),

@@ -9,9 +9,10 @@ import pytest
 
 from aenv_core.model.errors import CorruptDataError
 from aenv_core.testing.vmm_rig import run
+from aenv_firecracker.memory import PAGES_FORMAT
 from aenv_overlaybd.link import ENDED
 from aenv_overlaybd.server.ublk_control import devices_of
-from tests.support.blocks import DiskSource, Source, read, temporary_home, until
+from tests.support.blocks import CHUNK, DiskSource, Source, read, temporary_home, until
 from tests.support.rig import open_firecracker_rig, open_rig
 
 
@@ -63,20 +64,28 @@ async def test_a_device_through_errors_a_restart_a_crash_and_its_release(home):
 
 
 async def test_a_microvm_and_a_container_run_from_a_device(home):
-    async def check(rig, path):
+    async def start(rig, path):
         spec = await rig.spec()
         size = replace(spec.resources, memory_mb=128)
         spec = replace(spec, resources=size, disks=replace(spec.disks, image=path))
         machine = await rig.start(spec)
-        assert "Debian" in await run(machine, "echo a > /written && cat /etc/os-release")
-        await machine.stop()
+        assert "Debian" in await run(machine, "echo kept > /dev/shm/word && cat /etc/os-release")
+        return machine, spec
 
     async with home.open(devices="ublk") as storage, open_firecracker_rig() as microvms:
-        source = DiskSource(microvms.image)
-        path = await storage.attach(source.file, source)
+        disk = DiskSource(microvms.image)
+        path = await storage.attach(disk.file, disk)
         assert path.name.startswith("ublkb")
-        await check(microvms, path)
         async with open_rig() as containers:
-            await check(containers, path)
-        await storage.release(source.file)
-    assert source.reports == []
+            await start(containers, path)
+        saved = await microvms.save(*await start(microvms, path))
+        await microvms.stop_all()
+
+        pages = DiskSource(saved.memory["pages"], PAGES_FORMAT)
+        memory = {**saved.memory, "pages": await storage.attach(pages.file, pages)}
+        copy = await microvms.start(await microvms.copy_of(replace(saved, memory=memory)))
+        assert await run(copy, "cat /dev/shm/word") == "kept\n"
+        assert 0 < len(pages.reads) * CHUNK < pages.file.size
+        await microvms.stop_all()
+        await storage.release(disk.file), await storage.release(pages.file)
+    assert disk.reports == pages.reports == []

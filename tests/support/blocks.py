@@ -105,12 +105,12 @@ class Source:
 
 
 class DiskSource(Source):
-    """The same, of a real disk."""
+    """The same, of a real disk or saved memory."""
 
-    def __init__(self, path):
+    def __init__(self, path, format="ext4"):
         super().__init__(path.name, 0)
         self._path = path
-        self.file = StoredFile(path.name, "ext4", path.stat().st_size // CHUNK * CHUNK)
+        self.file = StoredFile(path.name, format, path.stat().st_size // CHUNK * CHUNK)
         assert self.file.size == path.stat().st_size
 
     def bytes_of(self, number):

@@ -19,7 +19,7 @@ from tests.support.server import Server
 
 _NAME = "benchmark-large"
 _PACKAGES = """apt-get install -y --no-install-recommends \
-    clang default-jdk-headless g++ git golang-go python3-pandas python3-scipy && apt-get clean"""
+    default-jdk-headless g++ git golang-go python3-pandas python3-scipy && apt-get clean"""
 
 
 class LargeImage:

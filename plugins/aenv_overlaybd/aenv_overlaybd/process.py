@@ -1,5 +1,6 @@
 """Starts a home's block server, and clears away what one has left. All calls block."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -12,6 +13,9 @@ from aenv_core.host.processes import boot_id
 from aenv_core.interfaces.provider import Host
 from aenv_overlaybd.places import Places
 from aenv_overlaybd.server import ublk_control
+
+# Or glibc gives each read's buffer back to the kernel, which then faults it in page by page.
+_KEEP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 
 
 def _cgroup(host: Host) -> Cgroup:
@@ -49,6 +53,7 @@ def start_server(host: Host) -> None:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             cwd="/",
+            env=os.environ | _KEEP_BUFFERS,
             start_new_session=True,
             check=False,
         )

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from aenv_core.host.syscalls import checked, libc
 from aenv_overlaybd.server.file import LARGEST_READ, ServedFile
+from aenv_overlaybd.server.workers import threads_for
 
 DEVICE = Path("/dev/fuse")
 
@@ -73,7 +74,7 @@ class FuseMount:
         except OSError:
             os.close(self._fd)
             raise
-        for _ in range(min(2 * len(os.sched_getaffinity(0)), 16)):
+        for _ in range(threads_for(share=1, most=16)):
             threading.Thread(target=self._serve, daemon=True).start()
         device = point.stat().st_dev  # waits for INIT, which would lower this again
         with suppress(OSError):

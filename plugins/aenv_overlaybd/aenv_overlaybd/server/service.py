@@ -17,7 +17,7 @@ from aenv_overlaybd.server.devices import Device, Devices
 from aenv_overlaybd.server.fetcher import Fetcher
 from aenv_overlaybd.server.file import ServedFile
 from aenv_overlaybd.server.peer import Peer
-from aenv_overlaybd.server.workers import Workers
+from aenv_overlaybd.server.workers import Workers, threads_for
 from aenv_overlaybd.wire import VERSION, Message
 
 _TICK_SECONDS = 0.2
@@ -40,7 +40,7 @@ class Service:
         self._places = places
         self._cache = Cache(places.cache)
         self._fetcher = Fetcher(self._cache)
-        self._warmers, self._controllers = Workers(4), Workers(8)
+        self._warmers, self._controllers = Workers(threads_for(share=0.5, most=4)), Workers(8)
         self._devices = Devices(instance, places.mount, Workers(16))
         self._served: dict[str, _Served] = {}
         self._peer: Peer | None = None

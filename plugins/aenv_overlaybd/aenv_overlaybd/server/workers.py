@@ -1,5 +1,6 @@
 """Threads that share a queue. Unlike an executor's, they let a failure end the process."""
 
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +8,11 @@ from queue import Queue
 from typing import ParamSpec
 
 P = ParamSpec("P")
+
+
+def threads_for(*, share: float, most: int) -> int:
+    """For that share of the cores. Further threads would only queue for the interpreter's lock."""
+    return min(max(int(len(os.sched_getaffinity(0)) * share), 1), most)
 
 
 class Workers:

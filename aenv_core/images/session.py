@@ -67,6 +67,7 @@ class Session:
         self._repository = repository
         self._find_login = find_login
         self._authorization: str | None = None
+        self._challenge = ""
         self._has_login = False
         self._authenticating = asyncio.Lock()
 
@@ -87,11 +88,15 @@ class Session:
         sent = self._authorization
         response, source = await follow(sent)
         # Only the registry itself may ask for the login. This also renews an expired token.
-        if response.status_code == 401 and origin(source) == origin(self._root):
+        # ECR answers an expired one with 403, and does not repeat its challenge.
+        is_refused = response.status_code == 401 or (response.status_code == 403 and sent)
+        if is_refused and origin(source) == origin(self._root):
+            if response.status_code == 401:
+                self._challenge = response.headers.get("WWW-Authenticate", "")
             await _discard(response)
             async with self._authenticating:
                 if self._authorization == sent:
-                    self._authorization = await self._answer(response.headers)
+                    self._authorization = await self._answer()
             response, source = await follow(self._authorization)
         async with aclosing(response):
             await self._check(response, source)
@@ -120,8 +125,8 @@ class Session:
             url = _url(response.headers["Location"], base=url)
         raise ImageError(f"the registry redirects more than {MAX_REDIRECTS} times")
 
-    async def _answer(self, headers: httpx.Headers) -> str | None:
-        challenges = parse_challenges(headers.get("WWW-Authenticate", ""))
+    async def _answer(self) -> str | None:
+        challenges = parse_challenges(self._challenge)
         login = await self._find_login()
         self._has_login = login is not None
         if "bearer" in challenges:

@@ -70,7 +70,8 @@ async def test_ranges_are_exact(opened, front):
     assert all(request.headers["Range"] for request in front.requests)
 
 
-async def test_concurrent_reads_renew_an_expired_token_once(opened, front, registry):
+@pytest.mark.parametrize("status", [401, 403])
+async def test_concurrent_reads_renew_an_expired_token_once(opened, front, registry, status):
     async with opened() as ranges:
         await read_many(ranges)
         expired, granted = (
@@ -80,6 +81,8 @@ async def test_concurrent_reads_renew_an_expired_token_once(opened, front, regis
 
         def answer(request):
             is_expired = request.headers["Authorization"] == expired
+            if is_expired and status == 403:  # as ECR does, with no challenge
+                return Reply(403)
             return registry.forward(
                 without_header(request, "Authorization") if is_expired else request
             )

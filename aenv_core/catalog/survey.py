@@ -38,6 +38,8 @@ from aenv_core.catalog.schema import (
 from aenv_core.catalog.stored import rests_on
 
 _MEMORY_CACHE_SECONDS = 60
+# Longer than a build takes from finding a step to holding it.
+_FOUND_STEP_SECONDS = 60
 # Starts wait behind each transaction.
 _REMOVALS_AT_ONCE = 32
 _THIS = snapshots.c.id == bindparam("snapshot")
@@ -133,6 +135,24 @@ def _expire_steps(db: Connection) -> None:
     db.execute(delete(step_cache).where(is_due, has_memory | step.not_in(select(built_on.c.id))))
     # The others are not traced again until they are next due.
     db.execute(update(step_cache).where(is_due).values(used_at=now))
+
+
+def _was_just_found() -> ColumnElement[bool]:
+    return step_cache.c.used_at > time.time() - _FOUND_STEP_SECONDS
+
+
+def spare_file_ids(db: Connection) -> set[str]:
+    """The files of snapshots that at most the step cache keeps."""
+    link = snapshot_files.c
+    just_found = select(step_cache.c.snapshot_id).where(_was_just_found())
+    is_wanted = _is_used(link.snapshot_id) | link.snapshot_id.in_(just_found)
+    return set(db.scalars(select(link.file_id).except_(select(link.file_id).where(is_wanted))))
+
+
+def forget_steps(db: Connection, file_id: str) -> None:
+    """Those that have this file. It is then collected, unless it has come into use."""
+    having = select(snapshot_files.c.snapshot_id).filter_by(file_id=file_id)
+    db.execute(delete(step_cache).where(step_cache.c.snapshot_id.in_(having), ~_was_just_found()))
 
 
 def _unused(db: Connection, node: str) -> dict[str, bool]:

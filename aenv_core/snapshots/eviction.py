@@ -1,4 +1,4 @@
-"""Keeps a node's whole copies within a limit, by giving up those that the store can bring back."""
+"""Keeps a node's whole copies within a limit, by giving up those that it can get again."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_core.catalog import snapshots as queries
+from aenv_core.catalog import survey
 from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.keys import chunk_key
 from aenv_core.interfaces.storage import SnapshotStore
@@ -83,11 +84,19 @@ class Evictor:
         excess = sum(status.st_blocks * 512 for status in copies.values()) - self._limit
         if excess <= 0:
             return
-        stored = await self._catalog.run(queries.stored_file_ids) & copies.keys()
-        used_at = {name: self._uses.ended_at.get(name, copies[name].st_mtime) for name in stored}
-        for name in sorted(stored, key=used_at.__getitem__):
-            if excess > 0 and await self._give_up(StoredFile(name, "", copies[name].st_size)):
-                excess -= copies[name].st_blocks * 512
+        stored = await self._catalog.run(queries.stored_file_ids)
+        # Steps are not stored, and each template's last one holds nearly all of its disk.
+        spare = await self._catalog.run(survey.spare_file_ids) - self._uses.counts.keys()
+        names = (stored | spare) & copies.keys()
+        used_at = {name: self._uses.ended_at.get(name, copies[name].st_mtime) for name in names}
+        for name in sorted(names, key=used_at.__getitem__):
+            if excess <= 0:
+                return
+            if name not in stored:
+                await self._catalog.run(survey.forget_steps, name)
+            elif not await self._give_up(StoredFile(name, "", copies[name].st_size)):
+                continue
+            excess -= copies[name].st_blocks * 512
 
     async def _give_up(self, file: StoredFile) -> bool:
         if file.id in self._uses.counts or not await self._is_whole_in_store(file):

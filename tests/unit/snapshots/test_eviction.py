@@ -4,9 +4,11 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from aenv_core.catalog import snapshots
 from aenv_core.model.errors import AenvError
+from aenv_core.model.snapshot import TEMPLATE
 from aenv_core.snapshots.eviction import Evictor
-from tests.unit.snapshots.depot import HEAP, MIB
+from tests.unit.snapshots.depot import HEAP, MIB, OWNER
 
 
 def evict(depot, limit_mb=0):
@@ -96,3 +98,23 @@ async def test_a_build_and_a_start_bring_a_file_back_once(depot, contents):
         await asyncio.gather(attach(file, held), attach(file, held, whole=True))
     assert set(depot.store.calls.values()) == {1}
     assert depot.path(snapshot).read_bytes() == contents[HEAP]
+
+
+async def test_the_steps_below_a_template_go_too_unless_they_are_wanted(depot, contents):
+    disk = {TEMPLATE: contents[HEAP]}
+    steps = {key: await depot.add(disk) for key in ("old", "held", "running", "recent")}
+    await depot.keep(disk, steps["old"])
+    for key, step in steps.items():
+        await depot.catalog.run(snapshots.set_step, OWNER, key, step.id)
+    await depot.age(600)
+    await depot.catalog.run(snapshots.find_step, OWNER, "recent")
+    await depot.place(steps["running"], running=True)
+    with depot.library.hold(steps["held"]):
+        await evict(depot, 5)
+        await depot.collect()
+        assert len(os.listdir(depot.volume.files)) == 5
+        await evict(depot)
+        await depot.collect()
+    assert set(os.listdir(depot.volume.files)) == {
+        steps[key].files[TEMPLATE].id for key in ("held", "running", "recent")
+    }

@@ -16,7 +16,7 @@ class Manifest(BaseModel):
     sandbox: Sandbox | None = None
     snapshot: Snapshot
     revision: int = 0
-    """Counts the changes of a build's tags."""
+    """Counts the changes of a build's tags, or of a sandbox's record."""
     tags: list[Tag] = []
 
     @model_validator(mode="after")

@@ -41,6 +41,8 @@ class Pause:
     """Why it has not reached the next tier, or why its last resume failed."""
     expires_at: datetime | None = None
     """When the sandbox ends unless it is resumed."""
+    revision: int = 0
+    """Counts the changes of the sandbox's record since it was saved."""
 
 
 OnTimeout = Literal["kill", "pause", "pause without memory"]

@@ -253,7 +253,7 @@ class SandboxService:
         async def change() -> Sandbox:
             try:
                 await enforce(egress)
-                await self._roster.change(resident, replace(resident.record, egress=egress))
+                await self._tiers.amend(resident, replace(resident.record, egress=egress))
             except AenvError:
                 await enforce(resident.record.egress)
                 raise

@@ -98,7 +98,7 @@ class Switching:
             record = resident.record
             lifecycle = replace(record.lifecycle, retention_seconds=seconds)
             pause = record.pause and replace(record.pause, expires_at=_retained_until(lifecycle))
-            await self._roster.change(resident, replace(record, lifecycle=lifecycle, pause=pause))
+            await self._tiers.amend(resident, replace(record, lifecycle=lifecycle, pause=pause))
             return resident.record
 
         return await self._roster.operate(resident, change)

@@ -15,7 +15,7 @@ from aenv_core.model.errors import (
     ConflictError,
     UnsupportedError,
 )
-from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.model.sandbox import Pause, Sandbox, Tier
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.resident import Resident
@@ -71,6 +71,16 @@ class Tiers:
             errand = self._advance(resident, Tier.STORE, self._store_after_seconds)
         resident.set_errand(self._roster.errands, errand)
 
+    async def amend(self, resident: Resident, record: Sandbox) -> None:
+        """Within an operation. If the store may have the earlier record, it gets this one too."""
+        pause = record.pause
+        if pause and not resident.instance:
+            amended = replace(pause, tier=Tier.LOCAL, revision=pause.revision + 1)
+            record = replace(record, pause=amended)
+        await self._roster.change(resident, record)
+        if pause and pause.tier == Tier.STORE:
+            self.schedule(resident)
+
     async def _advance(self, resident: Resident, tier: Tier, delay: float) -> None:
         retry_seconds = _FIRST_RETRY_SECONDS
         while True:
@@ -96,8 +106,9 @@ class Tiers:
         else:
             # The tier shows a moment before the memory is free.
             await self._roster.operate(resident, lambda: asyncio.sleep(0))
-        if tier == Tier.STORE and _pause_of(resident).tier == Tier.LOCAL:
-            await self._to_store(resident)
+        while tier == Tier.STORE and _pause_of(resident).tier == Tier.LOCAL:
+            if await self._to_store(resident):
+                return
 
     async def evict_one(self) -> bool:
         """Take the longest frozen sandbox to disk. Returns False if none can go."""
@@ -139,28 +150,32 @@ class Tiers:
         finally:
             await asyncio.wait([self._instances.end(instance)])
 
-    async def _to_store(self, resident: Resident) -> None:
-        snapshot = resident.snapshot
+    async def _to_store(self, resident: Resident) -> bool:
+        """False if its record was amended meanwhile."""
+        snapshot, revision = resident.snapshot, _pause_of(resident).revision
         failure = None
         try:
             await self._publisher.publish(snapshot, resident.record)
         except AenvError as error:
             failure = error
 
-        async def record_outcome() -> None:
+        async def record_outcome() -> bool:
             pause = _pause_of(resident)
             if resident.instance or resident.snapshot.id != snapshot.id:
                 raise NotPausedError(resident.record.id)
             if pause.tier == Tier.STORE:
-                return
+                return True
             if failure:
                 await self.note_problem(resident, failure)
                 raise failure
+            if pause.revision != revision:
+                return False
             stored = replace(pause, tier=Tier.STORE, problem=None)
             await self._roster.change(resident, replace(resident.record, pause=stored))
             self.schedule(resident)
+            return True
 
-        await self._roster.operate(resident, record_outcome)
+        return await self._roster.operate(resident, record_outcome)
 
     async def note_problem(self, resident: Resident, error: AenvError) -> None:
         """Within an operation."""

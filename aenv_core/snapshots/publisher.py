@@ -89,7 +89,10 @@ class Publisher:
         ):
             await self._store_once(snapshot.id)
             if isinstance(subject, Sandbox):
-                await self._put_manifest(Manifest(sandbox=subject, snapshot=snapshot))
+                revision = subject.pause.revision if subject.pause else 0
+                await self._put_manifest(
+                    Manifest(sandbox=subject, snapshot=snapshot, revision=revision)
+                )
                 return
             revision, tags = await self._catalog.run(templates.tags_to_publish, subject.id)
             manifest = Manifest(build=subject, snapshot=snapshot, revision=revision, tags=tags)

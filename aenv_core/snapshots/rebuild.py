@@ -95,9 +95,9 @@ class _Stock:
         self.chunks_of[file] = names
 
 
-def _age(manifest: Manifest) -> float:
+def _age(manifest: Manifest) -> tuple[float, int]:
     pause = manifest.sandbox and manifest.sandbox.pause
-    return pause.since.timestamp() if pause else manifest.revision
+    return pause.since.timestamp() if pause else 0, manifest.revision
 
 
 def _unused(stock: _Stock, files: dict[StoredFile, set[str]]) -> dict[Turn, set[str]]:

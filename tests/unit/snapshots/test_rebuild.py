@@ -3,13 +3,17 @@ from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from aenv_core.builtin.filesystem.backend import FilesystemStore
 from aenv_core.catalog import sandboxes, templates
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError, SetupError
+from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.sandboxes.service import SandboxService
+from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.rebuild import rebuild_catalog
 from tests.unit.snapshots.depot import HEAP, MIB, OWNER, RESOURCES, open_depot, scatter
 
@@ -113,6 +117,34 @@ async def test_a_sandbox_comes_back_as_it_was_last_paused(depot, rebuilt):
         stored = replace(sandbox.pause, tier=Tier.STORE)
         assert placed.sandbox == replace(sandbox, node=new.node, pause=stored)
         assert await new.read(await new.library.snapshot(placed.snapshot_id)) == {HEAP: b"later"}
+        assert len(new.store.blobs("manifests")) == 1
+
+
+@pytest.mark.parametrize("is_uploading", [False, True])
+async def test_what_changes_during_a_pause_comes_back(depot, rebuilt, is_uploading):
+    async def change(call="put", key="manifests/"):
+        if call == "put" and key.startswith("manifests/"):
+            depot.store.hook = None
+            await service.set_retention(OWNER, sandbox.id, None)
+            await service.set_egress(OWNER, sandbox.id, closed)
+
+    snapshot, now, closed = await depot.add({HEAP: b"data"}), datetime.now(UTC), Egress(False)
+    paused = Pause(Tier.LOCAL, now, expires_at=now + timedelta(hours=1))
+    sandbox = await depot.place(snapshot, replace(await depot.place(snapshot), pause=paused))
+    instances = Mock(recover=AsyncMock(return_value={}))
+    admission = Mock(is_short_of_memory=lambda: False)
+    parts = depot.catalog, depot.library, depot.publisher, instances, admission
+    async with aclosing(SandboxService(Settings(), depot.node, *parts, *[Mock()] * 3)) as service:
+        await service.recover()
+        if is_uploading:
+            depot.store.hook = change
+        else:
+            await service.wait_for_tier(OWNER, sandbox.id, Tier.STORE)
+            await change()
+        assert (await service.wait_for_tier(OWNER, sandbox.id, Tier.STORE)).pause.tier == Tier.STORE
+    async with rebuilt() as new:
+        [placed] = await new.catalog.run(sandboxes.on_node, new.node)
+        assert (placed.sandbox.deadline, placed.sandbox.egress) == (None, closed)
         assert len(new.store.blobs("manifests")) == 1
 
 

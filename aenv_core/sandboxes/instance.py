@@ -111,6 +111,8 @@ class Instance:
     def lose(self, cause: str) -> None:
         """Tell its holder, who then ends it, that it is of no more use."""
         if self._is_wanted:
+            if self.storage_error and self.storage_error not in cause:
+                cause = f"{cause}, after a read failed: {self.storage_error}"
             self.lost = cause
             if self.on_lost:
                 self.on_lost(cause)
@@ -120,7 +122,7 @@ class Instance:
         """A read of one of its files has failed."""
         if is_lasting:
             self.lose(cause)
-        elif self._is_wanted and not self.storage_error:
+        elif not self.storage_error:  # also while the server stops, since the machine runs on
             self.storage_error = cause
             self.on_storage_error(cause)
 
@@ -128,7 +130,7 @@ class Instance:
         """So that no call to the machine overlaps its stop."""
         async with self._steering:
             if not self._is_wanted:
-                raise AenvError("the sandbox has ended")
+                raise AenvError("the sandbox has ended" + (f": {self.lost}" if self.lost else ""))
             return await call()
 
     async def measure(self) -> Reading | None:

@@ -56,6 +56,8 @@ class Instances:
         self._silence_seconds = settings.agent_timeout_seconds
         self._tasks = Tasks()
         self._starting = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        # Turns of their own, so that a source which stalls holds up no start from local files.
+        self._starting_on_demand = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._ending = asyncio.Semaphore(_PARALLEL_ENDINGS)
         self._endings: set[asyncio.Task[None]] = set()
         self._live: set[Instance] = set()
@@ -140,12 +142,15 @@ class Instances:
         machine_id = new_id()
         async with AsyncExitStack() as held:
             paths = await self._attach(snapshot, held, building)
-            attached_at = time.monotonic()
+            attached_at, source = time.monotonic(), self._library.source
+            is_local = all(
+                paths[role] == source.local_path(f) for role, f in snapshot.files.items()
+            )
             private = self._own_disk(machine_id, held)
             origin = paths.get(STARTED) or paths.get(PRIVATE)
             if building and not origin:
                 origin = paths.pop(TEMPLATE, None)
-            async with self._starting:
+            async with self._starting if is_local else self._starting_on_demand:
                 await asyncio.to_thread(self._make_disk, private, origin, resources.disk_mb)
                 slot = await self.network.acquire()
                 held.push_async_callback(self.network.release, slot)
@@ -154,11 +159,13 @@ class Instances:
                 disks = Disks(paths[IMAGE], paths.get(TEMPLATE), private)
                 memory = {name: paths[MEMORY + name] for name in snapshot.memory}
                 spec = MachineSpec(machine_id, resources, self._max_processes, disks, slot, memory)
+                started_at = time.monotonic()
                 machine = await self._vmm.start(spec)
             instance = self._instance(machine_id, machine, snapshot, slot, held)
-        failure = self._library.source.failure(instance.reads_from, attached_at)
-        if failure and failure[1]:  # it was not yet there to be told
-            instance.lose(failure[0])
+        # It was not yet there to be told, and a guest runs before its start returns.
+        failure = source.failure(instance.reads_from, attached_at)
+        if failure and (failure[1] or source.failure(instance.reads_from, started_at)):
+            instance.suffer(*failure)
         return instance
 
     async def _attach(

@@ -131,6 +131,8 @@ class Roster:
         await self._catalog.run(queries.change, _placed(record, snapshot, instance))
         self.require_alive(resident)
         earlier = resident.instance
+        if instance in (earlier, None):  # a read may have failed since the caller took the record
+            record = replace(record, storage_error=resident.record.storage_error)
         self.load -= load_of(resident)
         resident.record, resident.instance = record, instance
         resident.started_from(snapshot)
@@ -164,7 +166,7 @@ class Roster:
                 await self.change(resident, noted())
 
         async def keep() -> None:
-            with suppress(AenvError):
+            with suppress(AenvError, RuntimeError):  # the last: the catalog has closed
                 await self.operate(resident, write)
 
         def noted() -> Sandbox:

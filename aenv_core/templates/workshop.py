@@ -152,7 +152,7 @@ class Workshop:
         output: Log | None = None,
     ) -> Snapshot:
         """With the memory that its start command leaves, where that can be saved."""
-        instance = await self._instances.start(cold, resources)
+        instance, warm = await self._instances.start(cold, resources), None
         try:
             await start_template(instance.guest, cold.start, ready_seconds, output, warn)
             if self.template_format:  # so that clones share a shell's pages, and read none
@@ -161,14 +161,16 @@ class Workshop:
                         await run_script(instance.guest, "/bin/true", "a shell")
             try:
                 if cold.start.start_command or self.template_format:
-                    return await self._capture.take(
+                    warm = await self._capture.take(
                         instance, owner, cold, held, memory_of=resources, disk_role=STARTED
                     )
             except (CannotSaveError, UnsupportedError) as error:
                 warn(f"The start command will run at every boot, because {error}")
         finally:
             self._instances.end(instance)
-        return await self._library.add(owner, cold, {}, held, parents=[cold.id])
+        if instance.storage_error:  # the saved guest may have seen it
+            raise AenvError(f"the sandbox ended: {instance.storage_error}")
+        return warm or await self._library.add(owner, cold, {}, held, parents=[cold.id])
 
     async def fitted(
         self,

@@ -1,5 +1,6 @@
 """The `s3` store against a real server."""
 
+import json
 import logging
 import random
 import socket
@@ -84,9 +85,21 @@ def test_credentials_come_from_a_profile(settings, monkeypatch, tmp_path):
     assert [finding.level for finding in PROVIDER.probe(settings(profile="ours"), HOST)] == ["ok"]
 
 
+@pytest.mark.parametrize("helper", ["expired", "/nonexistent", "echo nonsense"])
+def test_a_bad_source_of_credentials_is_a_finding(settings, monkeypatch, tmp_path, helper):
+    login = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
+    (old := tmp_path / "old").write_text(json.dumps(login | {"Expiration": "2001-01-01T00:00Z"}))
+    command = f"cat {old}" if helper == "expired" else helper
+    (file := tmp_path / "config").write_text(f"[profile ours]\ncredential_process={command}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(file))
+    [finding] = PROVIDER.probe(settings(profile="ours"), HOST)
+    assert finding.level == "failure"
+    assert "the S3 bucket" in finding.message
+
+
 async def test_a_missing_bucket_is_no_missing_blob(open_store):
     async with open_store(bucket="never-made") as store:
-        for call in (store.get("a"), anext(store.keys(""))):
+        for call in (store.get("a"), store.exists("a"), anext(store.keys(""))):
             with pytest.raises(SetupError, match=r"'never-made'.*does not exist.*s3\.bucket"):
                 await call
 

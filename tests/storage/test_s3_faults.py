@@ -43,6 +43,10 @@ def open_uploads(s3, bucket):
     return lambda: s3.client.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
 
 
+def is_beginning(request):
+    return request.path.endswith("?uploads")
+
+
 def is_part(request):
     return "partNumber=" in request.path
 
@@ -102,10 +106,31 @@ async def test_a_silent_server_is_given_up(settings, relay):
 
 async def test_a_proxys_404_is_no_missing_blob(store, relay):
     relay.answer = lambda request: Reply(404, b"no such route")
-    for call in (store.get("a"), store.delete("a")):
+    for call in (store.get("a"), store.exists("a"), store.delete("a")):
         with pytest.raises(AenvError, match="endpoint_url") as caught:
             await call
         assert not isinstance(caught.value, NotFoundError)
+
+
+async def test_a_proxys_welcome_page_is_no_success(store, relay):
+    relay.answer = lambda request: Reply(200, b"<html>Back soon</html>")
+    for call in (store.put("b", b"data"), store.get("a"), store.exists("b")):
+        with pytest.raises(AenvError, match="not S3's"):
+            await call
+
+
+@pytest.mark.parametrize("when", [is_beginning, is_part, is_completion])
+async def test_a_welcome_page_ends_no_step_of_an_upload(store, relay, open_uploads, when):
+    spoil(relay, lambda request: Reply(200, b"<html>Back soon</html>"), when=when)
+    await store.put("b", LARGE)
+    assert await store.get("b", len(LARGE) - 9) == LARGE[-9:]
+    assert not open_uploads()
+
+
+async def test_an_expired_token_is_named_when_looking_for_a_blob(store, relay):
+    relay.answer = lambda request: refusal(400, "ExpiredToken")
+    with pytest.raises(AenvError, match="token has expired"):
+        await store.exists("a")
 
 
 async def test_a_server_may_ignore_ranges(store, relay):
@@ -185,7 +210,7 @@ async def test_a_failed_upload_is_aborted(store, relay, open_uploads, when):
     assert not await store.exists("b")
 
 
-@pytest.mark.parametrize("when", [lambda request: request.path.endswith("?uploads"), is_part])
+@pytest.mark.parametrize("when", [is_beginning, is_part])
 async def test_a_cancelled_upload_is_aborted(store, relay, open_uploads, when):
     def cancel(request):
         asyncio.run_coroutine_threadsafe(cancel_it(), loop).result()

@@ -59,15 +59,6 @@ class Bucket:
                 await asyncio.sleep(random.uniform(pause / 2, pause))
         return await attempt()
 
-    async def has(self, key: str) -> bool:
-        try:
-            await self.call(lambda s3: s3.head_object(Bucket=self.name, Key=key))
-        except RefusedError as error:
-            if error.status != 404:
-                raise
-            return False
-        return True
-
     async def remove(self, key: str) -> None:
         try:
             await self.call(lambda s3: s3.delete_object(Bucket=self.name, Key=key))
@@ -103,7 +94,7 @@ async def open_bucket(settings: S3Settings) -> AsyncIterator[Bucket]:
         raise SetupError("the s3 snapshot store has no bucket; set plugins.s3.bucket")
     try:
         client = await asyncio.to_thread(make_client, settings)
-    except (BotoCoreError, ValueError) as error:
+    except (BotoCoreError, OSError, ValueError) as error:
         raise explain(error, _title(name)) from None
     threads = ThreadPoolExecutor(settings.parallel_requests, "aenv-s3")
     try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aenv_core.model.errors import ConflictError
 from aenv_s3.bucket import Bucket, in_parallel
-from aenv_s3.errors import BadReplyError, RefusedError
+from aenv_s3.errors import BadReplyError, RefusedError, field_of
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -46,12 +46,23 @@ async def download(bucket: Bucket, key: str, start: int, end: int) -> bytes:
     return await asyncio.to_thread(b"".join, [part.data for part in parts])
 
 
+async def exists(bucket: Bucket, key: str) -> bool:
+    """By a read, since the answer to HEAD has no body to say what is missing or wrong."""
+    try:
+        await download(bucket, key, 0, 1)
+    except RefusedError as error:
+        if error.code != "NoSuchKey":
+            raise
+        return False
+    return True
+
+
 def _read(bucket: str, key: str, start: int, end: int, s3: S3Client) -> _Part:
     reply = s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}")
     with closing(reply["Body"]) as body:
         data = body.read()
     if reply["ResponseMetadata"]["HTTPStatusCode"] == 200 and "ContentRange" not in reply:
-        return _Part(data[start:end], len(data), reply.get("ETag", ""))  # it ignores ranges
+        return _Part(data[start:end], len(data), field_of(reply, "ETag"))  # it ignores ranges
     told = _CONTENT_RANGE.fullmatch(reply.get("ContentRange", ""))
     if not told or int(told[1]) != start or len(data) != min(end, int(told[2])) - start:
         raise BadReplyError

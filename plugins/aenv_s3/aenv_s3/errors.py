@@ -4,6 +4,7 @@ Messages quote neither a server's text nor botocore's, which can echo tokens and
 """
 
 import re
+from collections.abc import Mapping
 
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
@@ -29,9 +30,21 @@ class BadReplyError(Exception):
     """The answer is not to the question."""
 
 
-FAILURES = (boto.ClientError, boto.BotoCoreError, ResponseParserError, HTTPError, BadReplyError)
+def field_of(reply: Mapping[str, object], name: str) -> str:
+    """One that S3 always gives. botocore takes any 200, even a proxy's page, for a success."""
+    if not isinstance(value := reply.get(name), str):
+        raise BadReplyError
+    return value
+
+
+FAILURES = (
+    *(boto.ClientError, boto.BotoCoreError, ResponseParserError, HTTPError, BadReplyError),
+    *(OSError, RuntimeError),  # of the providers of credentials
+)
 
 _CREDENTIALS = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or plugins.s3.profile"
+# boto3 reads variables and files only once.
+_RENEW = "renew the credentials, and restart the server"
 _REGION = "it is in another region; set plugins.s3.region"
 _RIGHTS = "the credentials need s3:ListBucket, GetObject, PutObject and DeleteObject on it"
 _ENDPOINT = "check plugins.s3.endpoint_url and plugins.s3.addressing"
@@ -40,9 +53,9 @@ _CURES = {
     "InvalidBucketName": "its name is not valid; correct plugins.s3.bucket",
     "InvalidAccessKeyId": f"the access key is unknown; {_CREDENTIALS}",
     "SignatureDoesNotMatch": f"the secret key is wrong; {_CREDENTIALS}",
-    "ExpiredToken": "the session token has expired; renew it",
-    "InvalidToken": "the session token is wrong; renew it",
-    "InvalidTokenId": "the session token is wrong; renew it",
+    "ExpiredToken": f"the session token has expired; {_RENEW}",
+    "InvalidToken": f"the session token is wrong; {_RENEW}",
+    "InvalidTokenId": f"the session token is wrong; {_RENEW}",
     "RequestTimeTooSkewed": "this host's clock is wrong; set it",
     "AuthorizationHeaderMalformed": _REGION,
     "IllegalLocationConstraintException": _REGION,
@@ -71,6 +84,10 @@ def explain(error: Exception, store: str) -> AenvError:
             return SetupError(f"{store} names an AWS profile that does not exist; {cure}")
         case boto.CredentialRetrievalError():
             return UnavailableError(f"{store} cannot get credentials from their provider")
+        case RuntimeError() if "still expired" in str(error):
+            return SetupError(f"{store} has credentials that have expired; {_RENEW}")
+        case OSError(filename=str(path)):
+            return SetupError(f"{store} cannot use {path} ({kind}); check the AWS settings")
         case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             cure = "name its authority's PEM file in AWS_CA_BUNDLE"
             return SetupError(f"{store} has a certificate that this host does not trust; {cure}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aenv_core.model.errors import InvalidRequestError, NotFoundError
 from aenv_s3.bucket import Bucket, open_bucket
-from aenv_s3.download import download
+from aenv_s3.download import download, exists
 from aenv_s3.errors import BadReplyError, RefusedError
 from aenv_s3.settings import KEY, S3Settings
 from aenv_s3.upload import upload
@@ -36,7 +36,7 @@ class S3Store:
         is_conditional = await self.has_conditional_writes()
         # Some servers heed the condition only for an object of one part.
         must_look = not is_conditional or len(data) > self._bucket.part_size
-        if must_look and await self._bucket.has(name):
+        if must_look and await exists(self._bucket, name):
             return
         try:
             await upload(self._bucket, name, data, if_absent=is_conditional)
@@ -62,7 +62,7 @@ class S3Store:
         return b""
 
     async def exists(self, key: str) -> bool:
-        return await self._bucket.has(self._name(key))
+        return await exists(self._bucket, self._name(key))
 
     async def delete(self, key: str) -> None:
         await self._bucket.remove(self._name(key))

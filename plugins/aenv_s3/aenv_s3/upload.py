@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from aenv_core.host.tasks import to_completion
 from aenv_core.model.errors import AenvError
 from aenv_s3.bucket import Bucket, in_parallel
-from aenv_s3.errors import RefusedError, UnavailableError
+from aenv_s3.download import exists
+from aenv_s3.errors import RefusedError, UnavailableError, field_of
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -26,11 +27,13 @@ logger = logging.getLogger(__name__)
 async def upload(bucket: Bucket, key: str, data: bytes, *, if_absent: bool) -> bool:
     """False if the server has refused it because the key exists."""
     condition: dict[str, Any] = {"IfNoneMatch": "*"} if if_absent else {}
+
+    def put(s3: S3Client) -> None:
+        field_of(s3.put_object(Bucket=bucket.name, Key=key, **_body(data) | condition), "ETag")
+
     try:
         if len(data) <= bucket.part_size:
-            await bucket.call(
-                lambda s3: s3.put_object(Bucket=bucket.name, Key=key, **_body(data) | condition)
-            )
+            await bucket.call(put)
         else:
             await _Multipart(bucket, key, data, condition).send()
     except RefusedError as error:
@@ -57,17 +60,16 @@ class _Multipart:
     async def send(self) -> None:
         tries = 1
         # The last step may have succeeded, and only its reply have been lost.
-        while (failure := await self._attempt()) and not await self._bucket.has(self._key):
+        while (failure := await self._attempt()) and not await exists(self._bucket, self._key):
             if tries == self._bucket.attempts:
                 raise failure
             tries += 1
 
     async def _attempt(self) -> AenvError | None:
         """Gives a failure of the last step, after which S3 wants the whole upload again."""
-        begin = self._bucket.call(lambda s3: s3.create_multipart_upload(**self._target))
-        beginning = asyncio.ensure_future(begin)
+        beginning = asyncio.ensure_future(self._bucket.call(self._begin))
         try:
-            upload_id = (await to_completion(beginning))["UploadId"]
+            upload_id = await to_completion(beginning)
             starts = range(0, len(self._data), self._size)
             parts = await in_parallel(partial(self._send_part, upload_id), starts)
             try:
@@ -77,9 +79,12 @@ class _Multipart:
                 return failure
         except BaseException:
             if not beginning.cancelled() and not beginning.exception():
-                await to_completion(self._abort(beginning.result()["UploadId"]))
+                await to_completion(self._abort(beginning.result()))
             raise
         return None
+
+    def _begin(self, s3: S3Client) -> str:
+        return field_of(s3.create_multipart_upload(**self._target), "UploadId")
 
     async def _send_part(self, upload_id: str, start: int) -> CompletedPartTypeDef:
         number = 1 + start // self._size
@@ -87,15 +92,16 @@ class _Multipart:
         def send(s3: S3Client) -> CompletedPartTypeDef:
             body = _body(self._data[start : start + self._size])
             reply = s3.upload_part(**self._target, UploadId=upload_id, PartNumber=number, **body)
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+            return {"PartNumber": number, "ETag": field_of(reply, "ETag")}
 
         # A part that is still on its way can outlast the abort.
         return await self._bucket.repeat(lambda: to_completion(self._bucket.call_once(send)))
 
     def _complete(self, upload_id: str, parts: list[CompletedPartTypeDef], s3: S3Client) -> None:
-        s3.complete_multipart_upload(
+        reply = s3.complete_multipart_upload(
             **self._target, UploadId=upload_id, MultipartUpload={"Parts": parts}, **self._condition
         )
+        field_of(reply, "ETag")
 
     async def _abort(self, upload_id: str) -> None:
         try:

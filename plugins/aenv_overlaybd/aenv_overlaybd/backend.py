@@ -46,6 +46,14 @@ class _Device:
     hints: set[str] = field(default_factory=set)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
+    async def retire(self) -> None:
+        """Readers of other files may be waiting for the chunks that it fetches."""
+        try:
+            if self.fetching:
+                await self.fetching.finish()
+        finally:
+            await self.aclose()
+
     async def aclose(self) -> None:
         self.released.set()
         if self.fetching and self.origin:
@@ -192,7 +200,7 @@ class OverlaybdStorage:
                 device.is_in_use = False
                 if (await device.link.call("drop", file_id=file_id))["is_dropped"]:
                     self._devices.pop(file_id, None)
-                    await device.aclose()
+                    self._tasks.spawn(device.retire())
 
     async def _connected(self) -> Link:
         async with self._connecting:

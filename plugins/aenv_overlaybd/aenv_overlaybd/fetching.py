@@ -11,6 +11,7 @@ from aenv_overlaybd.origin import Origin
 
 _ATTEMPTS_AT_A_STALL = _ATTEMPTS_AT_BAD_DATA = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2
+_SLACK_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,10 @@ class Fetching:
             if not isinstance(error, OSError):
                 logger.exception("A fetch of chunk %s failed", chunk.name)
             return AenvError(str(error) or repr(error))
+
+    async def finish(self) -> None:
+        """Lets the fetches that have begun give their answers."""
+        await self._tasks.aclose(self._seconds + _SLACK_SECONDS)
 
     async def aclose(self) -> None:
         await self._tasks.aclose()

@@ -16,6 +16,8 @@ from aenv_overlaybd.server import ublk_control
 
 # Or glibc gives each read's buffer back to the kernel, which then faults it in page by page.
 _KEEP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+# What Python needs to start and to find this package. The others may hold logins.
+_INHERITED = ("PYTHON", "LD_", "LC_", "LANG", "HOME", "PATH", "TZ")
 
 
 def _cgroup(host: Host) -> Cgroup:
@@ -44,6 +46,7 @@ def start_server(host: Host) -> None:
     Cgroup.of_home(host.instance).create_parent()
     cgroup.create()
     arguments = [str(places.folder.parent), host.instance, *cgroup.join_files]
+    inherited = {name: text for name, text in os.environ.items() if name.startswith(_INHERITED)}
     with socket.socket(socket.AF_UNIX) as listener, places.address() as address:
         listener.bind(address)
         listener.listen()
@@ -53,7 +56,7 @@ def start_server(host: Host) -> None:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             cwd="/",
-            env=os.environ | _KEEP_BUFFERS,
+            env=inherited | _KEEP_BUFFERS,
             start_new_session=True,
             check=False,
         )

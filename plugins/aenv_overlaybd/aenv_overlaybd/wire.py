@@ -4,7 +4,7 @@ A frame is two sizes, a JSON object, and a payload. An object with a `call` numb
 
 To the block server:
 
-    hello    call, with the limits. The reply has the version and the served files
+    hello    call, with the version and the limits. The reply has the served files
     serve    call, with a file's layout. The reply has the path of its new device
     claim    call: this connection fetches for the file, and it is in use
     release  call: it is no longer in use

@@ -5,6 +5,8 @@ import errno
 import os
 import signal
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -197,6 +199,30 @@ async def test_a_released_file_goes_once_it_is_closed_and_the_server_after_it(ho
     held.close()
     await until(lambda: not home.servers())
     assert leaks.mounts(home.host.home) == []
+
+
+async def test_a_fetch_outlasts_its_file_for_another_that_shares_the_chunk(home, source):
+    twin = Source()
+    twin.file, twin.name = replace(twin.file, id="twin"), source.name
+    async with home.open(idle_seconds=0, read_timeout_seconds=10) as storage:
+        twin.allowed.clear()
+        twin_path = await storage.attach(twin.file, twin, Note(b'{"chunks": [0]}'))
+        await until(lambda: twin.reads)
+        waiting = asyncio.create_task(read(await storage.attach(source.file, source)))
+        await storage.release(twin.file)
+        await until(lambda: not twin_path.exists())
+        await asyncio.sleep(0.1)  # for the reply to the drop
+        twin.allowed.set()
+        assert await waiting == source.part(0)
+        assert source.reports == []
+
+
+async def test_the_block_server_inherits_no_login(home, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush-hush")
+    async with home.open():
+        (pid,) = home.servers()
+        has_it = b"hush-hush" in Path(f"/proc/{pid}/environ").read_bytes()
+        assert not has_it
 
 
 async def test_teardown_fails_a_waiting_read_even_if_the_server_hangs(home, source):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
 
-from aenv_core.host.files import data_ranges
+from aenv_core.host.files import data_ranges, error_kind
 from aenv_core.interfaces.images import ImageTools
 from aenv_core.model.errors import ImageError
 from aenv_overlaybd.formats.annotations import ARTIFACT_TYPE, annotations_for
@@ -55,9 +55,13 @@ def convert(
 
 
 def pack_disk(disk: Path, layer: Path, algorithm: Algorithm) -> None:
-    with disk.open("rb") as plain, layer.open("wb") as packed:
-        size = disk.stat().st_size
-        write_layer(packed, _writes(plain), size, uuid4(), Packing(algorithm, BLOCK_BYTES))
+    try:
+        with disk.open("rb") as plain, layer.open("wb") as packed:
+            size = disk.stat().st_size
+            write_layer(packed, _writes(plain), size, uuid4(), Packing(algorithm, BLOCK_BYTES))
+    except OSError as error:
+        cure = "set TMPDIR to a folder with room for the image's disk and its layer"
+        raise error_kind(error)(f"cannot write {layer}: {error.strerror}; {cure}") from error
 
 
 def _writes(disk: BinaryIO) -> Iterator[tuple[int, bytes]]:

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -164,6 +165,24 @@ async def test_a_small_layer_cannot_map_its_data_without_end():
     blob = b"".join(zfile.encode([RAW[:4096], bytes(sectors * 512), index, trailer], LZ4))
     with pytest.raises(ImageError, match="too large: it maps more than"):
         await MemoryRepository(blob).open()
+
+
+async def test_a_bare_layer_that_is_cut_short_is_refused_before_it_is_hashed():
+    repository = MemoryRepository(layer_blob([(0, bytes(8 << 20))], 8 << 20, None, tar=False)[:-1])
+    with pytest.raises(CorruptDataError, match="cut short"):
+        await repository.open()
+    assert sum(length for _, length in repository.reads) < 1 << 20
+
+
+def test_a_table_of_noise_takes_no_more_memory_than_a_good_one():
+    table = random.Random(7).randbytes(1 << 20)
+    tracemalloc.start()
+    try:
+        with pytest.raises(CorruptDataError, match="impossible length"):
+            zfile.check_table(table, zfile.Trailer(LZ4, 1 << 30, 1 << 18, 1 << 30, None))
+        assert tracemalloc.get_traced_memory()[1] < 2 * len(table)
+    finally:
+        tracemalloc.stop()
 
 
 async def test_too_many_layers_are_refused_unread():

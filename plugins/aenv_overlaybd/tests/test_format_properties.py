@@ -4,10 +4,13 @@ import asyncio
 import io
 import random
 import tarfile
+from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aenv_core.model.errors import DiskFullError
 from aenv_overlaybd.convert import pack_disk
 from aenv_overlaybd.formats import wrapper, zfile
 from aenv_overlaybd.formats.lsmt import Mapping
@@ -124,3 +127,9 @@ async def test_packing_a_disk_leaves_out_holes_and_zeros(tmp_path):
     assert sum(extent.length for extent in reader.index.extents) < 64 << 10
     is_equal = await read_disk(reader) == disk.read_bytes()
     assert is_equal
+
+
+def test_packing_says_which_disk_is_full(tmp_path):
+    (disk := tmp_path / "disk").write_bytes(b"a" * 4096)
+    with pytest.raises(DiskFullError, match=r"/dev/full.*TMPDIR"):
+        pack_disk(disk, Path("/dev/full"), Algorithm.LZ4)

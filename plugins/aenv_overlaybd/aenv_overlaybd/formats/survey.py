@@ -70,6 +70,8 @@ async def _unwrap(reader: BlobReader, budget: Budget) -> Layer:
     header = await reader.read(start, min(size, zfile.RECORD))
     if header.startswith(lsmt.MAGIC):
         budget.data.spend(size)
+        if size >= 2 * lsmt.RECORD:  # now, so that one which is cut short is not read whole first
+            lsmt.parse_trailer(await reader.read(start + size - lsmt.RECORD, lsmt.RECORD), size)
         return Layer(blob, start, size)
     if not header.startswith(zfile.MAGIC):
         raise CorruptDataError("it is neither a ZFile nor an LSMT file, nor a tar of one")

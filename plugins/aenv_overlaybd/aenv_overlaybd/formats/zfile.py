@@ -88,7 +88,7 @@ def check_table(table: bytes, trailer: Trailer) -> None:
     shortest = 1 + _CRC_BYTES * packing.has_crcs
     # Neither algorithm makes a block grow by more than this.
     longest = packing.block_size + packing.block_size // 128 + 128
-    if not all(shortest <= length <= longest for length in set(lengths)):
+    if not all(shortest <= length <= longest for length in lengths):
         raise CorruptDataError("the ZFile's table has a block of an impossible length")
     if RECORD + sum(lengths) > trailer.table_offset:
         raise CorruptDataError("the ZFile's blocks run into its table")

@@ -1,6 +1,7 @@
 """Block storage over ublk, and both kinds of sandbox on its devices."""
 
 import asyncio
+import errno
 import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
@@ -53,8 +54,8 @@ async def test_a_device_through_errors_a_restart_a_crash_and_its_release(home):
         with ExitStack() as held:
             held.enter_context(path.open("rb"))  # as a sandbox that is still being ended
             home.crash()
-            with pytest.raises(OSError, match="Input/output"):
-                await waiting
+            (outcome,) = await asyncio.gather(waiting, return_exceptions=True)
+            assert outcome == b"" or outcome.errno == errno.EIO  # a dead device has no length
             await until(lambda: (ENDED, True) in source.reports)
             path = await storage.attach(source.file, source)
         assert len(devices_of(home.host.instance)) == 1

@@ -85,9 +85,10 @@ class Source:
 
     async def index(self, file):
         self.indexes += 1
-        numbers = range(self.file.size // CHUNK)
-        chunks = [Chunk(self.name(n), CHUNK) for n in numbers]
-        return FileIndex(chunks, [Extent(n * CHUNK, CHUNK, n, 0) for n in numbers])
+        lengths = [min(CHUNK, self.file.size - at) for at in range(0, self.file.size, CHUNK)]
+        chunks = [Chunk(self.name(n), length) for n, length in enumerate(lengths)]
+        extents = [Extent(n * CHUNK, length, n, 0) for n, length in enumerate(lengths)]
+        return FileIndex(chunks, extents)
 
     async def read_chunk(self, chunk):
         number = int(chunk.name.rpartition("-")[2])
@@ -110,8 +111,7 @@ class DiskSource(Source):
     def __init__(self, path, format="ext4"):
         super().__init__(path.name, 0)
         self._path = path
-        self.file = StoredFile(path.name, format, path.stat().st_size // CHUNK * CHUNK)
-        assert self.file.size == path.stat().st_size
+        self.file = StoredFile(path.name, format, path.stat().st_size)
 
     def bytes_of(self, number):
         with self._path.open("rb") as file:

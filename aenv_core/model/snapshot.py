@@ -76,6 +76,8 @@ class Snapshot:
     vmm: str
     resources: Resources | None = None
     """Of the machine whose memory it holds. None if it holds none."""
+    storage_error: str | None = None
+    """Of the sandbox that it was taken from. What starts from it has that too."""
 
     @property
     def memory(self) -> dict[str, StoredFile]:

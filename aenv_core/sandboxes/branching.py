@@ -129,6 +129,5 @@ class Branching:
                 expires_at=now + lifetime + _WAIT_FOR_SIBLINGS,
                 timeout_seconds=lifetime.total_seconds(),
                 started_by=instance.started_by,
-                storage_error=None,
             )
             return await self._roster.add(child, instance)

@@ -48,7 +48,7 @@ class Capture:
         try:
             with self._admission.writing(needed >> 20):
                 drafts = await _save(instance, folder, disk_role, with_memory=bool(memory_of))
-            snapshot = replace(base, resources=memory_of)
+            snapshot = replace(base, resources=memory_of, storage_error=instance.storage_error)
             return await self._library.add(
                 owner, snapshot, drafts, held, parents=[*parents, base.id], durable=durable
             )

@@ -220,6 +220,7 @@ class Instances:
             self._silence_seconds,
         )
         instance.reads_from = self._files_in_use(snapshot)
+        instance.storage_error = snapshot.storage_error
         self._live.add(instance)
         return instance
 
@@ -285,7 +286,8 @@ class Instances:
                 return None
             instance = self._instance(machine_id, machine, snapshot, slot, held)
         instance.is_frozen, instance.is_taken_over = is_frozen, True
-        instance.origin_id, instance.reads_from, instance.storage_error = origin.id, in_use, cause
+        instance.origin_id, instance.reads_from = origin.id, in_use
+        instance.storage_error = placed.sandbox.storage_error or cause
         if not is_frozen:
             instance.connect()
         return instance

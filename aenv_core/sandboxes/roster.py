@@ -153,7 +153,7 @@ class Roster:
         if instance := resident.instance:
             instance.on_lost = lose
             instance.on_storage_error = partial(self._note_storage_error, resident)
-            if instance.storage_error:
+            if instance.storage_error and not resident.record.storage_error:
                 self._note_storage_error(resident, instance.storage_error)
             if instance.lost:
                 lose(instance.lost)

@@ -143,12 +143,15 @@ def test_a_stall_is_an_io_error_that_the_record_explains(client, remote, unread)
     wait_until(lambda: output(sandbox, f"cat {name} > /dev/null && echo read; true"))
     assert holds(sandbox, name)
 
-    (child,) = fork(sandbox)
-    assert client.info(child)["storageError"] is None
+    after = sandbox.create_snapshot()
     client.cycle(sandbox)
-    assert STALL in client.info(sandbox)["storageError"]
+    for each in sandbox, *fork(sandbox), client.create(after.snapshot_id):
+        assert STALL in client.info(each)["storageError"]
     client.rollback(sandbox, before)
     assert client.info(sandbox)["storageError"] is None
+    client.rollback(sandbox, after)
+    assert STALL in client.info(sandbox)["storageError"]
+    client.http.delete(f"/templates/{after.snapshot_id}")
 
 
 def test_wrong_bytes_reach_no_guest_and_fail_a_build_that_ignores_them(client, remote, unread):

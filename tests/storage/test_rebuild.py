@@ -179,9 +179,11 @@ def test_s3_dies_during_an_upload_and_then_the_home_is_lost(node, s3):
     node.expect_manifests(2)
     sandbox.commands.run("head -c 8M /dev/urandom > ~/more")
     state = node.client.ask(sandbox, "change")
+    chunks = node.keys("chunks/")
     has_stalled, release = node.stall_chunks(after=3)
     second = sandbox.create_snapshot().snapshot_id
     assert has_stalled.wait(STORING_SECONDS)
+    wait_until(lambda: node.keys("chunks/") - chunks)
     s3.kill()
     try:
         release()

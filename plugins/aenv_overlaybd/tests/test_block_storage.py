@@ -217,6 +217,21 @@ async def test_a_fetch_outlasts_its_file_for_another_that_shares_the_chunk(home,
         assert source.reports == []
 
 
+async def test_a_shared_chunk_comes_from_the_file_whose_source_still_has_it(home, source):
+    twin = Source()
+    twin.file, twin.name = replace(twin.file, id="twin"), source.name
+    twin.failures = [CorruptDataError("garbled")] * 100
+    async with home.open(read_timeout_seconds=10) as storage:
+        twin.allowed.clear()
+        await storage.attach(twin.file, twin, Note(b'{"chunks": [0]}'))
+        await until(lambda: twin.reads)
+        waiting = asyncio.create_task(read(await storage.attach(source.file, source)))
+        await asyncio.sleep(0.1)  # for the read to join that fetch
+        twin.allowed.set()
+        assert await waiting == source.part(0)
+        assert source.reports == []
+
+
 async def test_the_block_server_inherits_no_login(home, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush-hush")
     async with home.open():

@@ -38,6 +38,8 @@ class _Flight:
     waiters: list[Waiter] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
     sent_at: float | None = None
+    asked: str | None = None
+    """The file whose source it was last asked of."""
 
 
 class Fetcher:
@@ -121,8 +123,15 @@ class Fetcher:
 
     def fail(self, name: str, cause: str, is_stall: bool) -> None:
         with self._lock:
-            if not (flight := self._flights.pop(name, None)):
+            if not (flight := self._flights.get(name)):
                 return
+            if not is_stall and (flight.askers.keys() - {flight.asked}) & self._claimed:
+                # Another file's repository or login may still be good.
+                flight.askers.pop(flight.asked or "", None)
+                flight.sent_at = None
+                self._ask(flight)
+                return
+            del self._flights[name]
             if is_stall:
                 self._stalled[name] = time.monotonic() + _STALL_MEMORY_SECONDS, cause
             self._queue = deque(each for each in self._queue if each.file_id not in flight.askers)
@@ -155,7 +164,7 @@ class Fetcher:
     def _ask(self, flight: _Flight) -> None:
         for wanted in flight.askers.values():
             if self._peer and not flight.sent_at and wanted.file_id in self._claimed:
-                flight.sent_at = time.monotonic()
+                flight.sent_at, flight.asked = time.monotonic(), wanted.file_id
                 self._peer.send(kind="miss", **wanted._asdict())
 
     def _pump(self) -> None:

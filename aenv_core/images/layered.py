@@ -20,6 +20,7 @@ from aenv_core.images.image import Content, Image, Log
 from aenv_core.images.manifest import Defaults, Layer
 from aenv_core.images.programs import running
 from aenv_core.images.scratch import Scratch, remove_tree
+from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import CorruptDataError, ImageError
 from aenv_core.settings.images import ImageSettings
 
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
 DISK_FORMAT = 1
 """Part of every key. Raise it when the same layers come to give another disk."""
 _REPORT_SECONDS = 1
+
+
+def check_size(layers: Sequence[Layer | Blob], settings: ImageSettings) -> None:
+    if sum(layer.size for layer in layers) > settings.max_size_mb << 20:
+        raise ImageError("the image is larger than images.max_size_mb allows")
 
 
 def make_image(identity: object, defaults: Defaults | None, content: Content) -> Image:
@@ -67,8 +73,7 @@ class Layers:
 
         Without it, such a config would be given the cached disk of another's private image.
         """
-        if sum(layer.size for layer in self.layers) > self.settings.max_size_mb << 20:
-            raise ImageError("the image is larger than images.max_size_mb allows")
+        check_size(self.layers, self.settings)
         identity = [DISK_FORMAT, origin, [layer.diff_id for layer in self.layers]]
         return make_image(identity, defaults, self)
 

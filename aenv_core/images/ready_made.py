@@ -14,7 +14,7 @@ from typing import Literal
 from aenv_core.host.tasks import to_completion
 from aenv_core.images.failures import about
 from aenv_core.images.image import Image, Log
-from aenv_core.images.layered import make_image
+from aenv_core.images.layered import check_size, make_image
 from aenv_core.images.manifest import Document, parse
 from aenv_core.images.ranges import open_ranges
 from aenv_core.images.reference import canonical_registry, parse_reference
@@ -77,8 +77,7 @@ class ReadyMade:
             layers = found.manifest.blobs
         elif not (layers := await self._referrer(remote, client, found, log)):
             return None
-        if sum(layer.size for layer in layers) > self.settings.max_size_mb << 20:
-            raise ImageError("the image is larger than images.max_size_mb allows")
+        check_size(layers, self.settings)
         # The file keeps the login, so a build with another must not be given it.
         login = remote.login and [remote.login.username, remote.login.password]
         identity = [self.format.name, remote.reference.name, login, [b.digest for b in layers]]

@@ -48,7 +48,21 @@ class Reply:
     """Closes the connection after this much of the body."""
 
 
-class HttpServer:
+class Serving:
+    """As a context manager, it runs its server in a thread."""
+
+    _server: ThreadingHTTPServer
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class HttpServer(Serving):
     """Answers with a function, which a test may replace, and keeps every request."""
 
     def __init__(self, answer: Callable[[Request], Reply]) -> None:
@@ -78,14 +92,6 @@ class HttpServer:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.port = self._server.server_port
         self.host = f"127.0.0.1:{self.port}"
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
 
 
 class Registry:

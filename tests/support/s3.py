@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -24,7 +23,7 @@ from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.registry import Reply, Request
+from tests.support.registry import Reply, Request, Serving
 
 ACCESS_KEY, SECRET_KEY = "tests-access-key", "tests-secret-key"
 DOMAIN = "s3.test"
@@ -187,7 +186,7 @@ def refusal(status: int, code: str, message: str = "") -> Reply:
     return Reply(status, body.encode(), {"Content-Type": "application/xml"})
 
 
-class Relay:
+class Relay(Serving):
     """Keeps every request and passes it on, unless a test replaces `answer`.
 
     An answer of None drops the connection.
@@ -243,11 +242,3 @@ class Relay:
         signed = AWSRequest(request.method, self.url + request.path, headers, request.body)
         S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(signed)
         return self.forward(replace(request, headers=signed.headers))
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()

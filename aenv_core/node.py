@@ -1,28 +1,32 @@
 """Puts the parts of one node together, as the `Platform` that frontends call."""
 
 import asyncio
-import hashlib
-import hmac
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
 
-from aenv_core.catalog.database import open_catalog
+from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.sqlite import CATALOG_FILE, open_catalog
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.tasks import Tasks
 from aenv_core.images import open_images, probe_images, setup_images
-from aenv_core.interfaces.platform import Platform
+from aenv_core.interfaces.admin import Nodes
 from aenv_core.interfaces.provider import Host
-from aenv_core.model.errors import UnauthenticatedError
-from aenv_core.model.node import Finding
+from aenv_core.keyring import Keyring, sign
+from aenv_core.model.errors import NotFoundError, UnsupportedError
+from aenv_core.model.keys import ADMIN
+from aenv_core.model.node import Finding, NodeMode, NodeState, NodeStatus
 from aenv_core.network import open_network, probe_network, setup_network, teardown_network
 from aenv_core.plugins.backends import Backends
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.disk_guard import guard_disk
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.collector import Collector
@@ -34,41 +38,103 @@ from aenv_core.templates.service import TemplateService
 from aenv_core.templates.uploads import Uploads
 from aenv_core.templates.workshop import Workshop
 
-OWNER = "admin"
-"""Whom the home's key stands for."""
 NODE = "local"
-CATALOG_FILE = "catalog.db"
+"""The name of a node that is in no cluster."""
 
 # These threads mostly wait for the kernel, so a count by cores would queue starts behind stops.
 _THREADS = 64
+_VERSION = version("aenv-core")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A node's place in a catalog."""
+
+    name: str
+    catalog: Catalog
+    ledger: Catalog
+    """For the rows of its sandboxes, which must not wait behind another node's lock."""
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class _Itself:
+    """The nodes, as far as one of them knows."""
+
+    node: "Node"
+
+    async def list(self, owner: str) -> Sequence[NodeStatus]:
+        self.node.keys.require_admin(owner)
+        return [self.node.status()]
+
+    async def get(self, owner: str, node_id: str) -> NodeStatus:
+        (status,) = await self.list(owner)
+        if status.report.id != node_id:
+            raise NotFoundError(f"node {node_id[:80]!r} was not found")
+        return status
+
+    async def set_mode(self, owner: str, node_id: str, mode: NodeMode) -> NodeStatus:
+        await self.get(owner, node_id)
+        raise UnsupportedError("only a cluster's gateway cordons and drains nodes")
+
+    async def remove(self, owner: str, node_id: str) -> None:
+        await self.get(owner, node_id)
+        raise UnsupportedError("only a cluster's gateway removes nodes")
 
 
 @dataclass(frozen=True)
 class Node:
     sandboxes: SandboxService
     templates: TemplateService
+    keys: Keyring
+    library: Library
+    publisher: Publisher
     proxy_domains: Sequence[str]
     _secret: bytes = field(repr=False)
-    _api_key: bytes = field(repr=False)
+
+    @property
+    def nodes(self) -> Nodes:
+        return _Itself(self)
+
+    def status(self) -> NodeStatus:
+        report, mode = self.sandboxes.report(), self.sandboxes.mode
+        return NodeStatus(
+            report,
+            NodeState.READY if mode == NodeMode.ACTIVE else NodeState(mode),
+            mode,
+            address="",
+            version=_VERSION,
+            seen_at=datetime.now(UTC),
+            paused=self.sandboxes.count() - report.sandboxes,
+            builds=len(self.templates.building),
+        )
 
     async def authenticate(self, api_key: str) -> str:
-        if not hmac.compare_digest(api_key.encode(errors="replace"), self._api_key):
-            raise UnauthenticatedError("the API key is wrong")
-        return OWNER
+        return await self.keys.authenticate(api_key)
 
     def sign(self, message: str) -> str:
-        return hmac.new(self._secret, message.encode(errors="replace"), hashlib.sha256).hexdigest()
+        return sign(self._secret, message)
 
 
 @asynccontextmanager
 async def open_node(
-    settings: Settings, host: Host, backends: Backends, secret: bytes, api_key: str
-) -> AsyncIterator[Platform]:
+    settings: Settings,
+    host: Host,
+    backends: Backends,
+    secret: bytes,
+    api_key: str,
+    seat: Seat | None = None,
+) -> AsyncIterator[Node]:
+    """Without a seat it is alone, with a catalog in its home."""
     # Two starts for each core may wait for blocks, whose fetches need threads too.
     threads = _THREADS + 2 * len(os.sched_getaffinity(0))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "aenv"))
     async with AsyncExitStack() as stack:
-        catalog = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
+        if not seat:
+            own = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
+            seat = Seat(NODE, own, own, Lease())
+        name, catalog = seat.name, seat.catalog
+        keys = await stack.enter_async_context(aclosing(Keyring(catalog, api_key)))
         network = await stack.enter_async_context(open_network(settings.network, host))
         images = await stack.enter_async_context(
             open_images(
@@ -82,11 +148,11 @@ async def open_node(
         volume = Volume(host.home)
         await asyncio.to_thread(volume.open)
         open_map = images.ready_made.open if images.ready_made else None
-        library = Library(catalog, volume, backends.store, backends.block_storage, NODE, open_map)
+        library = Library(catalog, volume, backends.store, backends.block_storage, name, open_map)
         stack.push_async_callback(library.aclose)
-        publisher = Publisher(catalog, library, backends.store, NODE)
+        publisher = Publisher(catalog, library, backends.store, name)
         vmm = backends.vmm_name
-        admission = Admission(settings.sandboxes, backends.scheduler, volume, NODE, vmm)
+        admission = Admission(settings.sandboxes, backends.scheduler, volume, name, vmm)
 
         instances = Instances(settings.sandboxes, backends.vmm, vmm, network, library)
         stack.push_async_callback(instances.aclose)
@@ -96,7 +162,7 @@ async def open_node(
         uploads = Uploads(host.home / "uploads", settings.templates.max_upload_mb)
         templates = TemplateService(
             settings.templates,
-            NODE,
+            name,
             catalog,
             library,
             workshop,
@@ -108,8 +174,9 @@ async def open_node(
         stack.push_async_callback(templates.aclose)
         sandboxes = SandboxService(
             settings,
-            NODE,
-            catalog,
+            name,
+            seat.ledger,
+            seat.lease,
             library,
             publisher,
             instances,
@@ -126,15 +193,17 @@ async def open_node(
         background = Tasks()
         stack.push_async_callback(background.aclose)
         interval = settings.snapshots.collect_seconds
-        background.spawn(Collector(catalog, library, backends.store, NODE, interval).run())
+        background.spawn(Collector(catalog, library, backends.store, name, interval).run())
         if (limit_mb := settings.snapshots.max_local_mb) is not None:
             evictor = Evictor(catalog, backends.store, volume.files, library.uses, limit_mb)
             background.spawn(evictor.run(interval))
-        await templates.ensure_base(OWNER)
+        if not catalog.is_shared:  # or a gateway has one node do it
+            await templates.ensure_base(ADMIN)
         background.spawn(publisher.run(settings.snapshots.store_after_seconds))
         reserved_mb = settings.sandboxes.reserved_disk_mb
         background.spawn(guard_disk(volume, reserved_mb, instances.live, background))
-        yield Node(sandboxes, templates, settings.sandbox_proxy_domains, secret, api_key.encode())
+        domains = settings.sandbox_proxy_domains
+        yield Node(sandboxes, templates, keys, library, publisher, domains, secret)
 
 
 def probe_node(settings: Settings, host: Host) -> list[Finding]:

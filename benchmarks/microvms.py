@@ -18,10 +18,10 @@ from aenv_core.cli.home import host_of
 from aenv_core.host.files import clone
 from aenv_core.host.namespaces import entered_network, new_network
 from aenv_core.model.guest import Command
+from aenv_core.model.keys import ADMIN
 from aenv_core.model.snapshot import IMAGE, MEMORY, STARTED, TEMPLATE
 from aenv_core.model.template import DEFAULT_TAG
 from aenv_core.network.layout import INNER_LINK
-from aenv_core.node import OWNER
 from aenv_core.settings.sources import Sources
 from aenv_core.testing.vmm_rig import connected, read_to_exit
 from aenv_firecracker import requests
@@ -47,7 +47,7 @@ class _BareFirecracker:
         settings = sources.plugin_settings("firecracker", FirecrackerSettings)
         self._assets = find_assets(settings, host_of(sources.settings()))
         with sqlalchemy.create_engine(f"sqlite:///{home}/catalog.db").connect() as catalog:
-            build = ready_build(catalog, OWNER, clients.TEMPLATE, DEFAULT_TAG)
+            build = ready_build(catalog, ADMIN, clients.TEMPLATE, DEFAULT_TAG)
             stored = get_snapshot(catalog, str(build.snapshot_id)).files
         files = {
             role.removeprefix(MEMORY): home / "volume/files" / stored[role].id for role in stored

@@ -36,6 +36,6 @@ def of_template(db: Connection, owner: str, template: str) -> Overview:
 
 def add_starts(db: Connection, starts: Mapping[str, tuple[int, float]]) -> None:
     """For each template's id, how many more there were, and when the last was."""
-    for template_id, (count, last) in starts.items():
+    for template_id, (count, last) in sorted(starts.items()):
         values = {"starts": templates.c.starts + count, "last_started_at": last}
         db.execute(update(templates).filter_by(id=template_id).values(values))

@@ -9,7 +9,16 @@ from aenv_core.catalog import sandboxes as sandbox_queries
 from aenv_core.catalog import snapshots as snapshot_queries
 from aenv_core.catalog.garbage import Turn, discard
 from aenv_core.catalog.manifest import Manifest
-from aenv_core.catalog.schema import builds, chunks, file_chunks, manifests, tags, templates
+from aenv_core.catalog.schema import (
+    builds,
+    chunks,
+    file_chunks,
+    files,
+    manifests,
+    nodes,
+    tags,
+    templates,
+)
 from aenv_core.catalog.stored import mark_stored
 from aenv_core.catalog.templates import remove_untagged_snapshots
 from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
@@ -26,7 +35,10 @@ def restore(
     chunks_of: Mapping[StoredFile, Collection[str]],
     garbage: Mapping[Turn, Collection[str]],
 ) -> list[Template]:
-    """Gives the templates whose name a newer one has taken. They go by their ids."""
+    """Gives the templates whose name a newer one has taken. They go by their ids.
+
+    With an empty `node`, the sandboxes are left for a cluster's nodes to adopt.
+    """
     _add_files(db, chunks_of)
     added = set()
     for manifest in found:
@@ -58,6 +70,12 @@ def restore(
     for turn, keys in garbage.items():
         discard(db, turn, keys)
     return renamed
+
+
+def is_unused(db: Connection) -> bool:
+    return not any(
+        db.execute(select(table).limit(1)).first() for table in (files, nodes, templates)
+    )
 
 
 def build_ids(db: Connection) -> set[str]:

@@ -1,66 +1,115 @@
 """Queries on sandboxes. Each has a row from just before its caller hears of it until it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
+from aenv_core.catalog import quotas
 from aenv_core.catalog.schema import sandboxes
+from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.sandbox import Sandbox
+
+DISPLACED = "displaced"
+"""The state of a row whose pause nobody asked for."""
 
 _SANDBOX = TypeAdapter(Sandbox)
 # Built once, since they are on the path of every create, pause and kill.
 _THIS = sandboxes.c.id == bindparam("sandbox_id")
+_OURS = _THIS, sandboxes.c.node == bindparam("own_node")
 _INSERT = insert(sandboxes)
-_UPDATE = update(sandboxes).where(_THIS)
-_DELETE = delete(sandboxes).where(_THIS)
+_UPDATE = update(sandboxes).where(*_OURS, sandboxes.c.epoch == bindparam("own_epoch"))
+_DELETE = delete(sandboxes).where(*_OURS)
+_SELECT = select(sandboxes).where(_THIS)
+
+
+class DisownedError(SandboxNotFoundError):
+    """Its row has gone, or has passed to another node."""
 
 
 @dataclass(frozen=True)
 class PlacedSandbox:
     sandbox: Sandbox
+    """Its node is empty while it has none."""
     snapshot_id: str
     """What its machine started from or was last saved as. Without a machine, its whole state."""
     machine_id: str | None
     network_slot: int | None
     origin_id: str | None = None
     """What its machine started from, and may still read on demand."""
+    epoch: int = 1
 
 
 def _changing(placed: PlacedSandbox) -> dict[str, object]:
+    sandbox = placed.sandbox
     return {
         "machine_id": placed.machine_id,
         "network_slot": placed.network_slot,
         "snapshot_id": placed.snapshot_id,
         "origin_id": placed.origin_id,
-        "content": _SANDBOX.dump_python(placed.sandbox, mode="json"),
-        "state": placed.sandbox.state,
-        "expires_at": placed.sandbox.expires_at.timestamp(),
+        "content": _SANDBOX.dump_python(sandbox, mode="json"),
+        "state": DISPLACED if sandbox.is_displaced else sandbox.state.value,
+        "expires_at": sandbox.expires_at.timestamp(),
+        "cpus": sandbox.resources.cpus,
+        "memory_mb": sandbox.resources.memory_mb,
     }
 
 
 def add(db: Connection, placed: PlacedSandbox) -> None:
+    """Raises QuotaError."""
     sandbox = placed.sandbox
-    fixed = {"id": sandbox.id, "owner": sandbox.owner, "node": sandbox.node, "epoch": 1}
+    if not sandbox.pause:
+        quotas.require_room(db, sandbox.owner, sandbox.resources)
+    fixed = {
+        "id": sandbox.id,
+        "owner": sandbox.owner,
+        "node": sandbox.node or None,
+        "epoch": placed.epoch,
+        "access_token": sandbox.access_token,
+    }
     db.execute(_INSERT, fixed | _changing(placed))
 
 
-def change(db: Connection, placed: PlacedSandbox) -> None:
-    db.execute(_UPDATE, {"sandbox_id": placed.sandbox.id, **_changing(placed)})
+def change(db: Connection, placed: PlacedSandbox, grows: bool = False) -> None:
+    """Raises DisownedError, or QuotaError if it `grows`."""
+    sandbox = placed.sandbox
+    if grows:
+        quotas.require_room(db, sandbox.owner, sandbox.resources, sandbox.id)
+    fence = {"sandbox_id": sandbox.id, "own_node": sandbox.node, "own_epoch": placed.epoch}
+    if not db.execute(_UPDATE, fence | _changing(placed)).rowcount:
+        raise DisownedError(sandbox.id)
 
 
-def remove(db: Connection, sandbox_id: str) -> None:
-    db.execute(_DELETE, {"sandbox_id": sandbox_id})
+def remove(db: Connection, sandbox_id: str, node: str) -> bool:
+    """False if it lives on, with another node or none."""
+    removed = db.execute(_DELETE, {"sandbox_id": sandbox_id, "own_node": node}).rowcount
+    return bool(removed) or not find(db, sandbox_id)
+
+
+def _placed(row: Row[Any]) -> PlacedSandbox:
+    sandbox = replace(_SANDBOX.validate_python(row.content), node=row.node or "")
+    machine = row.machine_id, row.network_slot, row.origin_id
+    return PlacedSandbox(sandbox, row.snapshot_id, *machine, row.epoch)
+
+
+def find(db: Connection, sandbox_id: str) -> PlacedSandbox | None:
+    row = db.execute(_SELECT, {"sandbox_id": sandbox_id}).first()
+    return _placed(row) if row else None
+
+
+def _where(db: Connection, condition: ColumnElement[bool]) -> list[PlacedSandbox]:
+    return [_placed(row) for row in db.execute(select(sandboxes).where(condition))]
 
 
 def on_node(db: Connection, node: str) -> list[PlacedSandbox]:
-    return [
-        PlacedSandbox(
-            _SANDBOX.validate_python(row.content),
-            row.snapshot_id,
-            row.machine_id,
-            row.network_slot,
-            row.origin_id,
-        )
-        for row in db.execute(select(sandboxes).filter_by(node=node))
-    ]
+    return _where(db, sandboxes.c.node == node)
+
+
+def of_owner(db: Connection, owner: str) -> list[PlacedSandbox]:
+    return _where(db, sandboxes.c.owner == owner)
+
+
+def access_tokens(db: Connection) -> dict[str, str]:
+    rows = db.execute(select(sandboxes.c.id, sandboxes.c.access_token))
+    return {row.id: row.access_token for row in rows}

@@ -38,7 +38,8 @@ files = Table(
     Column("id", Text, primary_key=True),
     Column("format", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
-    Column("image_key", Text, unique=True),
+    Column("image_key", Text, index=True),
+    Column("image_node", Text),
     Column("used_at", Double, nullable=False),
 )
 
@@ -114,6 +115,7 @@ step_cache = Table(
     metadata,
     Column("owner", Text, primary_key=True),
     Column("key", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
     Column("used_at", Double, nullable=False),
 )
@@ -172,8 +174,8 @@ sandboxes = Table(
     "sandboxes",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("owner", Text, nullable=False),
-    Column("node", Text, nullable=False, index=True),
+    Column("owner", Text, nullable=False, index=True),
+    Column("node", Text, index=True),
     Column("epoch", Integer, nullable=False),
     Column("machine_id", Text),
     Column("network_slot", Integer),
@@ -182,4 +184,42 @@ sandboxes = Table(
     Column("content", JSON, nullable=False),
     Column("state", Text, nullable=False),
     Column("expires_at", Double, nullable=False),
+    Column("cpus", Integer, nullable=False),
+    Column("memory_mb", Integer, nullable=False),
+    Column("access_token", Text, nullable=False),
+)
+"""One without a node is whole in the store. Its epoch rises whenever its node changes."""
+
+losses = Table(
+    "losses",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("at", Double, nullable=False, index=True),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("is_admin", Boolean, nullable=False),
+    Column("limits", JSON, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("home", Text, nullable=False),
+    Column("mode", Text, nullable=False),
+    Column("is_lost", Boolean, nullable=False),
+    Column("times_lost", Integer, nullable=False),
+    Column("beat", BigInteger, nullable=False),
+    Column("pulse", Text, nullable=False),
+    Column("traits", Text, nullable=False),
+    Column("traits_id", Text, nullable=False),
 )

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from aenv_core.catalog.schema import files, snapshot_files, snapshots, step_cache
+from aenv_core.catalog.stored import lock
 from aenv_core.model.errors import NotFoundError
 from aenv_core.model.snapshot import Snapshot, StoredFile
 
@@ -14,10 +15,16 @@ _SNAPSHOT = TypeAdapter(Snapshot)
 # Built once, since they are on the path of every pause, snapshot and fork.
 _ADD_FILE, _ADD_SNAPSHOT, _LINK = insert(files), insert(snapshots), insert(snapshot_files)
 _OWN = select(snapshots.c.id).filter_by(id=bindparam("id"), owner=bindparam("owner"))
+_STORED_LINKS = select(snapshot_files.c.file_id).join(snapshots).where(snapshots.c.stored)
 
 
-def add_files(db: Connection, new: Iterable[StoredFile], image_key: str | None = None) -> None:
-    common = {"image_key": image_key, "used_at": time.time()}
+def add_files(
+    db: Connection,
+    new: Iterable[StoredFile],
+    image_key: str | None = None,
+    image_node: str | None = None,
+) -> None:
+    common = {"image_key": image_key, "image_node": image_node, "used_at": time.time()}
     if rows := [{"id": f.id, "format": f.format, "size": f.size, **common} for f in new]:
         db.execute(_ADD_FILE, rows)
 
@@ -32,19 +39,22 @@ def has_file(db: Connection, file_id: str) -> bool:
 
 def stored_file_ids(db: Connection) -> set[str]:
     """Those of snapshots that are whole in the store."""
-    links = select(snapshot_files.c.file_id).join(snapshots).where(snapshots.c.stored)
-    return set(db.scalars(links).all())
+    return set(db.scalars(_STORED_LINKS).all())
 
 
-def find_image(db: Connection, key: str) -> StoredFile | None:
-    """Counts as a use, which keeps it until its finder holds it."""
-    db.execute(update(files).filter_by(image_key=key).values(used_at=time.time()))
-    row = db.execute(select(files).filter_by(image_key=key)).first()
-    return StoredFile(row.id, row.format, row.size) if row else None
+def find_image(db: Connection, key: str, node: str) -> StoredFile | None:
+    """The node's own, or else a stored one. It counts as used, until its finder holds it."""
+    is_own = files.c.image_node == node
+    is_stored = _STORED_LINKS.where(snapshot_files.c.file_id == files.c.id).exists()
+    query = select(files).filter_by(image_key=key).where(is_own | is_stored)
+    if not (row := db.execute(query.order_by(is_own.desc()).limit(1)).first()):
+        return None
+    used = db.execute(update(files).filter_by(id=row.id).values(used_at=time.time())).rowcount
+    return StoredFile(row.id, row.format, row.size) if used else None
 
 
-def forget_image(db: Connection, key: str) -> None:
-    db.execute(update(files).filter_by(image_key=key).values(image_key=None))
+def forget_image(db: Connection, file_id: str) -> None:
+    db.execute(update(files).filter_by(id=file_id).values(image_key=None))
 
 
 def get_snapshot(db: Connection, snapshot_id: str) -> Snapshot:
@@ -54,11 +64,17 @@ def get_snapshot(db: Connection, snapshot_id: str) -> Snapshot:
     return _SNAPSHOT.validate_python(content)
 
 
-def find_step(db: Connection, owner: str, key: str) -> Snapshot | None:
-    """Counts as a use, which keeps it until its finder holds it."""
-    db.execute(update(step_cache).filter_by(owner=owner, key=key).values(used_at=time.time()))
-    snapshot_id = db.scalar(select(step_cache.c.snapshot_id).filter_by(owner=owner, key=key))
-    return get_snapshot(db, snapshot_id) if snapshot_id else None
+def find_step(db: Connection, owner: str, key: str, node: str) -> Snapshot | None:
+    """The node's own, or else a stored one. It counts as used, until its finder holds it."""
+    lock(db)
+    is_own = step_cache.c.node == node
+    query = select(step_cache).filter_by(owner=owner, key=key).join(snapshots)
+    query = query.where(is_own | snapshots.c.stored).order_by(is_own.desc())
+    if not (row := db.execute(query.limit(1)).first()):
+        return None
+    this = update(step_cache).filter_by(owner=owner, key=key, node=row.node)
+    db.execute(this.values(used_at=time.time()))
+    return get_snapshot(db, row.snapshot_id)
 
 
 def add_snapshot(
@@ -87,7 +103,7 @@ def add_snapshot(
         db.execute(_LINK, links)
 
 
-def set_step(db: Connection, owner: str, key: str, snapshot_id: str) -> None:
-    db.execute(delete(step_cache).filter_by(owner=owner, key=key))
-    row = {"owner": owner, "key": key, "snapshot_id": snapshot_id, "used_at": time.time()}
-    db.execute(insert(step_cache), row)
+def set_step(db: Connection, owner: str, key: str, node: str, snapshot_id: str) -> None:
+    step = {"owner": owner, "key": key, "node": node}
+    db.execute(delete(step_cache).filter_by(**step))
+    db.execute(insert(step_cache), step | {"snapshot_id": snapshot_id, "used_at": time.time()})

@@ -20,8 +20,12 @@ def catalog_id(db: Connection) -> str:
     return str(db.scalar(select(identity.c.id)))
 
 
+def has_stored_anything(db: Connection) -> bool:
+    return bool(db.scalar(select(exists().where(snapshots.c.stored))))
+
+
 def lock(db: Connection) -> None:
-    """Makes those that claim blobs and those that give them up take turns, on all nodes."""
+    """Makes changes of templates, claims of blobs and collection take turns, on all nodes."""
     db.execute(update(identity).values(round=identity.c.round))
 
 
@@ -68,9 +72,12 @@ def rests_on(subject: ColumnElement[str], snapshot: ColumnElement[str]) -> Colum
 
 
 def claim_manifest(db: Connection, key: str, node: str, subject_id: str, snapshot_id: str) -> bool:
-    """False if the subject has gone, or runs."""
+    """False if the subject has gone, runs, or is no longer this node's."""
     lock(db)
-    if not db.scalar(select(rests_on(literal(subject_id), literal(snapshot_id)))):
+    has_moved = exists().where(
+        sandboxes.c.id == subject_id, sandboxes.c.node.is_distinct_from(node)
+    )
+    if not db.scalar(select(rests_on(literal(subject_id), literal(snapshot_id)) & ~has_moved)):
         return False
     if not db.execute(update(manifests).filter_by(key=key).values(node=node)).rowcount:
         row = {"key": key, "node": node, "subject_id": subject_id, "snapshot_id": snapshot_id}

@@ -7,10 +7,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Update,
+    delete,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from aenv_core.catalog.garbage import Turn, discard
-from aenv_core.catalog.schema import build_logs, builds, manifests, moment, tags, templates
+from aenv_core.catalog.quotas import require_room_for_template
+from aenv_core.catalog.schema import (
+    build_logs,
+    builds,
+    manifests,
+    moment,
+    snapshots,
+    tags,
+    templates,
+)
+from aenv_core.catalog.stored import lock
 from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
 from aenv_core.model.machine import Resources
@@ -20,6 +41,7 @@ from aenv_core.model.template import Build, BuildFailure, BuildState, LogLine, T
 _BUILDS = select(
     builds, templates.c.owner, templates.c.name, templates.c.created_at.label("template_at")
 ).join(templates)
+_MAX_LOG_OFFSET = 1 << 30
 _IS_SNAPSHOT = builds.c.sandbox_id.is_not(None)
 _IS_TAGGED = builds.c.id.in_(select(tags.c.build_id))
 
@@ -78,9 +100,11 @@ def add_build(
     db: Connection, owner: str, node: str, name: str, names: Sequence[str], resources: Resources
 ) -> Build:
     """Without a name, the template is new and goes by its id."""
+    lock(db)
     try:
         template_id = get_template(db, owner, name).id
     except NotFoundError:
+        require_room_for_template(db, owner, name)
         template_id = new_id()
         values = {"id": template_id, "owner": owner, "name": name or template_id}
         db.execute(insert(templates).values(**values, created_at=time.time(), starts=0))
@@ -116,23 +140,33 @@ def _point_tags(db: Connection, build: Build, replaces: Callable[[Build], bool])
         )
 
 
-def begin_build(db: Connection, owner: str, build_id: str, digest: str) -> tuple[Build, bool]:
-    """The flag is False for a repeat of the request that began it."""
+def begin_build(
+    db: Connection, owner: str, node: str, build_id: str, digest: str
+) -> tuple[Build, bool]:
+    """Safe to repeat. The flag says that it is now building on that node."""
+    lock(db)
     build = get_build(db, owner, build_id)
     if build.state != BuildState.WAITING:
-        if db.scalar(select(builds.c.recipe_digest).filter_by(id=build_id)) != digest:
+        row = db.execute(select(builds).filter_by(id=build_id)).one()
+        if row.recipe_digest != digest:
             raise ConflictError(f"build {build_id} has started already, with another recipe")
-        return build, False
-    values = {"state": BuildState.BUILDING, "recipe_digest": digest}
+        return build, build.state == BuildState.BUILDING and row.node == node
+    values = {"state": BuildState.BUILDING, "recipe_digest": digest, "node": node}
     db.execute(update(builds).filter_by(id=build_id).values(values))
     _point_tags(db, build, replaces=lambda _: False)
     return get_build(db, owner, build_id), True
 
 
+def _unfinished(build_id: str) -> Update:
+    return update(builds).filter_by(id=build_id, finished_at=None)
+
+
 def finish_build(db: Connection, build: Build, snapshot_id: str) -> list[Build]:
     """Gives the snapshots that it replaces, which are removed."""
+    lock(db)
     values = {"state": BuildState.READY, "snapshot_id": snapshot_id, "finished_at": time.time()}
-    db.execute(update(builds).filter_by(id=build.id).values(values))
+    if not db.execute(_unfinished(build.id).values(values)).rowcount:
+        return []  # its node was declared lost, and its caller has been told that it failed
     # A slow build does not undo one that was asked for later.
     _point_tags(
         db,
@@ -174,6 +208,7 @@ def add_tags(
     db: Connection, owner: str, template: str, tag_or_build: str, names: Sequence[str]
 ) -> tuple[Build, list[Build]]:
     """Also gives the snapshots that have lost their last tag, which are removed."""
+    lock(db)
     build = replace(ready_build(db, owner, template, tag_or_build), tags=tuple(names))
     _point_tags(db, build, replaces=lambda held: held.id != build.id)
     _outdate_manifests(db, build.template)
@@ -182,6 +217,7 @@ def add_tags(
 
 def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> list[Build]:
     """Gives the builds that have gone with them."""
+    lock(db)
     template = get_template(db, owner, name)
     db.execute(delete(tags).where(tags.c.template_id == template.id, tags.c.name.in_(names)))
     _outdate_manifests(db, template)
@@ -214,6 +250,7 @@ def remove_untagged_snapshots(db: Connection, template: Template) -> list[Build]
 
 def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> list[Build]:
     """Gives the builds that have gone with it."""
+    lock(db)
     template = get_template(db, owner, name)
     own_tags = tags.c.template_id == template.id
     if tag:
@@ -229,8 +266,9 @@ def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> l
 
 def fail_build(db: Connection, build_id: str, failure: BuildFailure) -> None:
     values = {"state": BuildState.FAILED, "failure": asdict(failure), "finished_at": time.time()}
-    db.execute(update(builds).filter_by(id=build_id).values(values))
-    db.execute(delete(tags).filter_by(build_id=build_id))
+    lock(db)
+    if db.execute(_unfinished(build_id).values(values)).rowcount:
+        db.execute(delete(tags).filter_by(build_id=build_id))
 
 
 def fail_unfinished(db: Connection, node: str, failure: BuildFailure) -> None:
@@ -240,7 +278,10 @@ def fail_unfinished(db: Connection, node: str, failure: BuildFailure) -> None:
 
 
 def unpublished(db: Connection, node: str) -> list[Build]:
-    waiting = builds.c.state == BuildState.READY, builds.c.node == node, ~builds.c.published
+    """The node's own, and any that lacks only its manifest, as after a change of tags."""
+    is_stored = select(snapshots.c.stored).filter_by(id=builds.c.snapshot_id).scalar_subquery()
+    is_possible = (builds.c.node == node) | is_stored
+    waiting = builds.c.state == BuildState.READY, ~builds.c.published, is_possible
     return [_build(row) for row in db.execute(_BUILDS.where(*waiting))]
 
 
@@ -253,6 +294,7 @@ def tags_to_publish(db: Connection, build_id: str) -> tuple[int, list[Tag]]:
 
 def mark_published(db: Connection, build_id: str, revision: int, key: str) -> None:
     """Its earlier manifests become garbage."""
+    lock(db)
     this = update(builds).filter_by(id=build_id, revision=revision)
     if db.execute(this.values(published=True)).rowcount:
         earlier = delete(manifests).where(
@@ -261,7 +303,9 @@ def mark_published(db: Connection, build_id: str, revision: int, key: str) -> No
         discard(db, Turn.MANIFEST, db.scalars(earlier.returning(manifests.c.key)).all())
 
 
-def add_logs(db: Connection, build_id: str, first: int, lines: Sequence[LogLine]) -> None:
+def add_logs(db: Connection, build_id: str, lines: Sequence[LogLine]) -> None:
+    last = db.scalar(select(func.max(build_logs.c.position)).filter_by(build_id=build_id))
+    first = 0 if last is None else last + 1
     rows = [
         {"position": at, "at": line.at.timestamp(), "level": line.level, "message": line.message}
         for at, line in enumerate(lines, first)
@@ -271,6 +315,7 @@ def add_logs(db: Connection, build_id: str, first: int, lines: Sequence[LogLine]
 
 def get_logs(db: Connection, owner: str, build_id: str, offset: int, limit: int) -> list[LogLine]:
     get_build(db, owner, build_id)
+    offset = min(offset, _MAX_LOG_OFFSET)
     query = select(build_logs).filter_by(build_id=build_id).where(build_logs.c.position >= offset)
     rows = db.execute(query.order_by(build_logs.c.position).limit(limit))
     return [LogLine(moment(row.at), row.level, row.message) for row in rows]

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import click
 
+from aenv_core.catalog.sqlite import CATALOG_FILE
 from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.cluster.catalogs import open_cluster_catalog
 from aenv_core.host.terminal import Failure
-from aenv_core.node import CATALOG_FILE, NODE
+from aenv_core.node import NODE
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.server.lock import lock_home
 from aenv_core.settings.sources import Sources
-from aenv_core.snapshots.rebuild import Outcome, rebuild_catalog
+from aenv_core.snapshots.rebuild import Outcome, rebuild_catalog, rebuild_shared_catalog
 
 
 @click.group()
@@ -23,7 +25,10 @@ def catalog() -> None:
 @click.option("--prune", is_flag=True, help="Have the server delete the blobs that nothing uses.")
 @config_option
 def rebuild(prune: bool, config: Path | None) -> None:
-    """Restore a lost catalog from the snapshot store. The home must have none."""
+    """Restore a lost catalog from the snapshot store. The home must have none.
+
+    With cluster.catalog_url, it fills that database, which must be empty.
+    """
     sources = Sources.read(config)
     settings = sources.settings()
     start_logging(settings)
@@ -33,7 +38,10 @@ def rebuild(prune: bool, config: Path | None) -> None:
 
     async def work() -> Outcome:
         async with selection.store.open(host) as store:
-            return await rebuild_catalog(host.home / CATALOG_FILE, store, NODE, prune=prune)
+            if not settings.cluster.catalog_url:
+                return await rebuild_catalog(host.home / CATALOG_FILE, store, NODE, prune=prune)
+            async with open_cluster_catalog(settings.cluster) as shared:
+                return await rebuild_shared_catalog(shared, store, prune=prune)
 
     with lock_home(host.home, "catalog rebuild"):
         outcome = asyncio.run(work())

@@ -19,6 +19,9 @@ config_option = click.option(
     metavar="FILE",
     help="The settings file.  [default: $AENV_CONFIG_PATH, or /etc/aenv/config.toml]",
 )
+listen_option = click.option(
+    "--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8000]"
+)
 
 
 def host_of(settings: Settings) -> Host:

@@ -38,7 +38,8 @@ def local_url() -> str:
     from aenv_core.settings.sources import Sources
     from aenv_core.settings.values import split_address
 
-    return url_of(*split_address(Sources.read().settings().listen))
+    settings = Sources.read().settings()
+    return url_of(*split_address(settings.listen), tls=bool(settings.tls.key))
 
 
 def _unchecked_home() -> Path:

@@ -46,6 +46,7 @@ _BUILT_INS = {
         _built_in("config", "Show the settings, and where each came from."),
         _built_in("doctor", "Say what this host can do, and how to mend the rest.", linux=True),
         _built_in("env", "Print the exports that point the E2B SDK at the server.", "auth"),
+        _built_in("gateway", "Serve the API of a cluster.", linux=True),
         _built_in("image", "Manage this home's images.", "images", linux=True),
         _built_in("plugins", "List the installed plugins."),
         _built_in("serve", "Run the server.", linux=True),

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.cli.home import (
+    config_option,
+    host_of,
+    listen_option,
+    make_folders,
+    require_root,
+    start_logging,
+)
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.server.listener import listen_on, url_of
 from aenv_core.server.lock import lock_home
@@ -12,10 +19,10 @@ from aenv_core.settings.sources import Sources
 
 
 @click.command()
-@click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8000]")
+@listen_option
 @config_option
 def serve(listen: str | None, config: Path | None) -> None:
-    """Run the server. Stopping it leaves its sandboxes running."""
+    """Run the server, alone or as a cluster's node. By default, sandboxes outlive it."""
     sources = Sources.read(config, listen=listen)
     settings = sources.settings()
     start_logging(settings)
@@ -24,7 +31,7 @@ def serve(listen: str | None, config: Path | None) -> None:
     host = host_of(settings)
     make_folders(host)
     with lock_home(host.home, "serve") as lock, listen_on(settings.listen) as listener:
-        lock.announce(url_of(*listener.getsockname()[:2]))
+        lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
         # Imported late, so that every mistake above is reported at once.
         from aenv_core.server.service import run_service
 

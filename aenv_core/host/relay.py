@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from collections.abc import Sequence
 
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.interfaces.provider import Host
@@ -18,8 +19,15 @@ def spawn_relay(host: Host, a: socket.socket, b: socket.socket) -> None:
     if "relays" not in home.children():
         home.create_parent()
     relays.create()
+    spawn_plain_relay(host, a, b, relays.join_files)
+
+
+def spawn_plain_relay(
+    host: Host, a: socket.socket, b: socket.socket, join_files: Sequence[str] = ()
+) -> None:
+    """By default it stays in the caller's cgroup, and then needs no root."""
     result = subprocess.run(
-        [host.agent, "relay", *relays.join_files],
+        [host.agent, "relay", *join_files],
         stdin=a.fileno(),
         stdout=b.fileno(),
         stderr=subprocess.PIPE,

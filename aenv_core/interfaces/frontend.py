@@ -23,8 +23,22 @@ class PortTarget:
     """Gives the request to pass on, or raises an AenvError. Only then is the sandbox woken."""
 
 
+@dataclass(frozen=True)
+class SandboxCall:
+    """A request that the frontend serves itself, on the sandbox's own node.
+
+    A gateway passes the request to that node, where the frontend is asked again.
+    """
+
+    app: ASGIApp
+    locate: Callable[[], Awaitable[str]]
+    """Gives the sandbox's id, or raises an AenvError."""
+    refuse: Callable[[AenvError], ASGIApp]
+    """Makes the HTTP reply for when the sandbox cannot be reached."""
+
+
 class Frontend(Protocol):
-    def for_sandbox(self, scope: Scope) -> ASGIApp | PortTarget | None:
+    def for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:
         """Claim a request that is addressed to a sandbox. Asked before any route is tried."""
 
     def for_api(self, scope: Scope) -> ASGIApp | None:

@@ -1,9 +1,10 @@
 """What frontends may call. Whatever takes an `owner` sees only that owner's things."""
 
 import socket
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from typing import Protocol
 
+from aenv_core.interfaces.admin import Keys, Nodes
 from aenv_core.interfaces.guest import Files, Processes, Trees
 from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import AenvError
@@ -47,7 +48,7 @@ class Sandboxes(Protocol):
     """
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
-        """Raises CapacityError on a full node, and NotFoundError for the template."""
+        """Raises CapacityError if there is no room, and NotFoundError for the template."""
 
     async def get(self, owner: str, sandbox_id: str) -> Sandbox: ...
 
@@ -73,6 +74,9 @@ class Sandboxes(Protocol):
 
     async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
         """Returns False if it was paused already. Without `memory`, only its disk is kept."""
+
+    async def ping(self, owner: str, sandbox_id: str) -> None:
+        """Returns once its agent has answered. Raises SandboxPausedError."""
 
     async def wait_for_tier(self, owner: str, sandbox_id: str, tier: Tier) -> Sandbox:
         """Take a paused sandbox there now. Raises what stops it, or ConflictError if it runs."""
@@ -104,10 +108,13 @@ class Sandboxes(Protocol):
         """For traffic to a sandbox, which carries no API key. The caller checks its token."""
 
     async def enter(self, sandbox_id: str, *, wake: bool = True) -> RunningSandbox:
-        """Likewise. Raises SandboxPausedError, unless it wakes on traffic and kept its memory."""
+        """Likewise. Raises SandboxPausedError, unless it wakes on traffic and kept its memory.
 
-    def local(self) -> Sequence[Sandbox]:
-        """Every owner's sandboxes on this node, for requests that name none."""
+        It works only on the sandbox's own node, so call it from the app of a `SandboxCall`.
+        """
+
+    async def access_tokens(self) -> Mapping[str, str]:
+        """Of every owner's sandboxes, by id, for requests that name none."""
 
 
 class Templates(Protocol):
@@ -168,6 +175,12 @@ class Platform(Protocol):
     def templates(self) -> Templates: ...
 
     @property
+    def keys(self) -> Keys: ...
+
+    @property
+    def nodes(self) -> Nodes: ...
+
+    @property
     def proxy_domains(self) -> Sequence[str]:
         """The operator's domains for sandbox ports, each with an optional `:port`. May be empty."""
 
@@ -175,4 +188,4 @@ class Platform(Protocol):
         """The key's owner. Raises UnauthenticatedError."""
 
     def sign(self, message: str) -> str:
-        """A MAC in hex under the home's secret, for URLs that carry no key."""
+        """A MAC in hex under the home's or the cluster's secret, for URLs that carry no key."""

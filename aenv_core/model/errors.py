@@ -64,11 +64,19 @@ class CannotSaveError(ConflictError):
 
 
 class PermissionDeniedError(AenvError):
-    """The sandbox's kernel refused a file operation."""
+    """The caller may not do this, or the sandbox's kernel refused a file operation."""
 
 
 class CapacityError(AenvError):
     """There is no room now. A later retry may succeed."""
+
+
+class QuotaError(CapacityError):
+    """The caller's key is at one of its limits, whatever room the nodes have."""
+
+
+class UnavailableError(AenvError):
+    """A node or the catalog cannot be reached. What was asked may or may not have been done."""
 
 
 class DiskFullError(AenvError):

@@ -17,6 +17,17 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Cpu:
+    model: str
+    features: frozenset[str]
+    """Of its instruction set."""
+
+    def restores(self, saved_on: "Cpu") -> bool:
+        """Whether memory that was saved on that CPU can run on this one."""
+        return self.model == saved_on.model and self.features >= saved_on.features
+
+
+@dataclass(frozen=True)
 class NetworkSlot:
     """A sandbox's outer network namespace, which does its NAT and filtering.
 

@@ -43,6 +43,8 @@ class Pause:
     """When the sandbox ends unless it is resumed."""
     revision: int = 0
     """Counts the changes of the sandbox's record since it was saved."""
+    is_displaced: bool = False
+    """Nobody asked for it: its node is being drained or stopped. It resumes by itself."""
 
 
 OnTimeout = Literal["kill", "pause", "pause without memory"]
@@ -115,6 +117,10 @@ class Sandbox:
     """Opens its ports where they are not public, and nothing else."""
     storage_error: str | None = None
     """Why a read of one of its disks, or of its saved memory, has failed."""
+
+    @property
+    def is_displaced(self) -> bool:
+        return self.pause is not None and self.pause.is_displaced
 
     @property
     def deadline(self) -> datetime | None:

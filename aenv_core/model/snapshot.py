@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from aenv_core.model.machine import Resources
+from aenv_core.model.machine import Cpu, Resources
 
 IMAGE, TEMPLATE = "image", "template"
 PRIVATE = "private"
@@ -78,6 +78,8 @@ class Snapshot:
     """Of the machine whose memory it holds. None if it holds none."""
     storage_error: str | None = None
     """Of the sandbox that it was taken from. What starts from it has that too."""
+    cpu: Cpu | None = None
+    """That its memory was saved on."""
 
     @property
     def memory(self) -> dict[str, StoredFile]:
@@ -95,4 +97,4 @@ class Snapshot:
 
     def without_memory(self) -> "Snapshot":
         disks = {r: file for r, file in self.files.items() if r in (IMAGE, TEMPLATE, PRIVATE)}
-        return replace(self, files=disks, resources=None)
+        return replace(self, files=disks, resources=None, cpu=None)

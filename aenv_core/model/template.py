@@ -9,6 +9,8 @@ from typing import Literal
 from aenv_core.model.machine import Resources
 
 DEFAULT_TAG = "default"
+BASE_TEMPLATE = "base"
+"""Every key has one of its own, which aenv builds."""
 
 
 class BuildState(StrEnum):

@@ -48,13 +48,23 @@ def select_plugins(sources: Sources, settings: Settings) -> Selection:
         store=selector.offer("snapshot_store", chosen.snapshot_store),
         block_storage=selector.offer("block_storage", chosen.block_storage),
         scheduler=selector.offer("scheduler", chosen.scheduler),
-        frontends=[
-            selector.offer("frontend", name, sources.describe(("backends", "frontends")))
-            for name in dict.fromkeys(chosen.frontends)
-        ],
+        frontends=selector.frontends(),
         observers=[selector.observer(name) for name in chosen.observers],
         registry=selector.registry,
     )
+
+
+@dataclass(frozen=True)
+class GatewaySelection:
+    scheduler: Offer[Host, Scheduler]
+    frontends: Sequence[Offer[Platform, Frontend]]
+
+
+def select_for_gateway(sources: Sources, settings: Settings) -> GatewaySelection:
+    selector = _Selector(sources, settings)
+    selector.check_tables()
+    scheduler = selector.offer("scheduler", settings.backends.scheduler)
+    return GatewaySelection(scheduler, selector.frontends())
 
 
 class _Selector:
@@ -86,6 +96,11 @@ class _Selector:
             )
         provider = providers[role]
         return Offer(name, provider, self._sources.plugin_settings(name, provider.settings))
+
+    def frontends(self) -> list[Offer[Platform, Frontend]]:
+        wanted_by = self._sources.describe(("backends", "frontends"))
+        names = dict.fromkeys(self._settings.backends.frontends)
+        return [self.offer("frontend", name, wanted_by) for name in names]
 
     def observer(self, name: str) -> str:
         wanted_by = self._sources.describe(("backends", "observers"))

@@ -1,10 +1,11 @@
 """Whether this node has room."""
 
-import os
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from aenv_core.host.cpu import CpuGauge, this_cpu
 from aenv_core.interfaces.scheduler import Scheduler
 from aenv_core.model.errors import CapacityError, DiskFullError, InvalidRequestError
 from aenv_core.model.machine import Resources
@@ -29,15 +30,19 @@ class Load:
     incoming_mb: int = 0
     """Memory that is about to be restored, and so not yet in use."""
 
+    cpus: int = 0
+    disk_mb: int = 0
+
+    @classmethod
+    def of(cls, resources: Resources, count: int = 1) -> "Load":
+        cpus, disk_mb = count * resources.cpus, count * resources.disk_mb
+        return cls(count, count * resources.memory_mb, 0, cpus, disk_mb)
+
     def __add__(self, other: "Load") -> "Load":
-        return Load(
-            self.machines + other.machines,
-            self.promised_mb + other.promised_mb,
-            self.incoming_mb + other.incoming_mb,
-        )
+        return Load(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "Load") -> "Load":
-        return self + Load(-other.machines, -other.promised_mb, -other.incoming_mb)
+        return Load(*map(operator.sub, vars(self).values(), vars(other).values()))
 
 
 def host_memory_mb() -> tuple[int, int]:
@@ -67,7 +72,8 @@ class Admission:
         self._node = node
         self._vmm = vmm
         self._total_mb = host_memory_mb()[0]
-        self._cpus = len(os.sched_getaffinity(0))
+        self._disk_mb = volume.total_mb()
+        self._gauge = CpuGauge()
         self._writing_mb = 0
 
     def shape(
@@ -141,16 +147,7 @@ class Admission:
             return refusal
         if self._is_stalling(available_mb):
             return CapacityError("the host is under memory pressure")
-        report = NodeReport(
-            id=self._node,
-            vmm=self._vmm,
-            sandboxes=load.machines - 1,
-            max_sandboxes=self._settings.max_count,
-            cpus=self._cpus,
-            memory_mb=self._total_mb,
-            free_memory_mb=available_mb - self._settings.reserved_memory_mb - load.incoming_mb,
-            free_disk_mb=self._free_disk_mb(),
-        )
+        report = self.report(load - Load.of(resources), available_mb)
         if self._scheduler.rank(Placement(resources, self._vmm, snapshot.id), [report]):
             return None
         if report.free_disk_mb <= 0:
@@ -158,6 +155,23 @@ class Admission:
         if report.free_memory_mb <= 0:
             return CapacityError("the host has no memory left above its reserve")
         return CapacityError(f"this node runs {report.sandboxes} sandboxes, and takes no more")
+
+    def report(self, load: Load, available_mb: int | None = None) -> NodeReport:
+        available_mb = host_memory_mb()[1] if available_mb is None else available_mb
+        return NodeReport(
+            id=self._node,
+            vmm=self._vmm,
+            sandboxes=load.machines,
+            max_sandboxes=self._settings.max_count,
+            cpus=self._gauge.count,
+            memory_mb=self._total_mb,
+            free_memory_mb=available_mb - self._settings.reserved_memory_mb - load.incoming_mb,
+            free_disk_mb=self._free_disk_mb(),
+            disk_mb=self._disk_mb,
+            requested=Resources(load.cpus, load.promised_mb, load.disk_mb),
+            busy_cpus=self._gauge.busy(),
+            cpu=this_cpu(),
+        )
 
     def has_disk(self) -> bool:
         return self._free_disk_mb() > 0

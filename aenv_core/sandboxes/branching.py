@@ -116,6 +116,7 @@ class Branching:
             raise
 
     async def _child(self, parent: Sandbox, snapshot: Snapshot, lifetime: timedelta) -> Resident:
+        await self._roster.require_quota(parent.owner, parent.resources)
         async with self._supply.instance(snapshot, parent.resources, parent.egress) as instance:
             now = datetime.now(UTC)
             child = replace(

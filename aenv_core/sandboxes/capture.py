@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from aenv_core.host.cpu import this_cpu
 from aenv_core.host.files import error_kind
 from aenv_core.ids import new_id
 from aenv_core.model.errors import UnsupportedError
@@ -48,7 +49,8 @@ class Capture:
         try:
             with self._admission.writing(needed >> 20):
                 drafts = await _save(instance, folder, disk_role, with_memory=bool(memory_of))
-            snapshot = replace(base, resources=memory_of, storage_error=instance.storage_error)
+            cpu, error = this_cpu() if memory_of else None, instance.storage_error
+            snapshot = replace(base, resources=memory_of, storage_error=error, cpu=cpu)
             return await self._library.add(
                 owner, snapshot, drafts, held, parents=[*parents, base.id], durable=durable
             )

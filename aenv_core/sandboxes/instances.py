@@ -5,10 +5,12 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from aenv_core.catalog.sandboxes import PlacedSandbox
 from aenv_core.guest.client import Guest
@@ -21,6 +23,7 @@ from aenv_core.model.errors import (
     CapacityError,
     CorruptDataError,
     DiskFullError,
+    UnavailableError,
     UnsupportedError,
 )
 from aenv_core.model.machine import Disks, MachineSpec, NetworkSlot, Resources
@@ -80,8 +83,12 @@ class Instances:
         *,
         egress: Egress | None = None,
         building: bool = False,
+        check: Callable[[], None] | None = None,
     ) -> Instance:
-        """Restore its memory, or boot it if it has none. A build continues on its top disk."""
+        """Restore its memory, or boot it if it has none. A build continues on its top disk.
+
+        `check` can raise at the last moment before the guest runs.
+        """
         if snapshot.vmm != self.vmm_name:
             raise UnsupportedError(
                 f"the template was built for the {snapshot.vmm} backend, and this node runs "
@@ -89,10 +96,11 @@ class Instances:
             )
         self._library.require_served(snapshot.files[IMAGE])
         began = time.monotonic()
+        start = partial(self._start, snapshot, resources, egress, building, check)
         with self._library.hold(snapshot):
             try:
-                return await self._start_and_greet(snapshot, resources, egress, building)
-            except (CapacityError, DiskFullError, UnsupportedError):
+                return await self._start_and_greet(snapshot, start)
+            except (CapacityError, DiskFullError, UnavailableError, UnsupportedError):
                 raise
             except AenvError as error:  # a damaged disk, for one, shows only as a mount that fails
                 if not await self._library.repair(snapshot):
@@ -100,15 +108,15 @@ class Instances:
                     if failure and not failure[1] and failure[0] not in str(error):
                         raise AenvError(f"the sandbox cannot start: {failure[0]}") from error
                     raise
-            return await self._start_and_greet(snapshot, resources, egress, building)
+            return await self._start_and_greet(snapshot, start)
 
     async def _start_and_greet(
-        self, snapshot: Snapshot, resources: Resources, egress: Egress | None, building: bool
+        self, snapshot: Snapshot, start: Callable[[], Coroutine[Any, Any, Instance]]
     ) -> Instance:
         while len(self._endings) >= _MAX_UNFINISHED_ENDINGS:
             await asyncio.wait(self._endings, return_when=asyncio.FIRST_COMPLETED)
         # A start is never cut short. If its caller leaves, what it made is ended.
-        starting = self._tasks.keep(self._start(snapshot, resources, egress, building))
+        starting = self._tasks.keep(start())
         try:
             instance = await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -137,7 +145,12 @@ class Instances:
             self.end(starting.result())
 
     async def _start(
-        self, snapshot: Snapshot, resources: Resources, egress: Egress | None, building: bool
+        self,
+        snapshot: Snapshot,
+        resources: Resources,
+        egress: Egress | None,
+        building: bool,
+        check: Callable[[], None] | None,
     ) -> Instance:
         machine_id = new_id()
         async with AsyncExitStack() as held:
@@ -159,6 +172,8 @@ class Instances:
                 disks = Disks(paths[IMAGE], paths.get(TEMPLATE), private)
                 memory = {name: paths[MEMORY + name] for name in snapshot.memory}
                 spec = MachineSpec(machine_id, resources, self._max_processes, disks, slot, memory)
+                if check:
+                    check()
                 started_at = time.monotonic()
                 machine = await self._vmm.start(spec)
             instance = self._instance(machine_id, machine, snapshot, slot, held)

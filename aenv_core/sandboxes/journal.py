@@ -72,3 +72,7 @@ class Journals:
             self._ended[sandbox.id] = self._live.pop(sandbox.id)
             if len(self._ended) > _MAX_ENDED:
                 self._ended.popitem(last=False)
+
+    def drop(self, sandbox_id: str) -> None:
+        """For one that lives on elsewhere."""
+        del self._live[sandbox_id]

@@ -22,9 +22,15 @@ from aenv_core.sandboxes.running import Running
 
 class Resident:
     def __init__(
-        self, record: Sandbox, snapshot: Snapshot, instance: Instance | None, journal: Journal
+        self,
+        record: Sandbox,
+        snapshot: Snapshot,
+        instance: Instance | None,
+        journal: Journal,
+        epoch: int,
     ) -> None:
         self.record = record
+        self.epoch = epoch
         self.snapshot = snapshot
         """What its instance started from. With none, its whole state."""
         self.instance = instance
@@ -35,6 +41,10 @@ class Resident:
         """Held through each operation."""
         self.wakers = 0
         """How many resumes are waiting or under way."""
+        self.visitors = 0
+        """How many requests from gateways are being served."""
+        self.departure: asyncio.Task[None] | None = None
+        """Set while it is being handed to another node."""
         self.expiry: asyncio.TimerHandle | None = None
         self._errand: asyncio.Task[None] | None = None
         self._last_saved: str | None = None

@@ -7,21 +7,33 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
+from sqlalchemy import Connection
+
+from aenv_core.catalog import quotas
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
-from aenv_core.catalog.sandboxes import PlacedSandbox
+from aenv_core.catalog.sandboxes import DisownedError, PlacedSandbox
 from aenv_core.host.tasks import Tasks
-from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxPausedError
+from aenv_core.model.errors import (
+    AenvError,
+    SandboxNotFoundError,
+    SandboxPausedError,
+    UnavailableError,
+)
+from aenv_core.model.keys import ADMIN
+from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import EventKind, LifecycleEvent, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.admission import Load
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.journal import Journals
+from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.resident import Resident
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 10
@@ -30,14 +42,26 @@ _RETRY_SECONDS = 10
 logger = logging.getLogger(__name__)
 
 
-def _placed(record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> PlacedSandbox:
+def _placed(
+    record: Sandbox, snapshot: Snapshot, instance: Instance | None, epoch: int = 1
+) -> PlacedSandbox:
     if not instance:
-        return PlacedSandbox(record, snapshot.id, None, None)
-    return PlacedSandbox(record, snapshot.id, instance.id, instance.slot.index, instance.origin_id)
+        return PlacedSandbox(record, snapshot.id, None, None, None, epoch)
+    machine = instance.id, instance.slot.index, instance.origin_id
+    return PlacedSandbox(record, snapshot.id, *machine, epoch)
+
+
+def _grows(earlier: Sandbox, later: Sandbox) -> bool:
+    """Whether it would use more of its key's limits."""
+    if later.pause:
+        return False
+    old, new = earlier.resources, later.resources
+    was_counted = not earlier.pause or earlier.is_displaced
+    return not was_counted or new.cpus > old.cpus or new.memory_mb > old.memory_mb
 
 
 def load_of(resident: Resident) -> Load:
-    return Load(1, resident.record.resources.memory_mb) if resident.instance else Load()
+    return Load.of(resident.record.resources) if resident.instance else Load()
 
 
 class Roster:
@@ -45,11 +69,13 @@ class Roster:
         self,
         catalog: Catalog,
         instances: Instances,
+        lease: Lease,
         notify: Callable[[LifecycleEvent], None],
         expire: Callable[[Resident], None],
     ) -> None:
         self._catalog = catalog
         self._instances = instances
+        self.lease = lease
         self._notify = notify
         self._expire = expire
         self._residents: dict[str, Resident] = {}
@@ -68,20 +94,42 @@ class Roster:
             raise SandboxNotFoundError(sandbox_id)
         return resident
 
+    async def run(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For queries that change this node's rows."""
+        try:
+            return await self._catalog.run(query, *args, **kwargs)
+        except UnavailableError:
+            self.lease.doubts += 1
+            raise
+
+    async def require_quota(self, owner: str, resources: Resources, replacing: str = "") -> None:
+        """Spares a start whose record would be refused."""
+        if owner != ADMIN:
+            await self._catalog.run(quotas.require_room, owner, resources, replacing)
+
+    async def require_quota_to_become(self, resident: Resident, record: Sandbox) -> None:
+        if _grows(resident.record, record):
+            await self.require_quota(record.owner, record.resources, record.id)
+
     async def add(self, record: Sandbox, instance: Instance) -> Resident:
         """A failure ends the instance."""
         try:
-            await self._catalog.run(queries.add, _placed(record, instance.snapshot, instance))
+            await self.run(queries.add, _placed(record, instance.snapshot, instance))
         except BaseException:
             self._instances.end(instance)
-            self.operations.spawn(self.forget(record.id))
+            self.operations.spawn(self.forget(record))
             raise
         self.announce("started", record)
         return self.admit(record, instance.snapshot, instance)
 
-    def admit(self, record: Sandbox, snapshot: Snapshot, instance: Instance | None) -> Resident:
+    def admit(
+        self, record: Sandbox, snapshot: Snapshot, instance: Instance | None, epoch: int = 1
+    ) -> Resident:
         journal = self.journals.of(record.id, record.owner)
-        resident = self._residents[record.id] = Resident(record, snapshot, instance, journal)
+        resident = Resident(record, snapshot, instance, journal, epoch)
+        self._residents[record.id] = resident
         self.load += load_of(resident)
         resident.begin_running()
         self._schedule_expiry(resident)
@@ -108,6 +156,11 @@ class Roster:
             lost = resident.instance.lost if resident.instance else None
             raise SandboxNotFoundError(resident.record.id, lost)
 
+    def require_own(self, resident: Resident) -> None:
+        """A restore runs before it is recorded, so the epoch alone would stop a copy too late."""
+        self.require_alive(resident)
+        self.lease.require()
+
     async def set_expiry(
         self, resident: Resident, lifetime: timedelta, *, only_extend: bool = False
     ) -> Sandbox:
@@ -128,7 +181,11 @@ class Roster:
         self, resident: Resident, record: Sandbox, snapshot: Snapshot, instance: Instance | None
     ) -> None:
         """Within an operation. The caller ends the instance that is left over either way."""
-        await self._catalog.run(queries.change, _placed(record, snapshot, instance))
+        placed = _placed(record, snapshot, instance, resident.epoch)
+        try:
+            await self.run(queries.change, placed, _grows(resident.record, record))
+        except DisownedError:
+            self.disown(resident)
         self.require_alive(resident)
         earlier = resident.instance
         if instance in (earlier, None):  # a read may have failed since the caller took the record
@@ -185,8 +242,7 @@ class Roster:
             left = (deadline - datetime.now(UTC)).total_seconds()
             resident.expiry = asyncio.get_running_loop().call_later(left, self._expire, resident)
 
-    def end(self, resident: Resident, cause: str) -> None:
-        """At once, whatever operation is under way. The caller has its row forgotten."""
+    def _strike_off(self, resident: Resident, cause: str) -> None:
         del self._residents[resident.record.id]
         self.load -= load_of(resident)
         resident.record = replace(resident.record, state=SandboxState.ENDED, pause=None)
@@ -196,15 +252,31 @@ class Roster:
         resident.stop_running(error)
         if resident.instance:
             self._instances.end(resident.instance, error)
+
+    def end(self, resident: Resident, cause: str) -> None:
+        """At once, whatever operation is under way. The caller has its row forgotten."""
+        self._strike_off(resident, cause)
         self.announce("ended", resident.record, cause)
 
-    async def kill(self, sandbox_id: str, owner: str) -> None:
-        resident = self.find(sandbox_id, owner)
+    def disown(self, resident: Resident) -> None:
+        """Its row is no longer this node's. With a machine, it has been reported lost."""
+        if resident.has_ended:
+            return
+        if resident.instance:
+            self.end(resident, f"it was lost with its node, {resident.record.node}")
+        else:
+            self._strike_off(resident, "it has moved")
+            self.journals.drop(resident.record.id)
+
+    async def kill(self, resident: Resident) -> None:
+        self.require_alive(resident)
         if resident.instance:
             self.end(resident, "it was killed")
-            return await self.forget(resident.record.id)
+            return await self.forget(resident.record)
         # Its row alone would bring it back.
-        await self._catalog.run(queries.remove, resident.record.id)
+        if not await self.run(queries.remove, resident.record.id, resident.record.node):
+            self.disown(resident)
+            raise SandboxNotFoundError(resident.record.id)
         if not resident.has_ended:
             self.end(resident, "it was killed")
         with suppress(AenvError):
@@ -214,18 +286,18 @@ class Roster:
     def end_unasked(self, resident: Resident, cause: str) -> None:
         if not resident.has_ended:
             self.end(resident, cause)
-            self.operations.spawn(self.forget(resident.record.id))
+            self.operations.spawn(self.forget(resident.record))
 
-    async def forget(self, sandbox_id: str, delay: float = 0) -> None:
+    async def forget(self, record: Sandbox, delay: float = 0) -> None:
         """A kill must work on a full disk. The next start removes a row whose machine has gone."""
         if delay:
             await asyncio.sleep(delay)
         try:
-            await self._catalog.run(queries.remove, sandbox_id)
+            await self.run(queries.remove, record.id, record.node)
         except AenvError as error:
             if not delay:
-                logger.warning("Cannot record the end of sandbox %s: %s", sandbox_id, error)
-            self.errands.spawn(self.forget(sandbox_id, _RETRY_SECONDS))
+                logger.warning("Cannot record the end of sandbox %s: %s", record.id, error)
+            self.errands.spawn(self.forget(record, _RETRY_SECONDS))
 
     def announce(self, kind: EventKind, sandbox: Sandbox, cause: str | None = None) -> None:
         event = LifecycleEvent(kind, sandbox, datetime.now(UTC), cause)

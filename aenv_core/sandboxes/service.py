@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Protocol
 
-from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
 from aenv_core.model.activity import Entry, Sample
-from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxPausedError
+from aenv_core.model.errors import AenvError, CapacityError, InvalidRequestError, SandboxPausedError
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
+from aenv_core.model.node import NodeMode, NodeReport
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.sandbox import (
     MAX_FORKS,
@@ -33,9 +33,12 @@ from aenv_core.model.template import Build
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.branching import Branching
 from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.custody import Custody
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.meter import Meter, keep_measuring
+from aenv_core.sandboxes.moving import Moving
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.sandboxes.running import Running
@@ -87,6 +90,7 @@ class SandboxService:
         settings: Settings,
         node: str,
         catalog: Catalog,
+        lease: Lease,
         library: Library,
         publisher: Publisher,
         instances: Instances,
@@ -97,40 +101,45 @@ class SandboxService:
     ) -> None:
         self._settings = settings
         self._node = node
-        self._catalog = catalog
         self._library = library
         self._instances = instances
         self._admission = admission
         self._origins = origins
-        self._roster = roster = Roster(catalog, instances, notify, self._time_is_up)
+        self._roster = roster = Roster(catalog, instances, lease, notify, self._time_is_up)
         self._tiers = Tiers(settings, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
         self._switching = Switching(roster, instances, capture, self._supply, self._tiers)
         self._branching = Branching(roster, library, capture, self._supply)
+        self.custody = Custody(node, roster, library, instances, self._tiers, self._switching)
+        self.moving = Moving(roster, self.custody, self._tiers, self._switching)
+        self._find = self.custody.find
         self.drop_pooled = self._supply.pool.drop
+        self.mode = NodeMode.ACTIVE
 
     async def recover(self) -> None:
-        recorded = await self._catalog.run(queries.on_node, self._node)
-        found = await self._instances.recover(recorded)
-        for placed in recorded:
-            record, instance = placed.sandbox, found.get(placed.machine_id or "")
-            if instance or not placed.machine_id:
-                snapshot = await self._library.snapshot(placed.snapshot_id)
-                self._tiers.schedule(self._roster.admit(record, snapshot, instance))
-            else:
-                logger.warning("Sandbox %s ended while no server ran", record.id)
-                await self._catalog.run(queries.remove, record.id)
-                ended = replace(record, state=SandboxState.ENDED, pause=None)
-                self._roster.announce("ended", ended, "it was lost")
+        await self.custody.recover()
         self._roster.errands.spawn(self._supply.relieve_pressure())
         if seconds := self._settings.sandboxes.metrics_seconds:
             self._roster.errands.spawn(keep_measuring(seconds, self._measurable))
 
     async def aclose(self) -> None:
         await self._supply.pool.aclose()
+        if self._settings.sandboxes.on_stop != "keep":
+            await self.moving.save_all()
         await self._roster.aclose()
 
+    def report(self) -> NodeReport:
+        return self._admission.report(self._roster.load)
+
+    def count(self) -> int:
+        return len(self._roster.all())
+
+    def require_uncordoned(self) -> None:
+        if self.mode != NodeMode.ACTIVE:
+            raise CapacityError(f"node {self._node} is {self.mode}")
+
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
+        self.require_uncordoned()
         lifetime = self._lifetime(request.timeout_seconds)
         check_variables(request.env)
         if sum(len(key) + len(value) + 1 for key, value in request.labels.items()) > _MAX_LABELS:
@@ -138,6 +147,7 @@ class SandboxService:
         _check_retention(request.lifecycle.retention_seconds)
         with ExitStack() as held:
             build, snapshot, resources = await self._origin(owner, request, held)
+            await self._roster.require_quota(owner, resources)
             supplied = self._supply.instance(snapshot, resources, request.egress, pooled=True)
             async with supplied as instance:
                 now = datetime.now(UTC)
@@ -165,6 +175,8 @@ class SandboxService:
                 await self._roster.add(sandbox, instance)
         if build.id:
             self._origins.count_start(build.template.id)
+        if build.snapshot_id:
+            self._library.note_at_hand(build.snapshot_id)
         return sandbox
 
     async def _origin(
@@ -194,10 +206,10 @@ class SandboxService:
         return timedelta(seconds=min(seconds, self._settings.sandboxes.max_timeout_seconds))
 
     async def get(self, owner: str, sandbox_id: str) -> Sandbox:
-        return self._roster.find(sandbox_id, owner).record
+        return (await self._find(sandbox_id, owner)).record
 
     async def find(self, sandbox_id: str) -> Sandbox:
-        return self._roster.find(sandbox_id).record
+        return (await self._find(sandbox_id)).record
 
     async def list(self, owner: str) -> Sequence[Sandbox]:
         owned = (sandbox for sandbox in self.local() if sandbox.owner == owner)
@@ -206,8 +218,15 @@ class SandboxService:
     def local(self) -> Sequence[Sandbox]:
         return [resident.record for resident in self._roster.all()]
 
+    async def access_tokens(self) -> Mapping[str, str]:
+        return {sandbox.id: sandbox.access_token for sandbox in self.local()}
+
+    async def ping(self, owner: str, sandbox_id: str) -> None:
+        await self._find(sandbox_id, owner)
+        await (await self.enter(sandbox_id, wake=False)).processes.running()
+
     async def enter(self, sandbox_id: str, *, wake: bool = True) -> Running:
-        resident = self._roster.find(sandbox_id)
+        resident = await self._find(sandbox_id)
         while not resident.running:
             record = resident.record
             if wake and record.lifecycle.wakes_on_traffic:
@@ -222,15 +241,15 @@ class SandboxService:
         self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False
     ) -> Sandbox:
         lifetime = self._lifetime(seconds)
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         return await self._roster.set_expiry(resident, lifetime, only_extend=only_extend)
 
     async def set_retention(self, owner: str, sandbox_id: str, seconds: float | None) -> Sandbox:
         _check_retention(seconds)
-        return await self._switching.set_retention(self._roster.find(sandbox_id, owner), seconds)
+        return await self._switching.set_retention(await self._find(sandbox_id, owner), seconds)
 
     async def samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         if resident.instance:
             await resident.meter.refresh(resident.instance, resident.record.resources)
         return resident.meter.samples()
@@ -244,7 +263,7 @@ class SandboxService:
         return self._roster.journals.read(sandbox_id, owner)
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
 
         async def enforce(rules: Egress) -> None:
             if resident.instance and not resident.has_ended:
@@ -279,6 +298,7 @@ class SandboxService:
                 await self._switching.freeze(resident, record.lifecycle.on_timeout == "pause")
 
         while not resident.has_ended:
+            await self._roster.lease.until_steady()
             try:
                 return await self._roster.operate(resident, expire)
             except AenvError as error:
@@ -288,15 +308,16 @@ class SandboxService:
         return None
 
     async def kill(self, owner: str, sandbox_id: str) -> None:
-        await self._roster.operations.finish(self._roster.kill(sandbox_id, owner))
+        resident = await self.custody.find_as_is(sandbox_id, owner)
+        await self._roster.operations.finish(self._roster.kill(resident))
 
     async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         tier = Tier(self._settings.pause.wait_for)
         return await self._switching.pause(resident, memory=memory, wait_for=tier)
 
     async def wait_for_tier(self, owner: str, sandbox_id: str, tier: Tier) -> Sandbox:
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         await self._tiers.reach(resident, tier)
         return resident.record
 
@@ -304,7 +325,9 @@ class SandboxService:
         self, owner: str, sandbox_id: str, request: Resumption
     ) -> tuple[Sandbox, bool]:
         lifetime = self._lifetime(request.timeout_seconds)
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
+        if not resident.instance:
+            self.require_uncordoned()
         resize = partial(self._admission.shape, cpus=request.cpus, memory_mb=request.memory_mb)
         return await self._switching.resume(
             resident, lifetime, resize, request.on_timeout, memory=request.memory
@@ -314,7 +337,7 @@ class SandboxService:
         self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True
     ) -> Build:
         keep = partial(self._origins.keep_snapshot, *split_snapshot_name(name))
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         return await self._branching.snapshot(resident, keep, memory=memory)
 
     async def fork(
@@ -323,10 +346,10 @@ class SandboxService:
         if not 1 <= count <= MAX_FORKS:
             raise InvalidRequestError(f"a fork has from 1 to {MAX_FORKS} children, not {count}")
         lifetime = self._lifetime(timeout_seconds)
-        return await self._branching.fork(self._roster.find(sandbox_id, owner), count, lifetime)
+        return await self._branching.fork(await self._find(sandbox_id, owner), count, lifetime)
 
     async def rollback(self, owner: str, sandbox_id: str, snapshot: str) -> Sandbox:
-        resident = self._roster.find(sandbox_id, owner)
+        resident = await self._find(sandbox_id, owner)
         build, state = await self._origins.resolve(owner, snapshot)
         lifetime = self._waking_lifetime(resident.record)
         with ExitStack() as held:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from aenv_core.host.cpu import this_cpu
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
@@ -48,6 +49,7 @@ class Supply:
         *,
         pooled: bool = False,
         replacing: Load = _NOTHING,
+        check: Callable[[], None] | None = None,
     ) -> AsyncIterator[Instance]:
         """The block gives it to the roster, or ends it. Raises CapacityError."""
         snapshot = self._fitted(snapshot, resources)
@@ -60,28 +62,29 @@ class Supply:
             if pooled and (snapshot.is_warm_template or not snapshot.memory):
                 instance = await self._from_pool(snapshot, resources, egress)
             else:
-                instance = await self._start(snapshot, resources, egress)
+                instance = await self._start(snapshot, resources, egress, check)
             self.pool.shrink(self._settings.sandboxes.max_count - self._load.machines)
             yield instance
         finally:
             self._starting -= own
 
     def require_room_to_grow(self, resident: Resident, resources: Resources) -> None:
-        added = Load(1, resources.memory_mb) - load_of(resident)
+        added = Load.of(resources) - load_of(resident)
         if refusal := self._admission.overcommitment(self._load + added):
             raise refusal
 
     def _load_of_start(self, snapshot: Snapshot, resources: Resources) -> Load:
         if self._instances.capabilities.maps_memory:
-            return Load(1, resources.memory_mb)
+            return Load.of(resources)
         saved_mb = sum(file.size for file in snapshot.memory.values()) >> 20
-        return Load(1, resources.memory_mb, min(saved_mb, resources.memory_mb))
+        return Load.of(resources) + Load(incoming_mb=min(saved_mb, resources.memory_mb))
 
     def _fitted(self, snapshot: Snapshot, resources: Resources) -> Snapshot:
         saved = snapshot.resources
         if snapshot.is_warm_template:
             can_restore = saved == resources and not self._instances.capabilities.cannot_save_memory
-            return snapshot if can_restore else snapshot.without_memory()
+            is_foreign = snapshot.cpu and not this_cpu().restores(snapshot.cpu)
+            return snapshot if can_restore and not is_foreign else snapshot.without_memory()
         if saved and saved != resources:
             raise InvalidRequestError(
                 f"the snapshot holds the memory of a sandbox with {saved.cpus} CPUs and "
@@ -115,8 +118,7 @@ class Supply:
     def _has_room(self, snapshot: Snapshot, resources: Resources) -> bool:
         load = self._load + self._load_of_start(snapshot, resources) + self._refills()
         for shelf in self.pool.shelves:
-            count = len(shelf.ready) + shelf.refilling
-            load += Load(count, count * shelf.resources.memory_mb)
+            load += Load.of(shelf.resources, len(shelf.ready) + shelf.refilling)
         refusal = self._admission.refusal(snapshot, resources, load)
         return not refusal and not self._admission.is_short_of_memory()
 
@@ -132,9 +134,13 @@ class Supply:
         return instance
 
     async def _start(
-        self, snapshot: Snapshot, resources: Resources, egress: Egress | None = None
+        self,
+        snapshot: Snapshot,
+        resources: Resources,
+        egress: Egress | None = None,
+        check: Callable[[], None] | None = None,
     ) -> Instance:
-        instance = await self._instances.start(snapshot, resources, egress=egress)
+        instance = await self._instances.start(snapshot, resources, egress=egress, check=check)
         try:
             if not snapshot.memory:
                 seconds = self._settings.templates.ready_timeout_seconds

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TypeVar
 
 from aenv_core.model.errors import (
@@ -72,17 +73,22 @@ class Switching:
 
         return await self._roster.operations.finish(pause_and_wait())
 
-    async def freeze(self, resident: Resident, memory: bool) -> bool:
+    async def freeze(self, resident: Resident, memory: bool, *, displace: bool = False) -> bool:
         """Within an operation."""
-        instance = resident.instance
-        if resident.record.pause or not instance:
+        instance, earlier = resident.instance, resident.record.pause
+        until = None if displace else _retained_until(resident.record.lifecycle)
+        if earlier and earlier.is_displaced and not displace:
+            asked_for = replace(earlier, expires_at=until, is_displaced=False)
+            await self._tiers.amend(resident, replace(resident.record, pause=asked_for))
+            return True
+        if earlier or not instance:
             return False
         paused = SandboxPausedError(resident.record.id)
         resident.stop_running(paused)
         try:
             await instance.freeze(paused)
-            until = _retained_until(resident.record.lifecycle)
-            pause = Pause(Tier.FROZEN, datetime.now(UTC), memory, None, until)
+            now = datetime.now(UTC)
+            pause = Pause(Tier.FROZEN, now, memory, expires_at=until, is_displaced=displace)
             record = replace(resident.record, state=SandboxState.PAUSED, pause=pause)
             await self._roster.change(resident, record)
         except (Exception, asyncio.CancelledError):
@@ -102,6 +108,15 @@ class Switching:
             return resident.record
 
         return await self._roster.operate(resident, change)
+
+    async def bring_back(self, resident: Resident) -> None:
+        """Resume it if it is displaced, with the time that it had left."""
+
+        async def resume() -> None:
+            if resident.record.is_displaced:
+                await self._undo_pause(resident)
+
+        await self._wake(resident, resume)
 
     async def _undo_pause(self, resident: Resident) -> None:
         pause = resident.record.pause
@@ -221,8 +236,10 @@ class Switching:
         self, resident: Resident, record: Sandbox, snapshot: Snapshot
     ) -> None:
         earlier, asked_at = resident.instance, datetime.now(UTC)
+        await self._roster.require_quota_to_become(resident, record)
+        check = partial(self._roster.require_own, resident)
         async with self._supply.instance(
-            snapshot, record.resources, record.egress, replacing=load_of(resident)
+            snapshot, record.resources, record.egress, replacing=load_of(resident), check=check
         ) as instance:
             if resident.record.pause:  # a slow restore is not taken from its time
                 expires_at = record.expires_at + (datetime.now(UTC) - asked_at)

@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from aenv_core.durable import make_folder, write_file
+from aenv_core.ids import new_api_key
 from aenv_core.model.errors import SetupError
 from aenv_core.settings.schema import Settings
 
@@ -19,8 +20,7 @@ def ensure_api_key(settings: Settings, home: Path) -> str:
     if settings.api_key:
         logger.info("The API key comes from the settings")
         return settings.api_key.get_secret_value()
-    # Some client libraries refuse a key of any other form.
-    _create(home / _API_KEY, f"e2b_{secrets.token_hex(20)}")
+    _create(home / _API_KEY, new_api_key())
     logger.info("The API key is in %s", home / _API_KEY)
     return stored_api_key(home)
 

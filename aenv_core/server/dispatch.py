@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aenv_core.interfaces.frontend import Frontend, PortTarget
+from aenv_core.interfaces.frontend import Frontend, PortTarget, SandboxCall
 
-Proxy = Callable[[PortTarget, Scope, Receive, Send], Awaitable[None]]
+Proxy = Callable[[PortTarget | SandboxCall, Scope, Receive, Send], Awaitable[None]]
 
 
 class Dispatcher:
@@ -17,7 +17,7 @@ class Dispatcher:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         claim = self._for_sandbox(scope) or self._for_api(scope)
-        if isinstance(claim, PortTarget):
+        if isinstance(claim, PortTarget | SandboxCall):
             await self._proxy(claim, scope, receive, send)
         else:
             await claim(scope, receive, send)
@@ -27,7 +27,7 @@ class Dispatcher:
         claim = self._for_sandbox(scope)
         return claim if isinstance(claim, PortTarget) else None
 
-    def _for_sandbox(self, scope: Scope) -> ASGIApp | PortTarget | None:
+    def _for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:
         for frontend in self._frontends:
             if (claim := frontend.for_sandbox(scope)) is not None:
                 return claim

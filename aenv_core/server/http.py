@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -19,7 +20,15 @@ _GRACE_SECONDS = 1.0
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, ws: type[asyncio.Protocol] | Literal["none"]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        ws: type[asyncio.Protocol] | Literal["none"],
+        tls: ssl.SSLContext | None = None,
+        grace_seconds: float = _GRACE_SECONDS,
+    ) -> None:
+        self.app = app
+        self._grace_seconds = grace_seconds
         super().__init__(
             uvicorn.Config(
                 app,
@@ -37,6 +46,13 @@ class HttpServer(uvicorn.Server):
                 workers=1,
             )
         )
+        self.config.load()
+        self.config.ssl = tls
+
+    def websocket(self) -> asyncio.Protocol:
+        """Serves an upgrade request that has come by another way than the listener."""
+        protocol: Any = self.config.ws_protocol_class
+        return cast(asyncio.Protocol, protocol(server_state=self.server_state))
 
     async def serve_until(self, listener: socket.socket, stop: asyncio.Event) -> None:
         self._stop = stop
@@ -61,7 +77,7 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.shutdown()
         if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=_GRACE_SECONDS)
+            await asyncio.wait(self.server_state.tasks, timeout=self._grace_seconds)
         # Dropped, not ended, so that no client takes half a stream for the whole.
         for connection in list(self.server_state.connections):
             connection.transport.abort()

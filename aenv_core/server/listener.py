@@ -10,7 +10,7 @@ BACKLOG = 65535
 """A trainer connects a whole batch at once. The kernel lowers this to net.core.somaxconn."""
 
 
-def listen_on(address: str) -> socket.socket:
+def listen_on(address: str, setting: str = "--listen") -> socket.socket:
     """Clients that connect while the server starts are answered once it is ready."""
     name, port = split_address(address)
     try:
@@ -22,10 +22,10 @@ def listen_on(address: str) -> socket.socket:
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(
-                f"{address} is in use; stop what listens there, or choose another with --listen"
+                f"{address} is in use; stop what listens there, or choose another with {setting}"
             ) from error
         raise SetupError(
-            f"cannot listen on {address} ({error}); give --listen one of this host's addresses"
+            f"cannot listen on {address} ({error}); give {setting} one of this host's addresses"
         ) from error
     # Accepted sockets inherit both. Without the first, a short reply can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -33,7 +33,8 @@ def listen_on(address: str) -> socket.socket:
     return listener
 
 
-def url_of(name: str, port: int) -> str:
+def url_of(name: str, port: int, *, tls: bool = False) -> str:
     """How a client on this host reaches a listener."""
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
-    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{name}]:{port}" if ":" in name else f"{scheme}://{name}:{port}"

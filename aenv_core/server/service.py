@@ -1,39 +1,34 @@
-"""The life of the server's process: check the host, open everything, serve, close."""
+"""A node's server: checks the host, then opens the node, its frontends and its membership."""
 
-import asyncio
-import gc
 import logging
-import resource
-import signal
 import socket
 from contextlib import AsyncExitStack
+from functools import partial
 
-import uvloop
-
+from aenv_core.host.relay import spawn_relay
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
-from aenv_core.node import open_node, probe_node
-from aenv_core.plugins.backends import open_backends
+from aenv_core.node import Node, open_node, probe_node
+from aenv_core.plugins.backends import Backends, open_backends
 from aenv_core.plugins.selection import Selection
 from aenv_core.plugins.vmm_choice import VmmOffer, choose_vmm, first_failure, log_warnings
 from aenv_core.server.credentials import ensure_api_key, ensure_signing_secret
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
-from aenv_core.server.listener import url_of
+from aenv_core.server.listener import listen_on
+from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
+from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
-
-_MAX_OPEN_FILES = 1 << 20
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_service(
     settings: Settings, host: Host, selection: Selection, listener: socket.socket
 ) -> None:
     """Returns after SIGTERM or SIGINT."""
-    _raise_open_files_limit()
+    raise_open_files_limit()
     findings = list(probe_node(settings, host))
     for offer in selection.besides_vmms:
         findings += offer.probe(host)
@@ -41,8 +36,11 @@ def run_service(
         raise SetupError(failure)
     vmm = choose_vmm(selection.vmms, host)
     log_warnings(findings)
-    uvloop.run(_Service(settings, host, selection, vmm).run(listener))
-    logger.info("Stopped. Sandboxes keep running; `aenv teardown` ends them")
+    serve_until_signal(_Service(settings, host, selection, vmm).open, listener)
+    if settings.sandboxes.on_stop == "keep":
+        logger.info("Stopped. Sandboxes keep running; `aenv teardown` ends them")
+    else:
+        logger.info("Stopped")
 
 
 class _Service:
@@ -51,50 +49,45 @@ class _Service:
         self._host = host
         self._selection = selection
         self._vmm = vmm
+        self._tls = server_context(settings.tls)
         self._api_key = ensure_api_key(settings, host.home)
-        self._secret = ensure_signing_secret(host.home)
 
-    async def run(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        stop = asyncio.Event()
-        starting: asyncio.Timeout | None = None
+    async def open(self, stack: AsyncExitStack) -> HttpServer:
+        enter, host = stack.enter_async_context, self._host
+        backends = await enter(open_backends(self._selection, self._vmm, host))
+        if self._settings.cluster.catalog_url:
+            return await self._open_in_cluster(stack, backends)
+        secret = ensure_signing_secret(host.home)
+        node = await enter(open_node(self._settings, host, backends, secret, self._api_key))
+        return await self._open_frontends(stack, node)
 
-        def on_signal() -> None:
-            # Only a start is interrupted, and only once, so that nothing cuts a clean-up short.
-            if starting and not stop.is_set():
-                starting.reschedule(loop.time())
-            stop.set()
-
-        for number in _STOP_SIGNALS:
-            loop.add_signal_handler(number, on_signal)
-        async with AsyncExitStack() as stack:
-            try:
-                async with asyncio.timeout(None) as starting:
-                    server = await self._open(stack)
-            except TimeoutError:
-                if stop.is_set():
-                    return
-                raise
-            finally:
-                starting = None
-            # What exists now lives as long as the process, so no collection need walk it again.
-            gc.collect()
-            gc.freeze()
-            logger.info("Serving on %s", url_of(*listener.getsockname()[:2]))
-            await server.serve_until(listener, stop)
-
-    async def _open(self, stack: AsyncExitStack) -> HttpServer:
-        enter = stack.enter_async_context
-        backends = await enter(open_backends(self._selection, self._vmm, self._host))
-        platform = await enter(
-            open_node(self._settings, self._host, backends, self._secret, self._api_key)
-        )
-        frontends = [await enter(offer.open(platform)) for offer in self._selection.frontends]
-        proxy = PortProxy(platform, self._host)
+    async def _open_frontends(self, stack: AsyncExitStack, node: Node) -> HttpServer:
+        offers = self._selection.frontends
+        frontends = [await stack.enter_async_context(offer.open(node)) for offer in offers]
+        proxy = PortProxy(node.sandboxes.enter, partial(spawn_relay, self._host))
         dispatcher = Dispatcher(frontends, proxy.http)
-        return HttpServer(dispatcher, proxy.websocket_protocol(dispatcher.port_target))
+        return HttpServer(dispatcher, proxy.websocket_protocol(dispatcher.port_target), self._tls)
 
+    async def _open_in_cluster(self, stack: AsyncExitStack, backends: Backends) -> HttpServer:
+        # Imported late, since a single node would start slower for them.
+        from aenv_core.cluster.member.desk import Desk
+        from aenv_core.cluster.member.door import open_door
+        from aenv_core.cluster.member.heartbeat import Heartbeat
+        from aenv_core.cluster.member.joining import join
+        from aenv_core.cluster.trust import mutual_tls, signing_secret
 
-def _raise_open_files_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+        enter, host = stack.enter_async_context, self._host
+        settings, cluster = self._settings, self._settings.cluster
+        listener = stack.enter_context(listen_on(cluster.listen, "cluster.listen"))
+        membership = await enter(join(cluster, host.home, backends.store, listener))
+        seat, secret = membership.seat, signing_secret(cluster)
+        node = await enter(open_node(settings, host, backends, secret, self._api_key, seat))
+        server = await self._open_frontends(stack, node)
+        heartbeat = Heartbeat(cluster, membership, node)
+        desk = Desk(seat.name, node, heartbeat, server.app)
+        await enter(
+            open_door(listener, mutual_tls(cluster, server_side=True), desk, server.websocket)
+        )
+        await enter(heartbeat.running(drains_at_end=settings.sandboxes.on_stop == "drain"))
+        logger.info("Joined the cluster as %s, at %s", seat.name, membership.traits.address)
+        return server

@@ -1,8 +1,11 @@
 """Every setting of the core, with its default. docs/settings.md describes them."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from pydantic import model_validator
+
+from aenv_core.settings.cluster import ClusterSettings, TlsSettings
 from aenv_core.settings.file import DEFAULT_HOME
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
@@ -33,6 +36,8 @@ class Settings(Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     api_key: ApiKey | None = None
     sandbox_proxy_domains: list[Domain] = []
+    tls: TlsSettings = TlsSettings()
+    cluster: ClusterSettings = ClusterSettings()
     backends: BackendSettings = BackendSettings()
     sandboxes: SandboxSettings = SandboxSettings()
     pool: PoolSettings = PoolSettings()
@@ -43,3 +48,9 @@ class Settings(Section):
     images: ImageSettings = ImageSettings()
     plugins: dict[str, dict[str, Any]] = {}
     """As the file has them. Each plugin's own class validates its table."""
+
+    @model_validator(mode="after")
+    def _drains_into_a_cluster(self) -> Self:
+        if self.sandboxes.on_stop == "drain" and not self.cluster.catalog_url:
+            raise ValueError('sandboxes.on_stop = "drain" needs a cluster: use "save"')
+        return self

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -44,10 +45,10 @@ def _api_key(key: SecretStr) -> SecretStr:
     return key
 
 
-def _not_blank(path: object) -> object:
+def _not_blank(kind: str, path: object) -> object:
     # Path("") is the working directory, which nobody means.
     if isinstance(path, str) and (not path.strip() or "\0" in path):
-        raise ValueError("write the path of a folder")
+        raise ValueError(f"write the path of a {kind}")
     return path
 
 
@@ -63,5 +64,6 @@ def _absolute(path: Path) -> Path:
 
 ApiKey = Annotated[SecretStr, AfterValidator(_api_key)]
 Domain = Annotated[str, AfterValidator(_domain)]
-Folder = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_absolute)]
+File = Annotated[Path, BeforeValidator(partial(_not_blank, "file")), AfterValidator(_absolute)]
+Folder = Annotated[Path, BeforeValidator(partial(_not_blank, "folder")), AfterValidator(_absolute)]
 ListenAddress = Annotated[str, AfterValidator(_address)]

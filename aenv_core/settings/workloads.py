@@ -23,6 +23,7 @@ class SandboxSettings(Section):
     memory_overcommit: PositiveFloat = 64
     max_memory_pressure: float = Field(20, gt=0, le=100)
     reserved_disk_mb: NonNegativeInt = 1024
+    on_stop: Literal["keep", "save", "drain"] = "keep"
 
 
 class PoolSettings(Section):

@@ -19,6 +19,22 @@ _DELETIONS_AT_ONCE = 4
 logger = logging.getLogger(__name__)
 
 
+async def require_own_store(catalog: Catalog, store: SnapshotStore) -> None:
+    """Claims a store that is nobody's. Raises ConflictError for another catalog's."""
+    own = await catalog.run(stored.catalog_id)
+    try:
+        named = await store.get(CATALOG_KEY)
+    except NotFoundError:
+        await catalog.sync()
+        await store.put(CATALOG_KEY, own.encode())
+        named = await store.get(CATALOG_KEY)
+    if (other := named[:64].decode(errors="replace").strip()) != own:
+        raise ConflictError(
+            f"the snapshot store belongs to catalog {other!r}, and this one is {own!r}: "
+            f"restore that catalog, or delete the store's `{CATALOG_KEY}` to hand it over"
+        )
+
+
 class Collector:
     def __init__(
         self, catalog: Catalog, library: Library, store: SnapshotStore, node: str, seconds: float
@@ -51,7 +67,7 @@ class Collector:
             await self._remove_snapshots()
             while file_ids := await self._catalog.run(garbage.remove_files):
                 await self._unlink(file_ids)
-            await self._require_own_store()
+            await require_own_store(self._catalog, self._store)
             await self._remove_strays()
             await self._delete_blobs()
 
@@ -78,20 +94,6 @@ class Collector:
         # Or a power cut could bring back rows without their files.
         await self._catalog.sync()
         await asyncio.to_thread(unlink)
-
-    async def _require_own_store(self) -> None:
-        own = await self._catalog.run(stored.catalog_id)
-        try:
-            named = await self._store.get(CATALOG_KEY)
-        except NotFoundError:
-            await self._catalog.sync()
-            await self._store.put(CATALOG_KEY, own.encode())
-            named = await self._store.get(CATALOG_KEY)
-        if (other := named[:64].decode(errors="replace").strip()) != own:
-            raise ConflictError(
-                f"the snapshot store belongs to catalog {other!r}, and this one is {own!r}: "
-                f"restore that catalog, or delete the store's `{CATALOG_KEY}` to hand it over"
-            )
 
     async def _remove_strays(self) -> None:
         """Files that a crash left unrecorded, or that another node has collected."""

@@ -29,6 +29,8 @@ from aenv_core.snapshots.work import explaining, in_steps, together
 
 T = TypeVar("T")
 
+_MAX_AT_HAND = 256
+
 logger = logging.getLogger(__name__)
 
 
@@ -71,10 +73,12 @@ class Library:
         node: str,
         open_map: OpenMap | None = None,
     ) -> None:
-        self._node = node
+        self.node = node
         self._catalog = catalog
         self._block_storage = block_storage
         self._known: dict[str, Snapshot] = {}
+        self.at_hand: dict[str, None] = {}
+        """Templates' snapshots that were lately made or started here, for schedulers to prefer."""
         self._repairs: Flights[bool] = Flights()
         self.holds = Holds()
         self.volume = volume
@@ -97,6 +101,12 @@ class Library:
     def forget(self, snapshot_ids: Iterable[str]) -> None:
         for snapshot_id in snapshot_ids:
             self._known.pop(snapshot_id, None)
+            self.at_hand.pop(snapshot_id, None)
+
+    def note_at_hand(self, snapshot_id: str) -> None:
+        self.at_hand[snapshot_id] = self.at_hand.pop(snapshot_id, None)
+        if len(self.at_hand) > _MAX_AT_HAND:
+            del self.at_hand[next(iter(self.at_hand))]
 
     def hold(self, snapshot: Snapshot) -> AbstractContextManager[None]:
         """Keep it and its files from being collected. Raises NotFoundError if that has begun."""
@@ -109,7 +119,7 @@ class Library:
 
         async def record(files: dict[str, StoredFile], flush: Awaitable[object]) -> StoredFile:
             await flush  # its row makes it findable
-            await self._catalog.run(queries.add_files, files.values(), image_key)
+            await self._catalog.run(queries.add_files, files.values(), image_key, self.node)
             return files[IMAGE]
 
         return await self._take_in({IMAGE: draft}, record, durable=True)
@@ -133,7 +143,7 @@ class Library:
             snapshot = replace(base, id=new_id(), files={**base.files, **files})
             held.enter_context(self.hold(snapshot))
             # Nothing refers to its row before this returns, so that need not wait for the disk.
-            row = owner, self._node, snapshot, parents, files.values()
+            row = owner, self.node, snapshot, parents, files.values()
             await together([flush, self._catalog.run(queries.add_snapshot, *row)])
             return snapshot
 

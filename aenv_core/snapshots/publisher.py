@@ -64,6 +64,16 @@ class Publisher:
                 async with asyncio.timeout(wait):
                     await self._work.wait()
 
+    async def flush(self) -> bool:
+        """Publish all that waits, now. False if something is still only on this node."""
+        builds = await self._catalog.run(templates.unpublished, self._node)
+        return all([await self._try_publish(build) for build in builds])
+
+    async def store(self, snapshot_id: str) -> None:
+        """Make it usable on every node, with no manifest. Raises only AenvError."""
+        with explaining("cannot copy the snapshot to the store"):
+            await self._store_once(snapshot_id)
+
     async def _try_publish(self, build: Build) -> bool:
         assert build.snapshot_id
         try:

@@ -9,10 +9,11 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from aenv_core.catalog import restoring, stored
-from aenv_core.catalog.database import open_catalog
+from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.garbage import Turn
 from aenv_core.catalog.keys import CATALOG_KEY, chunk_key, hint_keys, index_key, pages_key
 from aenv_core.catalog.manifest import Manifest
+from aenv_core.catalog.sqlite import open_catalog
 from aenv_core.durable import sync
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import (
@@ -129,6 +130,24 @@ def _put_in_place(draft: Path, path: Path) -> None:
 async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune: bool) -> Outcome:
     """The catalog appears whole or not at all, and takes the store over from any other."""
     await asyncio.to_thread(_require_none, path)
+    await asyncio.to_thread(_remove_database, draft := path.with_name(f"{path.name}.draft"))
+    try:
+        async with open_catalog(draft) as catalog:
+            outcome = await _fill(catalog, store, node, prune)
+        await asyncio.to_thread(_put_in_place, draft, path)
+    finally:
+        await asyncio.to_thread(_remove_database, draft)
+    return outcome
+
+
+async def rebuild_shared_catalog(catalog: Catalog, store: SnapshotStore, *, prune: bool) -> Outcome:
+    """Likewise. Its paused sandboxes have no node until a gateway gives them one."""
+    if not await catalog.run(restoring.is_unused):
+        raise ConflictError("the catalog is in use: name an empty database in cluster.catalog_url")
+    return await _fill(catalog, store, "", prune)
+
+
+async def _fill(catalog: Catalog, store: SnapshotStore, node: str, prune: bool) -> Outcome:
     await (stock := _Stock(store)).take()
     if not stock.keys["manifests"]:
         raise SetupError("the snapshot store has no manifests: check backends.snapshot_store")
@@ -143,11 +162,7 @@ async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune:
     garbage = {Turn.MANIFEST: {each.key for each in stock.manifests} - {e.key for e in newest}}
     garbage |= unused if prune else {}
 
-    await asyncio.to_thread(_remove_database, draft := path.with_name(f"{path.name}.draft"))
-    async with open_catalog(draft) as catalog:
-        renamed = await catalog.run(restoring.restore, node, newest, files, garbage)
-        builds = await catalog.run(restoring.build_ids)
-        catalog_id = await catalog.run(stored.catalog_id)
+    catalog_id = await catalog.run(stored.catalog_id)
     # A new id, so that a node which still has the old catalog stops deleting.
     await store.delete(CATALOG_KEY)
     await store.put(CATALOG_KEY, catalog_id.encode())
@@ -155,7 +170,8 @@ async def rebuild_catalog(path: Path, store: SnapshotStore, node: str, *, prune:
         raise ConflictError(
             "a running server has claimed the snapshot store: stop it, and try again"
         )
-    await asyncio.to_thread(_put_in_place, draft, path)
+    renamed = await catalog.run(restoring.restore, node, newest, files, garbage)
+    builds = await catalog.run(restoring.build_ids)
     restored = [each for each in newest if each.sandbox or each.subject_id in builds]
     names = {template.id: template.name for template in renamed}
     return Outcome(restored, stock.skipped, names, sum(map(len, unused.values())))

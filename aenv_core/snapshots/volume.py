@@ -103,6 +103,9 @@ class Volume:
                     _format(path, size_mb << 20, "mke2fs", *_BLANK_EXT4, "-d", tree)
         return path
 
+    def total_mb(self) -> int:
+        return min(shutil.disk_usage(path).total for path in (self._home, self._root)) >> 20
+
     def free_mb(self) -> int:
         return min(shutil.disk_usage(path).free for path in (self._home, self._root)) >> 20
 

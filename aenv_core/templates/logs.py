@@ -24,7 +24,6 @@ class BuildLog:
         self._catalog = catalog
         self._build_id = build_id
         self._pending: list[LogLine] = []
-        self._written = 0
         self._lines_left = _MAX_LINES
         self._characters_left = _MAX_CHARACTERS
 
@@ -46,8 +45,7 @@ class BuildLog:
         if lines := self._pending:
             self._pending = []
             try:
-                await self._catalog.run(queries.add_logs, self._build_id, self._written, lines)
-                self._written += len(lines)
+                await self._catalog.run(queries.add_logs, self._build_id, lines)
             except AenvError as error:
                 logger.warning("Cannot store the log of build %s: %s", self._build_id, error)
 

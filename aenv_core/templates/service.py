@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from functools import partial
 
 from aenv_core.catalog import overviews
 from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.flights import Flights
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError, SetupError
+from aenv_core.model.keys import ADMIN
 from aenv_core.model.machine import Resources
 from aenv_core.model.recipe import FromDockerfile, FromImage, Recipe
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import (
+    BASE_TEMPLATE,
     DEFAULT_TAG,
     Build,
     BuildFailure,
@@ -37,9 +41,8 @@ from aenv_core.templates.tally import Tally
 from aenv_core.templates.uploads import Uploads
 from aenv_core.templates.workshop import Workshop, digest
 
-BASE_TEMPLATE = "base"
 _MAX_STEPS = 1000
-_MAX_LOG_OFFSET = 1 << 30
+_MAX_RESOLVED = 10_000
 _RECORD_RETRY_SECONDS = 1
 
 logger = logging.getLogger(__name__)
@@ -70,6 +73,8 @@ class TemplateService:
         self.on_removed: Callable[[str], None] = lambda _: None
         """Is told the snapshot of each build that is deleted."""
         self._tasks = Tasks()
+        self.building: set[str] = set()
+        self._bases: Flights[None] = Flights()
         self._tally = Tally(catalog)
         self.count_start = self._tally.count
         self._resolved: dict[tuple[str, str], Build] = {}
@@ -87,24 +92,32 @@ class TemplateService:
         await self._tally.record()
 
     async def ensure_base(self, owner: str) -> None:
-        try:
-            await self.resolve(owner, BASE_TEMPLATE)
-        except NotFoundError:
-            logger.info(
-                "Building the %s template from %s", BASE_TEMPLATE, self._settings.base_image
+        """Build it, unless it is ready or being built."""
+        await self._tasks.finish(self._bases.join(owner, partial(self._build_base, owner)))
+
+    async def _build_base(self, owner: str) -> None:
+        with suppress(NotFoundError):
+            if any(tag.name == DEFAULT_TAG for tag in await self.tags(owner, BASE_TEMPLATE)):
+                return
+        logger.info("Building the %s template from %s", BASE_TEMPLATE, self._settings.base_image)
+        build = await self.register_build(owner, BASE_TEMPLATE)
+        await self._catalog.run(queries.begin_build, owner, self._node, build.id, "")
+        if failure := await self._build(build, Recipe(FromImage(self._settings.base_image))):
+            raise SetupError(
+                f"cannot build the {BASE_TEMPLATE} template ({failure.message}): "
+                "run `aenv doctor`, and check templates.base_image"
             )
-            build = await self.register_build(owner, BASE_TEMPLATE)
-            await self._catalog.run(queries.begin_build, owner, build.id, "")
-            if failure := await self._build(build, Recipe(FromImage(self._settings.base_image))):
-                raise SetupError(
-                    f"cannot build the {BASE_TEMPLATE} template ({failure.message}): "
-                    "run `aenv doctor`, and check templates.base_image"
-                ) from None
 
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]:
         if not (build := self._resolved.get((owner, reference))):
-            build = await self._catalog.run(queries.ready_build, owner, *split_reference(reference))
-            self._resolved[owner, reference] = build
+            target = split_reference(reference)
+            if target == (BASE_TEMPLATE, DEFAULT_TAG) and owner != ADMIN:
+                await self.ensure_base(owner)
+            build = await self._catalog.run(queries.ready_build, owner, *target)
+            if not self._catalog.is_shared or target[1] == build.id:  # other nodes move tags too
+                if len(self._resolved) >= _MAX_RESOLVED:
+                    self._resolved.clear()
+                self._resolved[owner, reference] = build
         assert build.snapshot_id
         return build, await self._library.snapshot(build.snapshot_id)
 
@@ -197,7 +210,6 @@ class TemplateService:
         return await self._catalog.run(queries.get_build, owner, build_id)
 
     async def logs(self, owner: str, build_id: str, offset: int, limit: int) -> Sequence[LogLine]:
-        offset = min(offset, _MAX_LOG_OFFSET)
         return await self._catalog.run(queries.get_logs, owner, build_id, offset, limit)
 
     async def has_upload(self, owner: str, upload: str) -> bool:
@@ -206,6 +218,9 @@ class TemplateService:
     async def put_upload(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
         self._admission.require_disk()
         await self._uploads.put(owner, upload, tar)
+
+    def read_upload(self, owner: str, upload: str) -> AsyncIterator[bytes]:
+        return self._uploads.read(owner, upload)
 
     async def register_build(
         self,
@@ -233,10 +248,11 @@ class TemplateService:
                 raise InvalidRequestError("the Dockerfile's context was not uploaded")
 
         async def begin() -> Build:
-            build, is_new = await self._catalog.run(
-                queries.begin_build, owner, build_id, digest(recipe)
+            build, is_ours = await self._catalog.run(
+                queries.begin_build, owner, self._node, build_id, digest(recipe)
             )
-            if is_new:
+            if is_ours and build.id not in self.building:
+                self.building.add(build.id)
                 self._tasks.spawn(self._build(build, recipe))
             return build
 
@@ -244,6 +260,7 @@ class TemplateService:
 
     async def _build(self, build: Build, recipe: Recipe) -> BuildFailure | None:
         with ExitStack() as held:
+            held.callback(self.building.discard, build.id)
             return await self._record(build, await self._attempt(build, recipe, held))
 
     async def _record(self, build: Build, outcome: Snapshot | BuildFailure) -> BuildFailure | None:
@@ -253,6 +270,7 @@ class TemplateService:
                     await self._catalog.run(queries.fail_build, build.id, outcome)
                     return outcome
                 self._forget(await self._catalog.run(queries.finish_build, build, outcome.id))
+                self._library.note_at_hand(outcome.id)
                 return None
             except AenvError as error:
                 logger.warning("Cannot record the end of build %s: %s", build.id, error)
@@ -264,7 +282,11 @@ class TemplateService:
         async with open_log(self._catalog, build.id) as log:
             builder = Builder(build, recipe, self._workshop, self._uploads, log, held)
             try:
-                return await self._run(builder, build.template.owner, held)
+                snapshot = await self._run(builder, build.template.owner, held)
+                if self._catalog.is_shared:  # so that what reads as ready outlasts this node
+                    log.say("Copying it to the store")
+                    await self._publisher.store(snapshot.id)
+                return snapshot
             except Exception as error:
                 message = str(error)
                 if not isinstance(error, AenvError):

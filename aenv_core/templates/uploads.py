@@ -10,14 +10,14 @@ import tarfile
 import threading
 import time
 import zlib
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_core.durable import sync
 from aenv_core.ids import new_id
 from aenv_core.images.tarstream import StrictTarInfo
-from aenv_core.model.errors import DiskFullError, InvalidRequestError
+from aenv_core.model.errors import DiskFullError, InvalidRequestError, NotFoundError
 
 _DIGEST = re.compile(r"[0-9a-f]{16,128}")
 _MAX_MEMBERS = 2_000_000
@@ -73,6 +73,15 @@ class Uploads:
         while True:
             await asyncio.to_thread(self.collect)
             await asyncio.sleep(_COLLECT_SECONDS)
+
+    async def read(self, owner: str, upload: str) -> AsyncIterator[bytes]:
+        try:
+            file = await asyncio.to_thread(self.path(owner, upload).open, "rb")
+        except FileNotFoundError:
+            raise NotFoundError(f"the upload {upload} has gone: send it again") from None
+        with file:
+            while chunk := await asyncio.to_thread(file.read, 1 << 20):
+                yield chunk
 
     async def put(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
         path, draft = self.path(owner, upload), self._drafts / new_id()

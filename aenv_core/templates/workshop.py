@@ -63,10 +63,10 @@ class Workshop:
 
     async def image_disk(self, image: Image, log: Log) -> StoredFile:
         async def find_or_pull() -> StoredFile:
-            if file := await self._catalog.run(queries.find_image, image.key):
+            if file := await self._catalog.run(queries.find_image, image.key, self._library.node):
                 if await self._library.is_available(file):
                     return file
-                await self._catalog.run(queries.forget_image, image.key)
+                await self._catalog.run(queries.forget_image, file.id)
             draft = self._library.volume.private / new_id()
             try:
                 async with self.bench():
@@ -84,11 +84,11 @@ class Workshop:
 
         async def make_and_keep() -> Snapshot:
             snapshot = await make()
-            await self._catalog.run(queries.set_step, owner, key, snapshot.id)
+            await self._catalog.run(queries.set_step, owner, key, self._library.node, snapshot.id)
             return snapshot
 
         async def find_or_make() -> Snapshot:
-            snapshot = await self._catalog.run(queries.find_step, owner, key)
+            snapshot = await self._catalog.run(queries.find_step, owner, key, self._library.node)
             if snapshot and all(
                 [await self._library.is_available(file) for file in snapshot.files.values()]
             ):

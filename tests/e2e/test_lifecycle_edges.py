@@ -12,9 +12,9 @@ from aenv_core.model.errors import (
     NotFoundError,
     SandboxNotFoundError,
 )
+from aenv_core.model.keys import ADMIN
 from aenv_core.model.recipe import FromTemplate, Recipe
 from aenv_core.model.sandbox import SandboxRequest, Tier
-from aenv_core.node import OWNER
 from tests.support import leaks
 from tests.support.node import InjectedError, Node
 
@@ -33,23 +33,23 @@ async def node(request):
 
 
 async def on_disk(node):
-    sandbox = await node.sandboxes.create(OWNER, REQUEST)
-    await node.sandboxes.pause(OWNER, sandbox.id)
-    return await node.sandboxes.wait_for_tier(OWNER, sandbox.id, Tier.LOCAL)
+    sandbox = await node.sandboxes.create(ADMIN, REQUEST)
+    await node.sandboxes.pause(ADMIN, sandbox.id)
+    return await node.sandboxes.wait_for_tier(ADMIN, sandbox.id, Tier.LOCAL)
 
 
 @pytest.mark.parametrize("node", [{"pause": {"wait_for": "store"}}], indirect=True)
 async def test_a_failed_pause_is_never_undone_by_a_boot(node):
-    sandbox = await node.sandboxes.create(OWNER, REQUEST)
+    sandbox = await node.sandboxes.create(ADMIN, REQUEST)
     with node.failing("put"), pytest.raises(InjectedError):
-        await node.sandboxes.pause(OWNER, sandbox.id, memory=False)
-    pause = (await node.sandboxes.get(OWNER, sandbox.id)).pause
+        await node.sandboxes.pause(ADMIN, sandbox.id, memory=False)
+    pause = (await node.sandboxes.get(ADMIN, sandbox.id)).pause
     assert (pause.tier, pause.problem) == (Tier.LOCAL, "put was made to fail")
 
 
 async def test_a_damaged_pause_does_not_replace_a_good_snapshot(node):
-    good = await node.sandboxes.create(OWNER, REQUEST)
-    await node.sandboxes.snapshot(OWNER, good.id, "kept")
+    good = await node.sandboxes.create(ADMIN, REQUEST)
+    await node.sandboxes.snapshot(ADMIN, good.id, "kept")
     files = node.home / "volume/files"
     earlier = set(files.iterdir())
     with node.failing("put"):
@@ -57,15 +57,15 @@ async def test_a_damaged_pause_does_not_replace_a_good_snapshot(node):
         for path in set(files.iterdir()) - earlier:
             path.unlink()
     with pytest.raises(CorruptDataError):
-        await node.sandboxes.snapshot(OWNER, damaged.id, "kept")
-    assert (await node.sandboxes.create(OWNER, SandboxRequest("kept", 60))).started_by == "restore"
+        await node.sandboxes.snapshot(ADMIN, damaged.id, "kept")
+    assert (await node.sandboxes.create(ADMIN, SandboxRequest("kept", 60))).started_by == "restore"
 
 
 async def test_all_sandboxes_of_a_full_node_roll_back_at_once(node):
-    sandboxes = [await node.sandboxes.create(OWNER, REQUEST) for _ in range(4)]
-    await node.sandboxes.snapshot(OWNER, sandboxes[0].id, "start")
+    sandboxes = [await node.sandboxes.create(ADMIN, REQUEST) for _ in range(4)]
+    await node.sandboxes.snapshot(ADMIN, sandboxes[0].id, "start")
     rolled = await asyncio.gather(
-        *(node.sandboxes.rollback(OWNER, s.id, "start") for s in sandboxes)
+        *(node.sandboxes.rollback(ADMIN, s.id, "start") for s in sandboxes)
     )
     assert [each.started_by for each in rolled] == ["restore"] * 4
 
@@ -73,23 +73,23 @@ async def test_all_sandboxes_of_a_full_node_roll_back_at_once(node):
 async def test_a_kill_that_a_restart_would_undo_fails(node):
     sandbox = await on_disk(node)
     with node.failing("remove"), pytest.raises(InjectedError):
-        await node.sandboxes.kill(OWNER, sandbox.id)
-    await node.sandboxes.kill(OWNER, sandbox.id)
+        await node.sandboxes.kill(ADMIN, sandbox.id)
+    await node.sandboxes.kill(ADMIN, sandbox.id)
     await node.stop()
     await node.start()
     assert not node.sandboxes.local()
 
 
 async def test_the_timeouts_of_children_start_when_the_last_is_up(node):
-    parent = await node.sandboxes.create(OWNER, REQUEST)
-    children = await node.sandboxes.fork(OWNER, parent.id, 3, 60)
+    parent = await node.sandboxes.create(ADMIN, REQUEST)
+    children = await node.sandboxes.fork(ADMIN, parent.id, 3, 60)
     began = [child.expires_at - timedelta(seconds=60) for child in children]
     assert max(child.started_at for child in children) <= min(began)
     assert max(began) <= datetime.now(UTC)
 
 
 async def test_a_kill_does_not_wait_for_a_rollback(node):
-    sandbox = await node.sandboxes.create(OWNER, REQUEST)
+    sandbox = await node.sandboxes.create(ADMIN, REQUEST)
     [pid] = leaks.init_pids(node.home)
     started, go_on = asyncio.Event(), asyncio.Event()
     start = node.sandboxes._instances.start
@@ -100,9 +100,9 @@ async def test_a_kill_does_not_wait_for_a_rollback(node):
         return await start(*arguments, **options)
 
     node.sandboxes._instances.start = slow_start
-    rollback = asyncio.create_task(node.sandboxes.rollback(OWNER, sandbox.id, "base"))
+    rollback = asyncio.create_task(node.sandboxes.rollback(ADMIN, sandbox.id, "base"))
     await started.wait()
-    await node.sandboxes.kill(OWNER, sandbox.id)
+    await node.sandboxes.kill(ADMIN, sandbox.id)
     while pid in leaks.init_pids(node.home):
         await asyncio.sleep(0.02)
     go_on.set()
@@ -113,14 +113,14 @@ async def test_a_kill_does_not_wait_for_a_rollback(node):
 
 
 async def test_a_build_replaces_a_snapshot_but_no_snapshot_a_build(node):
-    sandbox = await node.sandboxes.create(OWNER, REQUEST)
+    sandbox = await node.sandboxes.create(ADMIN, REQUEST)
     with pytest.raises(ConflictError, match="is a built template"):
-        await node.sandboxes.snapshot(OWNER, sandbox.id, "base")
-    assert (await node.sandboxes.create(OWNER, REQUEST)).started_by == "boot"
-    snapshot = await node.sandboxes.snapshot(OWNER, sandbox.id, "name")
+        await node.sandboxes.snapshot(ADMIN, sandbox.id, "base")
+    assert (await node.sandboxes.create(ADMIN, REQUEST)).started_by == "boot"
+    snapshot = await node.sandboxes.snapshot(ADMIN, sandbox.id, "name")
     await node.build("name", Recipe(FromTemplate("base")))
     with pytest.raises(NotFoundError):
-        await node.templates.get_build(OWNER, snapshot.id)
+        await node.templates.get_build(ADMIN, snapshot.id)
 
 
 async def test_a_kill_interrupts_a_call_that_the_guest_holds_up(node, monkeypatch):
@@ -134,10 +134,10 @@ async def test_a_kill_interrupts_a_call_that_the_guest_holds_up(node, monkeypatc
     monkeypatch.setattr("aenv_core.sandboxes.instance._LAST_CALL_SECONDS", 0.1)
     monkeypatch.setattr(ContainerMachine, "flush", stall)
     monkeypatch.setattr(ContainerMachine, "interrupt", lambda _: interrupted.set())
-    sandbox = await node.sandboxes.create(OWNER, REQUEST)
-    snapshot = asyncio.create_task(node.sandboxes.snapshot(OWNER, sandbox.id))
+    sandbox = await node.sandboxes.create(ADMIN, REQUEST)
+    snapshot = asyncio.create_task(node.sandboxes.snapshot(ADMIN, sandbox.id))
     await began.wait()
-    await node.sandboxes.kill(OWNER, sandbox.id)
+    await node.sandboxes.kill(ADMIN, sandbox.id)
     with pytest.raises(SandboxNotFoundError):
         await snapshot
     while any(leaks.per_sandbox(node.home).values()):

@@ -26,8 +26,8 @@ from aenv_core.model.errors import (
     SandboxPausedError,
 )
 from aenv_core.model.guest import Command, Exit
+from aenv_core.model.keys import ADMIN
 from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
-from aenv_core.node import OWNER
 from tests.support import leaks
 from tests.support.node import FAULTS, InjectedError, Node
 
@@ -70,7 +70,7 @@ class Lifecycle(RuleBasedStateMachine):
         with self.node.failing(fault):
             try:
                 result = self.run(
-                    getattr(self.node.sandboxes, method)(OWNER, *arguments, **options)
+                    getattr(self.node.sandboxes, method)(ADMIN, *arguments, **options)
                 )
             except InjectedError:
                 self.seen[f"failed {method}"] += 1
@@ -157,7 +157,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(number=picks)
     def delete_snapshot(self, number):
         name = pick(list(self.snapshots)[1:], number)
-        self.run(self.node.templates.delete(OWNER, name))
+        self.run(self.node.templates.delete(ADMIN, name))
         del self.snapshots[name]
 
     @precondition(some)
@@ -184,15 +184,15 @@ class Lifecycle(RuleBasedStateMachine):
         sandboxes = self.node.sandboxes
 
         async def cycle():
-            await sandboxes.pause(OWNER, name)
-            await sandboxes.wait_for_tier(OWNER, name, Tier.STORE)
-            await sandboxes.resume(OWNER, name, Resumption(LIFETIME))
+            await sandboxes.pause(ADMIN, name)
+            await sandboxes.wait_for_tier(ADMIN, name, Tier.STORE)
+            await sandboxes.resume(ADMIN, name, Resumption(LIFETIME))
 
         if kind == "cycle":
             return cycle()
         if kind == "resume":
-            return sandboxes.resume(OWNER, name, Resumption(LIFETIME))
-        return sandboxes.fork(OWNER, name, 2, LIFETIME)
+            return sandboxes.resume(ADMIN, name, Resumption(LIFETIME))
+        return sandboxes.fork(ADMIN, name, 2, LIFETIME)
 
     @precondition(some)
     @rule(
@@ -210,10 +210,10 @@ class Lifecycle(RuleBasedStateMachine):
             call = asyncio.create_task(self.operation(kind, name))
             await asyncio.sleep(delay)
             if by == "kill":
-                await self.node.sandboxes.kill(OWNER, name)
+                await self.node.sandboxes.kill(ADMIN, name)
             elif by == "resume":
                 with suppress(CapacityError):
-                    await self.node.sandboxes.resume(OWNER, name, Resumption(LIFETIME))
+                    await self.node.sandboxes.resume(ADMIN, name, Resumption(LIFETIME))
             else:
                 call.cancel()
             if by == "restart":
@@ -234,7 +234,7 @@ class Lifecycle(RuleBasedStateMachine):
         if by == "kill":
             del self.model[name]
         else:
-            paused = bool(self.run(self.node.sandboxes.get(OWNER, name)).pause)
+            paused = bool(self.run(self.node.sandboxes.get(ADMIN, name)).pause)
             self.model[name] = replace(state, paused=paused)
 
     @invariant()
@@ -256,9 +256,9 @@ class Lifecycle(RuleBasedStateMachine):
 
     async def clear(self):
         for record in self.node.sandboxes.local():
-            await self.node.sandboxes.kill(OWNER, record.id)
-        for build in await self.node.templates.snapshots(OWNER):
-            await self.node.templates.delete(OWNER, build.template.id)
+            await self.node.sandboxes.kill(ADMIN, record.id)
+        for build in await self.node.templates.snapshots(ADMIN):
+            await self.node.templates.delete(ADMIN, build.template.id)
         for _ in range(400):
             if not any((left := leaks.per_sandbox(self.node.home)).values()):
                 return

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from aenv_core.model.errors import CapacityError
+from aenv_core.model.keys import ADMIN
 from aenv_core.model.recipe import FromTemplate, Recipe
 from aenv_core.model.sandbox import Resumption, SandboxRequest, Tier
-from aenv_core.node import OWNER
 from aenv_core.sandboxes import admission
 from tests.support.node import Node
 
@@ -29,9 +29,9 @@ def tiers(node):
 
 
 async def test_the_longest_frozen_go_to_disk_until_there_is_room(node, monkeypatch):
-    sandboxes = [await node.sandboxes.create(OWNER, REQUEST) for _ in range(4)]
+    sandboxes = [await node.sandboxes.create(ADMIN, REQUEST) for _ in range(4)]
     for index in (2, 0, 1):
-        await node.sandboxes.pause(OWNER, sandboxes[index].id)
+        await node.sandboxes.pause(ADMIN, sandboxes[index].id)
     total = admission.host_memory_mb()[0]
 
     def short_until_two_have_gone():
@@ -45,13 +45,13 @@ async def test_the_longest_frozen_go_to_disk_until_there_is_room(node, monkeypat
 
     monkeypatch.setattr(admission, "host_memory_mb", lambda: (total, 0))
     with pytest.raises(CapacityError, match="no memory left"):
-        await node.sandboxes.create(OWNER, REQUEST)
+        await node.sandboxes.create(ADMIN, REQUEST)
     with pytest.raises(CapacityError, match="no memory left"):
-        await node.sandboxes.resume(OWNER, sandboxes[0].id, Resumption(60))
+        await node.sandboxes.resume(ADMIN, sandboxes[0].id, Resumption(60))
     assert tiers(node) == [True, True, True, None]
 
     monkeypatch.undo()
-    assert (await node.sandboxes.resume(OWNER, sandboxes[0].id, Resumption(60)))[1]
+    assert (await node.sandboxes.resume(ADMIN, sandboxes[0].id, Resumption(60)))[1]
 
 
 async def test_the_pool_counts_the_memory_that_it_is_restoring(node, monkeypatch):
@@ -60,7 +60,7 @@ async def test_the_pool_counts_the_memory_that_it_is_restoring(node, monkeypatch
     )
     await node.build("warm", Recipe(FromTemplate("base"), (), start, "test -e up"))
     request = SandboxRequest("warm", 3600)
-    await asyncio.gather(*(node.sandboxes.create(OWNER, request) for _ in range(4)))
+    await asyncio.gather(*(node.sandboxes.create(ADMIN, request) for _ in range(4)))
 
     def room_for_two_more():
         used = 105 * (len(node.sandboxes._instances.live()) - 4)

@@ -17,7 +17,8 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.guest.binary import agent_path
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
-from aenv_core.node import OWNER, open_node, teardown_node
+from aenv_core.model.keys import ADMIN
+from aenv_core.node import open_node, teardown_node
 from aenv_core.plugins.backends import Backends
 from aenv_core.settings.schema import Settings
 
@@ -79,9 +80,9 @@ class Node:
         await self._stack.aclose()
 
     async def build(self, name, recipe):
-        build = await self.templates.register_build(OWNER, name)
-        await self.templates.start_build(OWNER, build.id, recipe)
-        while (build := await self.templates.get_build(OWNER, build.id)).state == "building":
+        build = await self.templates.register_build(ADMIN, name)
+        await self.templates.start_build(ADMIN, build.id, recipe)
+        while (build := await self.templates.get_build(ADMIN, build.id)).state == "building":
             await asyncio.sleep(0.05)
         assert not build.failure
 

@@ -16,19 +16,8 @@ class SpreadSettings(BaseModel):
 
 class SpreadScheduler:
     def rank(self, placement: Placement, nodes: Sequence[NodeReport]) -> Sequence[NodeReport]:
-        fitting = [node for node in nodes if _fits(placement, node)]
+        fitting = [node for node in nodes if node.can_take(placement)]
         return sorted(fitting, key=lambda node: (_load(node), -node.free_memory_mb, node.id))
-
-
-def _fits(placement: Placement, node: NodeReport) -> bool:
-    # Sandboxes seldom use their whole limit, so it is held against total memory, not free.
-    return (
-        node.vmm == placement.vmm
-        and node.sandboxes < node.max_sandboxes
-        and node.free_memory_mb > 0
-        and node.free_disk_mb > 0
-        and node.memory_mb >= placement.resources.memory_mb
-    )
 
 
 def _load(node: NodeReport) -> float:

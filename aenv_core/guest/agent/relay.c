@@ -90,7 +90,7 @@ int relay_main(char **cgroup_files) {
     if (pid > 0) return 0;
     close(2);
     // It handles a guest's bytes, and needs no rights for that.
-    if (chdir("/") || setgid(65534) || setuid(65534)) return 1;
+    if (chdir("/") || (!geteuid() && (setgid(65534) || setuid(65534)))) return 1;
     relay(0, 1);
     return 0;
 }

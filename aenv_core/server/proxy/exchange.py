@@ -1,17 +1,31 @@
 """One request to a sandbox's port, and its reply."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol
 
 import h11
 from starlette.types import Receive, Scope, Send
 
 from aenv_core.interfaces.frontend import PortTarget
-from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.errors import AenvError, InvalidRequestError
 from aenv_core.server.proxy import headers
 from aenv_core.server.proxy.upstream import Upstream
+
+
+class Destination(Protocol):
+    """The part of `RunningSandbox` that the proxy uses."""
+
+    @property
+    def ending(self) -> AenvError | None: ...
+
+    async def dial(self, port: int) -> socket.socket: ...
+
+    def on_end(self, callback: Callable[[], None]) -> Callable[[], None]: ...
+
+
+Enter = Callable[[str], Awaitable[Destination]]
 
 
 async def race(*work: Coroutine[Any, Any, object]) -> None:
@@ -33,9 +47,9 @@ class Exchange:
     """There while `run` converses."""
 
     def __init__(
-        self, sandboxes: Sandboxes, target: PortTarget, scope: Scope, receive: Receive, send: Send
+        self, enter: Enter, target: PortTarget, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self._sandboxes = sandboxes
+        self._enter = enter
         self._target = target
         self._scope = scope
         self._receive = receive
@@ -56,7 +70,7 @@ class Exchange:
     async def _run(self, converse: Callable[[], Coroutine[Any, Any, None]]) -> None:
         admit = self._target.admit
         request = self._request(await admit(self._scope) if admit else self._scope)
-        sandbox = await self._sandboxes.enter(self._target.sandbox_id)
+        sandbox = await self._enter(self._target.sandbox_id)
         ended = asyncio.Event()
 
         async def fail_at_end() -> None:

@@ -1,6 +1,7 @@
 """Passes a WebSocket's handshake through, then leaves both sockets to a detached relay.
 
-No frame is ever parsed, so there are no pings, deadlines or size limits of ours.
+No frame is ever parsed, so there are no pings, deadlines or size limits of ours. Where this
+server ends TLS, no other process can go on with the connection, so it copies the bytes itself.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -17,18 +19,20 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Scope
 from uvicorn.server import ServerState
 
-from aenv_core.host.relay import spawn_relay
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.frontend import PortTarget
-from aenv_core.interfaces.platform import Sandboxes
-from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.server.proxy import headers
-from aenv_core.server.proxy.exchange import Exchange
+from aenv_core.server.proxy.exchange import Enter, Exchange, race
+
+Relay = Callable[[socket.socket, socket.socket], None]
+"""Has another process copy between them. It blocks."""
 
 logger = logging.getLogger(__name__)
 
 _MAX_EARLY_BYTES = 64 * 1024
+_READ_BYTES = 256 * 1024
+_LAST_BYTES_SECONDS = 1
 # The slot of a sandbox that ended without a FIN answers the next probe with a reset. Mere silence
 # is borne for minutes, since a frozen VM answers nothing.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 120}
@@ -41,20 +45,21 @@ class WebSocketHandshake(asyncio.Protocol):
 
     def __init__(
         self,
-        sandboxes: Sandboxes,
-        host: Host,
+        enter: Enter,
+        relay: Relay,
         resolve: Callable[[Scope], PortTarget | None],
         server_state: ServerState,
     ) -> None:
-        self._sandboxes = sandboxes
-        self._host = host
+        self._enter = enter
+        self._relay = relay
         self._resolve = resolve
         self._server_state = server_state
         self._http = h11.Connection(h11.SERVER)
         self._task: asyncio.Task[None] | None = None
         self._early = bytearray()
         self._writable = asyncio.Event()
-        self._handing_over = False
+        self._has_early = asyncio.Event()
+        self._handing_over = self._is_copying = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -64,7 +69,9 @@ class WebSocketHandshake(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._server_state.connections.discard(cast(Any, self))
         if self._task and not self._handing_over:
-            self._task.cancel()
+            # What the client sent last may still be on its way to the sandbox.
+            delay = _LAST_BYTES_SECONDS if self._is_copying else 0
+            asyncio.get_running_loop().call_later(delay, self._task.cancel)
 
     def data_received(self, data: bytes) -> None:
         if self._task is None:
@@ -74,6 +81,7 @@ class WebSocketHandshake(asyncio.Protocol):
             self._task.add_done_callback(self._server_state.tasks.discard)
             return
         self._early += data
+        self._has_early.set()
         if len(self._early) > _MAX_EARLY_BYTES:
             self.transport.pause_reading()
 
@@ -108,7 +116,7 @@ class WebSocketHandshake(asyncio.Protocol):
         if target is None:
             await self._answer(404, f"there is no WebSocket at {scope['path']}")
             return
-        exchange = Exchange(self._sandboxes, target, scope, self._receive, self._send)
+        exchange = Exchange(self._enter, target, scope, self._receive, self._send)
 
         async def converse() -> None:
             await exchange.write(h11.EndOfMessage())
@@ -132,7 +140,7 @@ class WebSocketHandshake(asyncio.Protocol):
             "asgi": {"version": "3.0"},
             "http_version": request.http_version.decode(),
             "method": request.method.decode(),
-            "scheme": "ws",
+            "scheme": "wss" if self._is_tls else "ws",
             "path": unquote(raw_path.decode()),
             "raw_path": raw_path,
             "root_path": "",
@@ -156,6 +164,11 @@ class WebSocketHandshake(asyncio.Protocol):
                 upstream.setsockopt(socket.IPPROTO_TCP, option, value)
         if self.transport.is_closing():
             return
+        if self._is_tls:
+            self._is_copying = True
+            self.transport.write(self._http.send(reply) + unread)
+            await race(self._copy_to_client(upstream), self._copy_to_sandbox(upstream))
+            return
         descriptor = os.dup(self.transport.get_extra_info("socket").fileno())
         self._handing_over = True
         self.transport.abort()
@@ -165,11 +178,36 @@ class WebSocketHandshake(asyncio.Protocol):
                 await loop.sock_sendall(client, self._http.send(reply) + unread)
                 await loop.sock_sendall(upstream, self._early)
                 # The thread uses sockets that are closed on the way out.
-                await to_completion(asyncio.to_thread(spawn_relay, self._host, client, upstream))
+                await to_completion(asyncio.to_thread(self._relay, client, upstream))
             except ConnectionError:
                 return
             except AenvError as error:
                 logger.error("A WebSocket was dropped: %s", error)
+
+    @property
+    def _is_tls(self) -> bool:
+        return self.transport.get_extra_info("ssl_object") is not None
+
+    async def _copy_to_client(self, upstream: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(OSError):
+            while data := await loop.sock_recv(upstream, _READ_BYTES):
+                if self.transport.is_closing():
+                    return
+                self.transport.write(data)
+                await self._writable.wait()
+                await asyncio.sleep(0)  # a sandbox that never pauses must not keep the loop
+
+    async def _copy_to_sandbox(self, upstream: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(OSError):
+            while True:
+                await self._has_early.wait()
+                self._has_early.clear()
+                data, self._early = self._early, bytearray()
+                if not self.transport.is_closing():
+                    self.transport.resume_reading()
+                await loop.sock_sendall(upstream, data)
 
     async def _answer(self, status: int, message: str) -> None:
         reply = JSONResponse({"code": status, "message": message}, status)

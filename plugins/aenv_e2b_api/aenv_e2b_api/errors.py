@@ -44,6 +44,7 @@ _KINDS: dict[type, tuple[int, str]] = {
     # Not 409, which from a pause tells the SDK that the sandbox is paused already.
     errors.CannotSaveError: (422, "failed_precondition"),
     errors.CapacityError: (429, "resource_exhausted"),
+    errors.UnavailableError: (503, "unavailable"),
     # Not resource_exhausted, which the SDK reports as a rate limit and Harbor retries.
     errors.DiskFullError: (507, "failed_precondition"),
 }

@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aenv_core.interfaces.frontend import Frontend, PortTarget
+from aenv_core.interfaces.frontend import Frontend, PortTarget, SandboxCall
 from aenv_core.interfaces.platform import Platform
 from aenv_core.model.errors import InvalidRequestError
 from aenv_e2b_api.addressing import ENVD_PORT, Addressing, has_proxy_prefix, without_proxy_prefix
@@ -25,7 +25,7 @@ class E2BFrontend:
         self._rest = RestApi(settings, platform, self._addressing)
         self._envd = Envd(settings, platform.sandboxes, watchers)
 
-    def for_sandbox(self, scope: Scope) -> ASGIApp | PortTarget | None:
+    def for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:
         try:
             address = self._addressing.find(scope["headers"])
         except InvalidRequestError as error:
@@ -37,7 +37,7 @@ class E2BFrontend:
         check = partial(admit, self._platform, address)
         return PortTarget(address.sandbox_id, address.port, sandbox_refusal, address.headers, check)
 
-    def _for_unnamed_sandbox(self, scope: Scope) -> ASGIApp | None:
+    def _for_unnamed_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | None:
         request = without_proxy_prefix(scope)
         if request["path"] == "/files" and b"signature=" in scope["query_string"]:
             return self._for_envd(None, request)
@@ -46,11 +46,14 @@ class E2BFrontend:
             return sandbox_refusal(InvalidRequestError(missing))
         return None
 
-    def _for_envd(self, sandbox_id: str | None, request: Scope) -> ASGIApp:
+    def _for_envd(self, sandbox_id: str | None, request: Scope) -> SandboxCall:
         async def serve(_: Scope, receive: Receive, send: Send) -> None:
             await self._envd.serve(sandbox_id, request, receive, send)
 
-        return serve
+        async def locate() -> str:
+            return await self._envd.find_signer(request) if sandbox_id is None else sandbox_id
+
+        return SandboxCall(serve, locate, sandbox_refusal)
 
     def for_api(self, scope: Scope) -> ASGIApp | None:
         return self._rest.serve if self._rest.claims(scope) else None

@@ -5,8 +5,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from aenv_core.catalog.database import open_catalog
 from aenv_core.catalog.schema import metadata
+from aenv_core.catalog.sqlite import open_catalog
 from aenv_core.model.errors import SetupError
 
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 from contextlib import ExitStack, suppress
-from types import SimpleNamespace
 
 import pytest
 from starlette.responses import JSONResponse
@@ -108,7 +107,7 @@ async def rig(caplog):
     stop = asyncio.Event()
     with ExitStack() as cleanup:
         rig = Rig(cleanup)
-        proxy = PortProxy(SimpleNamespace(sandboxes=rig), host=None)
+        proxy = PortProxy(rig.enter, relay=None)
         ws = proxy.websocket_protocol(lambda scope: target if scope["path"] == "/ws" else None)
         server = HttpServer(lambda *request: proxy.http(target, *request), ws)
         serving = asyncio.create_task(server.serve_until(rig.listener, stop))

@@ -21,7 +21,7 @@ def host(monkeypatch):
 
 
 def make(host, **settings):
-    volume = SimpleNamespace(free_mb=lambda: host.disk_mb)
+    volume = SimpleNamespace(free_mb=lambda: host.disk_mb, total_mb=lambda: 10_000)
     return Admission(SandboxSettings(**settings), SpreadScheduler(), volume, "node", "vmm")
 
 

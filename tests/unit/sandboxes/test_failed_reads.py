@@ -16,6 +16,7 @@ from aenv_core.model.snapshot import IMAGE
 from aenv_core.sandboxes import instances as starting
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.settings.workloads import SandboxSettings
 from aenv_core.templates.workshop import Workshop
@@ -113,7 +114,9 @@ async def test_a_read_that_fails_while_a_template_is_saved_fails_its_build(node,
 async def running(node):
     template = await node.template()
     record = await node.depot.place(template, running=True)
-    async with aclosing(Roster(node.depot.catalog, node.instances, Mock(), Mock())) as roster:
+    async with aclosing(
+        Roster(node.depot.catalog, node.instances, Lease(), Mock(), Mock())
+    ) as roster:
         yield (
             roster,
             roster.admit(record, template, await node.instances.start(template, RESOURCES)),

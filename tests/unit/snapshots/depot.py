@@ -11,7 +11,7 @@ from sqlalchemy import func, select, update
 from aenv_core.builtin.filesystem.backend import FilesystemStore
 from aenv_core.builtin.local.backend import LocalBlockStorage
 from aenv_core.catalog import sandboxes, schema, templates
-from aenv_core.catalog.database import open_catalog
+from aenv_core.catalog.sqlite import open_catalog
 from aenv_core.ids import new_id
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
@@ -131,7 +131,7 @@ class Depot:
         return sandbox
 
     async def kill(self, sandbox):
-        await self.catalog.run(sandboxes.remove, sandbox.id)
+        await self.catalog.run(sandboxes.remove, sandbox.id, sandbox.node)
 
     def path(self, snapshot, role=HEAP):
         return self.library.source.local_path(snapshot.files[role])

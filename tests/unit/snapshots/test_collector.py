@@ -113,9 +113,9 @@ async def test_caches_last_while_a_template_builds_on_them_or_for_an_hour(depot)
     failed = await depot.add({TEMPLATE: b"of a failed build"}, step, base=step)
     last, build = await depot.keep({TEMPLATE: b"last"}, step, base=step)
     for snapshot in (step, failed, last):
-        await depot.catalog.run(snapshots.set_step, OWNER, snapshot.id, snapshot.id)
+        await depot.catalog.run(snapshots.set_step, OWNER, snapshot.id, depot.node, snapshot.id)
     await depot.age(HOUR)
-    await depot.catalog.run(snapshots.find_step, OWNER, failed.id)
+    await depot.catalog.run(snapshots.find_step, OWNER, failed.id, depot.node)
     await depot.collect()
     assert await depot.count("step_cache") == 3
     await depot.age(HOUR)
@@ -129,7 +129,7 @@ async def test_caches_last_while_a_template_builds_on_them_or_for_an_hour(depot)
 
 async def test_cached_memory_goes_soon_after_its_template(depot):
     warm, build = await depot.keep({HEAP: b"memory"})
-    await depot.catalog.run(snapshots.set_step, OWNER, "start", warm.id)
+    await depot.catalog.run(snapshots.set_step, OWNER, "start", depot.node, warm.id)
     derived, _ = await depot.keep({TEMPLATE: b"disk"}, warm)
     await depot.age(61)
     await depot.collect()

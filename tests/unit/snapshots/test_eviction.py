@@ -105,9 +105,9 @@ async def test_the_steps_below_a_template_go_too_unless_they_are_wanted(depot, c
     steps = {key: await depot.add(disk) for key in ("old", "held", "running", "recent")}
     await depot.keep(disk, steps["old"])
     for key, step in steps.items():
-        await depot.catalog.run(snapshots.set_step, OWNER, key, step.id)
+        await depot.catalog.run(snapshots.set_step, OWNER, key, depot.node, step.id)
     await depot.age(600)
-    await depot.catalog.run(snapshots.find_step, OWNER, "recent")
+    await depot.catalog.run(snapshots.find_step, OWNER, "recent", depot.node)
     await depot.place(steps["running"], running=True)
     with depot.library.hold(steps["held"]):
         await evict(depot, 5)

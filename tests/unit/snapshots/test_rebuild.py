@@ -12,6 +12,7 @@ from aenv_core.catalog import sandboxes, templates
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError, SetupError
 from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.rebuild import rebuild_catalog
@@ -133,7 +134,7 @@ async def test_what_changes_during_a_pause_comes_back(depot, rebuilt, is_uploadi
     sandbox = await depot.place(snapshot, replace(await depot.place(snapshot), pause=paused))
     instances = Mock(recover=AsyncMock(return_value={}))
     admission = Mock(is_short_of_memory=lambda: False)
-    parts = depot.catalog, depot.library, depot.publisher, instances, admission
+    parts = depot.catalog, Lease(), depot.library, depot.publisher, instances, admission
     async with aclosing(SandboxService(Settings(), depot.node, *parts, *[Mock()] * 3)) as service:
         await service.recover()
         if is_uploading:

@@ -27,7 +27,8 @@ def upgrade() -> None:
         _key("id"),
         _text("format"),
         sa.Column("size", sa.BigInteger, nullable=False),
-        sa.Column("image_key", sa.Text, unique=True),
+        _text("image_key", nullable=True),
+        _text("image_node", nullable=True),
         _time("used_at"),
     )
     op.create_table(
@@ -46,6 +47,7 @@ def upgrade() -> None:
         "step_cache",
         _key("owner"),
         _key("key"),
+        _key("node"),
         _text("snapshot_id", "snapshots.id"),
         _time("used_at"),
     )
@@ -96,7 +98,7 @@ def upgrade() -> None:
         "sandboxes",
         _key("id"),
         _text("owner"),
-        _text("node"),
+        _text("node", nullable=True),
         sa.Column("epoch", sa.Integer, nullable=False),
         _text("machine_id", nullable=True),
         sa.Column("network_slot", sa.Integer),
@@ -105,9 +107,41 @@ def upgrade() -> None:
         sa.Column("content", sa.JSON, nullable=False),
         _text("state"),
         _time("expires_at"),
+        sa.Column("cpus", sa.Integer, nullable=False),
+        sa.Column("memory_mb", sa.Integer, nullable=False),
+        _text("access_token"),
     )
     op.create_index("ix_sandboxes_node", "sandboxes", ["node"])
+    op.create_index("ix_sandboxes_owner", "sandboxes", ["owner"])
+    op.create_index("ix_files_image_key", "files", ["image_key"])
     _create_for_collection()
+    _create_for_operators()
+
+
+def _create_for_operators() -> None:
+    op.create_table("losses", _key("sandbox_id"), _text("owner"), _text("cause"), _time("at"))
+    op.create_index("ix_losses_at", "losses", ["at"])
+    op.create_table(
+        "api_keys",
+        _key("name"),
+        sa.Column("digest", sa.Text, nullable=False, unique=True),
+        sa.Column("is_admin", sa.Boolean, nullable=False),
+        sa.Column("limits", sa.JSON, nullable=False),
+        _time("created_at"),
+        sa.Column("revoked_at", sa.Double),
+    )
+    op.create_table(
+        "nodes",
+        _key("name"),
+        _text("home"),
+        _text("mode"),
+        sa.Column("is_lost", sa.Boolean, nullable=False),
+        sa.Column("times_lost", sa.Integer, nullable=False),
+        sa.Column("beat", sa.BigInteger, nullable=False),
+        _text("pulse"),
+        _text("traits"),
+        _text("traits_id"),
+    )
 
 
 def _create_for_collection() -> None:

@@ -15,7 +15,7 @@ from aenv_e2b_api.envd.trees import transfer_tree
 from aenv_e2b_api.envd.upload import upload
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.errors import report, sandbox_failure
-from aenv_e2b_api.exchange import Exchange, StatusError
+from aenv_e2b_api.exchange import Exchange, StatusError, parse_query
 from aenv_e2b_api.settings import E2BSettings
 
 
@@ -68,20 +68,23 @@ class Envd:
             return await exchange.reply(200, {**status.e2b_variables(sandbox), **sandbox.env})
         return await exchange.reply(200, await status.metrics(self._sandboxes, sandbox))
 
+    async def find_signer(self, scope: Scope) -> str:
+        query = dict(parse_query(scope["query_string"].decode(errors="replace")))
+        return find_signer(query, scope["method"], await self._sandboxes.access_tokens())
+
     async def _transfer(self, exchange: Exchange, sandbox_id: str | None) -> None:
         _check_method(exchange, "GET", "POST")
         query = exchange.query("path", "username", "signature", "signature_expiration")
-        operation = "read" if exchange.method == "GET" else "write"
         if sandbox_id is None:
-            sandbox = find_signer(query, operation, self._sandboxes.local())
+            sandbox_id = await self.find_signer(exchange.scope)
         else:
             sandbox = await self._sandboxes.find(sandbox_id)
             if "signature" in query:
-                find_signer(query, operation, [sandbox])
+                find_signer(query, exchange.method, {sandbox.id: sandbox.access_token})
             else:
                 _check_token(exchange, sandbox)
-        files = (await self._sandboxes.enter(sandbox.id)).files
-        transfer = download if operation == "read" else upload
+        files = (await self._sandboxes.enter(sandbox_id)).files
+        transfer = download if exchange.method == "GET" else upload
         await transfer(exchange, files, query.get("path"), query.get("username") or None)
 
 

@@ -4,24 +4,24 @@ import base64
 import hashlib
 import hmac
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from aenv_core.model.errors import UnauthenticatedError
-from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.exchange import whole_number
 
 
-def find_signer(query: Mapping[str, str], operation: str, among: Iterable[Sandbox]) -> Sandbox:
-    """The sandbox whose token signed this `read` or `write`."""
+def find_signer(query: Mapping[str, str], method: str, tokens: Mapping[str, str]) -> str:
+    """The id of the sandbox whose token signed this download or upload."""
+    operation = "read" if method == "GET" else "write"
     given = query.get("signature", "").encode()
     expiry = query.get("signature_expiration")
     before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
     after = "" if expiry is None else f":{expiry}"
-    for sandbox in among:
-        digest = hashlib.sha256(f"{before}{sandbox.access_token}{after}".encode()).digest()
+    for sandbox_id, token in tokens.items():
+        digest = hashlib.sha256(f"{before}{token}{after}".encode()).digest()
         expected = b"v1_" + base64.b64encode(digest).rstrip(b"=")
-        if sandbox.access_token and hmac.compare_digest(given, expected):
+        if token and hmac.compare_digest(given, expected):
             if expiry is not None and whole_number("signature_expiration", expiry) < time.time():
                 raise UnauthenticatedError("signature is already expired")
-            return sandbox
+            return sandbox_id
     raise UnauthenticatedError("the signature is wrong, or its sandbox has ended")

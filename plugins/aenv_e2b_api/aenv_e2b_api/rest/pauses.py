@@ -49,11 +49,9 @@ async def pause_sandbox(call: Call, sandbox_id: str, body: Pausing) -> None:
 
 
 async def _require_answer(call: Call, sandbox_id: str) -> None:
-    await call.sandboxes.get(call.owner, sandbox_id)  # `enter` does not check the owner
     try:
         async with asyncio.timeout(_AGENT_SECONDS):
-            sandbox = await call.sandboxes.enter(sandbox_id, wake=False)
-            await sandbox.processes.running()
+            await call.sandboxes.ping(call.owner, sandbox_id)
     except SandboxPausedError:
         pass
     except TimeoutError:

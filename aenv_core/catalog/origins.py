@@ -1,0 +1,54 @@
+"""What a gateway must know of a template to place its sandboxes."""
+
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, bindparam, func, or_, select
+
+from aenv_core.catalog.schema import builds, snapshots, tags, templates
+from aenv_core.catalog.templates import ready_build
+from aenv_core.model.machine import Resources
+from aenv_core.model.snapshot import Snapshot
+
+_SNAPSHOT = TypeAdapter(Snapshot)
+_TEMPLATE, _TAG = (
+    bindparam("template", type_=tags.c.name.type),
+    bindparam("tag", type_=tags.c.name.type),
+)
+_TAGGED = select(tags.c.build_id).where(tags.c.template_id == templates.c.id, tags.c.name == _TAG)
+# One query, since it is on the path of every create.
+_ORIGIN = (
+    select(
+        builds.c.template_id,
+        builds.c.id,
+        builds.c.resources,
+        snapshots.c.content,
+        snapshots.c.node,
+        snapshots.c.stored,
+    )
+    .select_from(templates.join(builds).join(snapshots))
+    .where(
+        templates.c.owner == bindparam("owner"),
+        or_(templates.c.id == _TEMPLATE, templates.c.name == _TEMPLATE),
+        builds.c.id == func.coalesce(_TAGGED.correlate(templates).scalar_subquery(), _TAG),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    reference: str
+    """Names this very build, wherever its tags go."""
+    resources: Resources
+    snapshot: Snapshot
+    only_on: str | None
+    """Its node, while it is not in the store."""
+
+
+def find_origin(db: Connection, owner: str, template: str, tag_or_build: str) -> Origin:
+    row = db.execute(_ORIGIN, {"owner": owner, "template": template, "tag": tag_or_build}).first()
+    if not row:  # this raises the telling error, unless the build has just become ready
+        build = ready_build(db, owner, template, tag_or_build)
+        return find_origin(db, owner, build.template.id, build.id)
+    snapshot, only_on = _SNAPSHOT.validate_python(row.content), None if row.stored else row.node
+    return Origin(f"{row.template_id}:{row.id}", Resources(**row.resources), snapshot, only_on)

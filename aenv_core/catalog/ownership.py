@@ -1,0 +1,83 @@
+"""Which node has a sandbox. Only one that is whole in the store ever passes to another."""
+
+import time
+
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+
+from aenv_core.catalog.sandboxes import DISPLACED, PlacedSandbox, find
+from aenv_core.catalog.schema import losses, nodes, sandboxes, snapshots
+from aenv_core.model.errors import SandboxNotFoundError, UnavailableError
+
+_LOSSES_KEPT_SECONDS = 7 * 24 * 3600
+_NEXT_EPOCH = sandboxes.c.epoch + 1
+_IS_STORED = sandboxes.c.machine_id.is_(None) & (
+    select(snapshots.c.stored).where(snapshots.c.id == sandboxes.c.snapshot_id).scalar_subquery()
+)
+
+
+def _release(db: Connection, *which: ColumnElement[bool]) -> None:
+    db.execute(update(sandboxes).where(*which, _IS_STORED).values(node=None, epoch=_NEXT_EPOCH))
+
+
+def release(db: Connection, sandbox_id: str, epoch: int) -> None:
+    _release(db, sandboxes.c.id == sandbox_id, sandboxes.c.epoch == epoch)
+
+
+def adopt(db: Connection, sandbox_id: str, node: str) -> PlacedSandbox | None:
+    """None if another node was first, or it has ended."""
+    # The lock keeps the node from being declared lost meanwhile, which would miss this row.
+    is_lost = select(nodes.c.is_lost).filter_by(name=node).with_for_update(read=True)
+    if db.scalar(is_lost) is not False:
+        raise UnavailableError(f"node {node} has been declared lost")
+    unowned = update(sandboxes).filter_by(id=sandbox_id, node=None)
+    db.execute(unowned.values(node=node, epoch=_NEXT_EPOCH))
+    placed = find(db, sandbox_id)
+    return placed if placed and placed.sandbox.node == node else None
+
+
+def unowned(db: Connection) -> list[str]:
+    """Those that wait to run come first."""
+    query = select(sandboxes.c.id).filter_by(node=None).order_by(sandboxes.c.state != DISPLACED)
+    return list(db.scalars(query))
+
+
+def remove_stranded(db: Connection, sandbox_id: str, owner: str) -> bool:
+    """False unless it has no node, or a lost one."""
+    on_lost_node = sandboxes.c.node.in_(select(nodes.c.name).where(nodes.c.is_lost))
+    this = delete(sandboxes).filter_by(id=sandbox_id, owner=owner)
+    return bool(db.execute(this.where(sandboxes.c.node.is_(None) | on_lost_node)).rowcount)
+
+
+def _lose(db: Connection, cause: str, *which: ColumnElement[bool]) -> int:
+    now = time.time()
+    db.execute(delete(losses).where(losses.c.at < now - _LOSSES_KEPT_SECONDS))
+    gone = db.execute(delete(sandboxes).where(*which).returning(sandboxes.c.id, sandboxes.c.owner))
+    rows = [{"sandbox_id": row.id, "owner": row.owner, "cause": cause, "at": now} for row in gone]
+    if rows:
+        db.execute(insert(losses), rows)
+    return len(rows)
+
+
+def lose(db: Connection, sandbox_id: str, node: str, cause: str) -> None:
+    _lose(db, cause, sandboxes.c.id == sandbox_id, sandboxes.c.node == node)
+
+
+def take_from(db: Connection, node: str, *, for_good: bool) -> int:
+    """Frees a lost node's stored sandboxes, and gives the count of those that are lost with it.
+
+    What is paused on its disk waits for its return, unless it has gone for good.
+    """
+    its = sandboxes.c.node == node
+    _release(db, its)
+    doomed = its if for_good else its & sandboxes.c.machine_id.is_not(None)
+    return _lose(db, f"it was lost with its node, {node}", doomed)
+
+
+def locate(db: Connection, sandbox_id: str, owner: str | None) -> PlacedSandbox | None:
+    """None if it is unknown or another owner's. Raises for one that was lost, with the cause."""
+    if placed := find(db, sandbox_id):
+        return placed if owner in (None, placed.sandbox.owner) else None
+    loss = db.execute(select(losses).filter_by(sandbox_id=sandbox_id)).first()
+    if loss and owner in (None, loss.owner):
+        raise SandboxNotFoundError(sandbox_id, loss.cause)
+    return None

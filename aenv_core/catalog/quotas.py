@@ -1,0 +1,65 @@
+"""What each key uses, against its limits."""
+
+from sqlalchemy import Connection, bindparam, func, select
+
+from aenv_core.catalog.schema import api_keys, sandboxes, templates
+from aenv_core.model.errors import PermissionDeniedError, QuotaError
+from aenv_core.model.keys import ADMIN, Limits, Use
+from aenv_core.model.machine import Resources
+from aenv_core.model.sandbox import SandboxState
+from aenv_core.model.template import BASE_TEMPLATE
+
+_LIMITS = select(api_keys.c.limits).where(api_keys.c.name == bindparam("owner"))
+_TAKE_TURN = _LIMITS.with_for_update()
+# A displaced sandbox keeps its share, so that it can always come back.
+_RUNNING = select(func.count(), func.sum(sandboxes.c.cpus), func.sum(sandboxes.c.memory_mb)).where(
+    sandboxes.c.owner == bindparam("owner"),
+    sandboxes.c.state != SandboxState.PAUSED.value,
+    sandboxes.c.id != bindparam("other_than"),
+)
+
+
+def _limits(db: Connection, owner: str) -> Limits:
+    return Limits() if owner == ADMIN else Limits(**db.scalar(_LIMITS, {"owner": owner}) or {})
+
+
+def _running(db: Connection, owner: str, other_than: str = "") -> tuple[int, int, int]:
+    count, cpus, memory_mb = db.execute(_RUNNING, {"owner": owner, "other_than": other_than}).one()
+    return count, cpus or 0, memory_mb or 0
+
+
+def _templates(db: Connection, owner: str) -> int:
+    own = templates.c.owner == owner, templates.c.name != BASE_TEMPLATE
+    return db.execute(select(func.count()).where(*own)).scalar_one()
+
+
+def use_of(db: Connection, owner: str) -> Use:
+    return Use(*_running(db, owner), _templates(db, owner))
+
+
+def require_room(db: Connection, owner: str, resources: Resources, replacing: str = "") -> None:
+    """For one more running sandbox. The room stays until the transaction ends."""
+    limits = _limits(db, owner)
+    if (limits.sandboxes, limits.cpus, limits.memory_mb) == (None, None, None):
+        return
+    db.execute(_TAKE_TURN, {"owner": owner})
+    count, cpus, memory_mb = _running(db, owner, replacing)
+    for limit, used, wanted, unit in (
+        (limits.sandboxes, count, 1, "running sandboxes"),
+        (limits.cpus, cpus, resources.cpus, "CPUs"),
+        (limits.memory_mb, memory_mb, resources.memory_mb, "MB of memory"),
+    ):
+        if limit is not None and used + wanted > limit:
+            raise QuotaError(
+                f"the key {owner!r} is limited to {limit} {unit}: "
+                f"it has {used}, and asks for {wanted} more"
+            )
+
+
+def require_room_for_template(db: Connection, owner: str, name: str) -> None:
+    limit = _limits(db, owner).templates
+    if limit is not None and name != BASE_TEMPLATE and _templates(db, owner) >= limit:
+        # No QuotaError, since waiting does not help.
+        raise PermissionDeniedError(
+            f"the key {owner!r} is limited to {limit} templates and snapshots: delete some"
+        )

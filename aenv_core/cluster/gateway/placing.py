@@ -1,0 +1,120 @@
+"""Asks the scheduler for a node, and for the next if that one refuses."""
+
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from aenv_core.cluster.gateway.fleet import Fleet
+from aenv_core.cluster.gateway.remote import RemoteNode
+from aenv_core.cluster.wire import BrokenError
+from aenv_core.interfaces.scheduler import Scheduler
+from aenv_core.model.errors import (
+    AenvError,
+    CapacityError,
+    DiskFullError,
+    InvalidRequestError,
+    QuotaError,
+    UnsupportedError,
+)
+from aenv_core.model.machine import Resources
+from aenv_core.model.node import Placement
+from aenv_core.model.snapshot import Snapshot
+
+T = TypeVar("T")
+
+REFUSALS = (CapacityError, DiskFullError, UnsupportedError, BrokenError)
+"""What another node might not raise, unless it is a QuotaError."""
+
+_MAX_TRIES = 8
+_SHORTLIST = 12
+_HOLDERS = 4
+_SHORTLIST_USES = 128
+
+
+def placement_of(snapshot: Snapshot, resources: Resources) -> Placement:
+    cpu = None if snapshot.is_warm_template else snapshot.cpu
+    return Placement(resources, snapshot.vmm, snapshot.id, cpu)
+
+
+@dataclass
+class _Shortlist:
+    nodes: Sequence[RemoteNode]
+    uses: int = 0
+
+
+class Placer:
+    """Ranks all nodes only now and then, and in between the best few and some holders."""
+
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._shortlists: dict[Placement, _Shortlist] = {}
+        self._listed_at = 0.0
+
+    def rank(self, placement: Placement, among: Iterable[RemoteNode]) -> list[RemoteNode]:
+        nodes = {node.name: node for node in among if node.is_open}
+        ranked = self._scheduler.rank(placement, [node.report for node in nodes.values()])
+        return [nodes[report.id] for report in ranked]
+
+    def _shortlist(self, placement: Placement) -> list[RemoteNode]:
+        if self._listed_at != self._fleet.polled_at:
+            self._shortlists, self._listed_at = {}, self._fleet.polled_at
+        kind, nodes = replace(placement, snapshot_id=""), self._fleet.nodes
+        known = self._shortlists.get(kind)
+        if not known or known.uses >= _SHORTLIST_USES:
+            known = self._shortlists[kind] = _Shortlist(
+                self.rank(kind, nodes.values())[:_SHORTLIST]
+            )
+        known.uses += 1
+        holders = itertools.islice(self._fleet.holders.get(placement.snapshot_id, ()), _HOLDERS)
+        return [*known.nodes, *(nodes[name] for name in holders)]
+
+    def _best(self, placement: Placement, tried: Collection[str]) -> RemoteNode | None:
+        nodes = self._fleet.nodes
+        if len(nodes) > _SHORTLIST + _HOLDERS:
+            few = (node for node in self._shortlist(placement) if node.name not in tried)
+            if ranked := self.rank(placement, few):
+                return ranked[0]
+            self._shortlists.clear()
+        ranked = self.rank(placement, (node for node in nodes.values() if node.name not in tried))
+        return ranked[0] if ranked else None
+
+    async def place(
+        self,
+        placement: Placement,
+        start: Callable[[RemoteNode], Awaitable[T]],
+        avoiding: Iterable[str] = (),
+    ) -> T:
+        tried = set(avoiding)
+        refusal: AenvError | None = None
+        await self._fleet.require_up()
+        for _ in range(_MAX_TRIES):
+            if not (node := self._best(placement, tried)):
+                break
+            tried.add(node.name)
+            try:
+                async with node.placing(placement.resources):
+                    return await start(node)
+            except QuotaError:
+                raise
+            except REFUSALS as error:
+                # Clients wait for room, so that refusal is the one to pass on.
+                refusal = refusal if isinstance(refusal, CapacityError) else error
+        raise refusal or self.shortage(placement)
+
+    def shortage(self, placement: Placement) -> AenvError:
+        """Waiting helps only if some node could ever take it."""
+        known = [node.report for node in self._fleet.nodes.values() if node.report.vmm]
+        suited = [report for report in known if report.suits(placement)]
+        if not suited:
+            cpu = (
+                f" on a CPU like the one that saved it ({placement.cpu.model})"
+                if placement.cpu
+                else ""
+            )
+            return UnsupportedError(f"no node of the cluster runs {placement.vmm}{cpu}")
+        if (most := max(report.memory_mb for report in suited)) < placement.resources.memory_mb:
+            wanted = placement.resources.memory_mb
+            return InvalidRequestError(f"the largest node has {most} MB, and not {wanted} MB")
+        return CapacityError("no node of the cluster has room")

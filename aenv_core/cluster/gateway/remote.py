@@ -1,0 +1,188 @@
+"""One node as a gateway sees it."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from aenv_core.catalog.nodes import NodeRow
+from aenv_core.catalog.schema import moment
+from aenv_core.cluster.codec import decode, encode
+from aenv_core.cluster.gateway.link import Conversation, Link, NotSentError, checked
+from aenv_core.cluster.peer import PULSE, Peer, Pulse, Traits
+from aenv_core.cluster.wire import BrokenError, Head, Wire
+from aenv_core.model.errors import UnavailableError
+from aenv_core.model.machine import Resources
+from aenv_core.model.node import NodeMode, NodeReport, NodeState, NodeStatus
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LATE_HEARTBEATS = 3
+
+
+async def _send_body(wire: Wire, body: AsyncIterable[bytes]) -> None:
+    async for piece in body:
+        await wire.send_piece(piece, more=True)
+    await wire.send_piece(b"", more=False)
+
+
+async def _reply_while_sending(conversation: Conversation, body: AsyncIterable[bytes]) -> Head:
+    sending = asyncio.create_task(_send_body(conversation.wire, body))
+    replying = asyncio.create_task(conversation.reply())
+    try:
+        await asyncio.wait([sending, replying], return_when=asyncio.FIRST_COMPLETED)
+        if not replying.done():
+            await sending
+        return await replying
+    finally:
+        sending.cancel()
+        replying.cancel()
+        await asyncio.gather(sending, replying, return_exceptions=True)
+
+
+class RemoteNode:
+    report: NodeReport
+    """With the placements in flight."""
+
+    def __init__(self, row: NodeRow, traits: Traits, context: ssl.SSLContext) -> None:
+        self.name = row.name
+        self.row = row
+        self.traits = traits
+        self.link = Link(row.name, traits.address, context)
+        self.heard_at = time.monotonic()
+        """When its heartbeat was last seen to change, or the catalog came back."""
+        self.is_late = False
+        self.builds_in_flight = 0
+        self._is_refusing = False
+        self._has_replied = False
+        self._placements: dict[asyncio.Timeout, Resources] = {}
+        self._take(PULSE.validate_json(row.pulse))
+
+    def observe(self, row: NodeRow, traits: Traits) -> None:
+        earlier, self.row, self.traits = self.row, row, traits
+        if traits.address != self.link.address:
+            self.link.close_idle(0)
+            self.link.address = traits.address
+        if row.beat != earlier.beat:
+            pulse = PULSE.validate_json(row.pulse)
+            is_outdated = self._has_replied and pulse.at < self.pulse.at
+            self._take(self.pulse if is_outdated else pulse)
+            self.heard_at, self._is_refusing, self._has_replied = time.monotonic(), False, False
+        if row.is_lost and not earlier.is_lost:
+            self.link.cut(f"node {self.name} was lost")
+        self.is_late = self.silent_seconds > _LATE_HEARTBEATS * traits.heartbeat_seconds
+        self.link.close_idle()
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self.heard_at
+
+    @property
+    def is_up(self) -> bool:
+        return self.pulse.is_serving and not (self.row.is_lost or self.is_late or self._is_refusing)
+
+    @property
+    def is_open(self) -> bool:
+        """To new sandboxes and builds."""
+        return self.is_up and self.row.mode == self.pulse.mode == NodeMode.ACTIVE
+
+    def _take(self, pulse: Pulse) -> None:
+        self.pulse = pulse
+        traits, sizes = self.traits, [pulse.requested, *self._placements.values()]
+        self.report = NodeReport(
+            id=self.name,
+            vmm=traits.vmm,
+            sandboxes=pulse.sandboxes + len(self._placements),
+            max_sandboxes=traits.max_sandboxes,
+            cpus=traits.cpus,
+            memory_mb=traits.memory_mb,
+            free_memory_mb=pulse.free_memory_mb,
+            free_disk_mb=pulse.free_disk_mb,
+            disk_mb=traits.disk_mb,
+            requested=Resources(
+                sum(size.cpus for size in sizes),
+                sum(size.memory_mb for size in sizes),
+                sum(size.disk_mb for size in sizes),
+            ),
+            busy_cpus=pulse.busy_cpus,
+            cpu=traits.cpu,
+            snapshots=traits.snapshots,
+        )
+
+    def _state(self) -> NodeState:
+        if not self.is_up:
+            return NodeState.LOST if self.row.is_lost else NodeState.SILENT
+        if self.is_open:
+            return NodeState.READY
+        mode = self.pulse.mode if self.row.mode == NodeMode.ACTIVE else self.row.mode
+        is_drained = mode == NodeMode.DRAINING and self.pulse.is_drained
+        return NodeState.DRAINED if is_drained else NodeState(mode)
+
+    def status(self) -> NodeStatus:
+        traits, pulse = self.traits, self.pulse
+        standing = self.report, self._state(), NodeMode(self.row.mode)
+        work = pulse.paused, pulse.builds, pulse.problem
+        return NodeStatus(*standing, traits.address, traits.version, moment(pulse.at), *work)
+
+    @asynccontextmanager
+    async def placing(self, resources: Resources) -> AsyncIterator[None]:
+        """Counts it as there already. Raises BrokenError if placements are given up."""
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._placements[limit] = resources
+                self._take(self.pulse)
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise BrokenError(f"node {self.name} does not answer") from None
+        finally:
+            del self._placements[limit]
+            self._take(self.pulse)
+
+    async def answers(self) -> bool:
+        """If not, the placements in flight go on to other nodes."""
+        try:
+            async with asyncio.timeout(_LATE_HEARTBEATS * self.traits.heartbeat_seconds):
+                await self.call(Peer.ping)
+        except (TimeoutError, UnavailableError):
+            self.link.close_idle(0)
+            for limit in self._placements:
+                if not limit.expired():
+                    limit.reschedule(0)
+            return False
+        return True
+
+    async def call(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call a method of `Sandboxes`, `Templates` or `Peer`. The last argument may stream."""
+        body = args[-1] if args and isinstance(args[-1], AsyncIterable) else None
+        head = _head(method, args[:-1] if body else args, kwargs)
+        try:
+            async with self.link.converse(head, has_body=bool(body)) as conversation:
+                reply = await (
+                    _reply_while_sending(conversation, body) if body else conversation.reply()
+                )
+        except NotSentError:
+            self._is_refusing = True
+            raise
+        if "pulse" in reply:
+            self._has_replied = True
+            self._take(PULSE.validate_json(reply["pulse"]))
+        result: T = decode(checked(reply)["result"])
+        return result
+
+    async def read_upload(self, owner: str, upload: str) -> AsyncGenerator[bytes, None]:
+        async with self.link.converse(_head(Peer.read_upload, (owner, upload), {})) as conversation:
+            checked(await conversation.reply())
+            async for piece in conversation.wire.pieces():
+                yield piece
+
+
+def _head(method: Callable[..., object], arguments: object, options: object) -> Head:
+    return {"call": method.__qualname__, "arguments": encode(arguments), "options": encode(options)}

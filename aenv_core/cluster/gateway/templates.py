@@ -1,0 +1,167 @@
+"""The templates of a cluster. Any node can work on the catalog, and builds are placed."""
+
+import hashlib
+import random
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from aenv_core.catalog import overviews
+from aenv_core.catalog import templates as queries
+from aenv_core.catalog.database import Catalog
+from aenv_core.cluster.gateway.fleet import Fleet
+from aenv_core.cluster.gateway.link import NotSentError
+from aenv_core.cluster.gateway.origins import Origins
+from aenv_core.cluster.gateway.placing import Placer
+from aenv_core.cluster.gateway.remote import RemoteNode
+from aenv_core.interfaces.platform import Templates
+from aenv_core.model.errors import CapacityError, DiskFullError, NotFoundError, UnavailableError
+from aenv_core.model.node import Placement
+from aenv_core.model.recipe import Copy, FromDockerfile, FromTemplate, Recipe
+from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TRIES = 3
+
+
+def _uploads_of(recipe: Recipe) -> set[str]:
+    context = recipe.base.upload if isinstance(recipe.base, FromDockerfile) else None
+    copied = {step.upload for step in recipe.steps if isinstance(step, Copy)}
+    return copied | {context} if context else copied
+
+
+class ClusterTemplates:
+    def __init__(self, catalog: Catalog, fleet: Fleet, placer: Placer, origins: Origins) -> None:
+        self._catalog = catalog
+        self._fleet = fleet
+        self._placer = placer
+        self._origins = origins
+
+    async def get(self, owner: str, template: str) -> Template:
+        return await self._catalog.run(queries.get_template, owner, template)
+
+    async def list(self, owner: str) -> Sequence[Overview]:
+        return await self._catalog.run(overviews.of_owner, owner)
+
+    async def overview(self, owner: str, template: str) -> Overview:
+        return await self._catalog.run(overviews.of_template, owner, template)
+
+    async def tags(self, owner: str, template: str) -> Sequence[Tag]:
+        return await self._catalog.run(queries.get_tags, owner, template)
+
+    async def snapshots(self, owner: str) -> Sequence[Build]:
+        return await self._catalog.run(queries.snapshot_builds, owner)
+
+    async def get_build(self, owner: str, build_id: str) -> Build:
+        return await self._catalog.run(queries.get_build, owner, build_id)
+
+    async def logs(self, owner: str, build_id: str, offset: int, limit: int) -> Sequence[LogLine]:
+        return await self._catalog.run(queries.get_logs, owner, build_id, offset, limit)
+
+    async def _on_any_node(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """One of the largest, since a node refuses a size that it cannot run."""
+
+        async def ask() -> T:
+            nodes = await self._fleet.up()
+            node = max(nodes, key=lambda node: (node.traits.memory_mb, random.random()))
+            return await node.call(method, *args, **kwargs)
+
+        for _ in range(_TRIES - 1):
+            with suppress(NotSentError):  # that node now counts as down
+                return await ask()
+        return await ask()
+
+    async def add_tags(self, owner: str, reference: str, tags: Sequence[str]) -> Build:
+        return await self._on_any_node(Templates.add_tags, owner, reference, tags)
+
+    async def remove_tags(self, owner: str, template: str, tags: Sequence[str]) -> None:
+        await self._on_any_node(Templates.remove_tags, owner, template, tags)
+
+    async def delete(self, owner: str, template: str) -> None:
+        await self._on_any_node(Templates.delete, owner, template)
+
+    async def register_build(
+        self,
+        owner: str,
+        name: str,
+        tags: Sequence[str] = (),
+        cpus: int | None = None,
+        memory_mb: int | None = None,
+        min_disk_mb: int = 0,
+    ) -> Build:
+        size = cpus, memory_mb, min_disk_mb
+        return await self._on_any_node(Templates.register_build, owner, name, tags, *size)
+
+    async def _keepers(self, owner: str, upload: str) -> Sequence[RemoteNode]:
+        """In an order that all gateways agree on, and that a change of nodes hardly disturbs."""
+
+        def weight(node: RemoteNode) -> bytes:
+            return hashlib.sha256(ascii((node.name, owner, upload)).encode()).digest()
+
+        await self._fleet.require_up()
+        up = (node for node in self._fleet.nodes.values() if node.is_up)
+        return sorted(up, key=weight)[:_TRIES]
+
+    async def _keeper(self, owner: str, upload: str) -> RemoteNode | None:
+        for node in await self._keepers(owner, upload):
+            with suppress(UnavailableError):
+                if await node.call(Templates.has_upload, owner, upload):
+                    return node
+        return None
+
+    async def has_upload(self, owner: str, upload: str) -> bool:
+        return await self._keeper(owner, upload) is not None
+
+    async def put_upload(self, owner: str, upload: str, tar: AsyncIterable[bytes]) -> None:
+        first, *others = await self._keepers(owner, upload)
+        try:
+            await first.call(Templates.put_upload, owner, upload, tar)
+        except NotSentError:
+            if not others:
+                raise
+            await others[0].call(Templates.put_upload, owner, upload, tar)
+
+    async def _bring_uploads(self, owner: str, recipe: Recipe, builder: RemoteNode) -> None:
+        """The builder reports one that no node has."""
+        for upload in _uploads_of(recipe):
+            if await builder.call(Templates.has_upload, owner, upload):
+                continue
+            if keeper := await self._keeper(owner, upload):
+                async with aclosing(keeper.read_upload(owner, upload)) as tar:
+                    await builder.call(Templates.put_upload, owner, upload, tar)
+
+    async def _builders(self, owner: str, build: Build, recipe: Recipe) -> Sequence[RemoteNode]:
+        """The least busy with builds first. Of those, the scheduler prefers one with the cache."""
+        earlier = (await self.overview(owner, build.template.id)).builds
+        cached = next((each.snapshot_id for each in earlier if each.snapshot_id), "")
+        placement = Placement(build.resources, None, cached)
+        if isinstance(recipe.base, FromTemplate):
+            with suppress(NotFoundError):  # the build fails with it
+                origin = await self._origins.find(owner, recipe.base.reference)
+                await self._origins.store(origin)
+                placement = Placement(build.resources, origin.snapshot.vmm, origin.snapshot.id)
+        # A build waits for its turn on a node, so a full cluster takes it too.
+        nodes = [node for node in await self._fleet.up() if node.report.suits(placement)]
+        if not (ranked := self._placer.rank(placement, nodes) or nodes):
+            raise self._placer.shortage(placement)
+        return sorted(ranked, key=lambda node: node.pulse.builds + node.builds_in_flight)[:_TRIES]
+
+    async def start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
+        async def start_on(node: RemoteNode) -> Build:
+            node.builds_in_flight += 1
+            try:
+                await self._bring_uploads(owner, recipe, node)
+                return await node.call(Templates.start_build, owner, build_id, recipe)
+            finally:
+                node.builds_in_flight -= 1
+
+        build = await self.get_build(owner, build_id)
+        *first, last = await self._builders(owner, build, recipe)
+        for node in first:
+            with suppress(CapacityError, DiskFullError, UnavailableError):
+                return await start_on(node)
+        return await start_on(last)

@@ -1,0 +1,110 @@
+"""Passes requests for a sandbox to its node, with their bodies streaming both ways."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.types import Message, Receive, Scope, Send
+
+from aenv_core.cluster.gateway.link import checked
+from aenv_core.cluster.gateway.remote import RemoteNode
+from aenv_core.cluster.gateway.routes import Routes
+from aenv_core.cluster.peer import Peer
+from aenv_core.cluster.scopes import pack_scope, unpack_headers
+from aenv_core.cluster.wire import TICKET_BYTES, TUNNEL, BrokenError, Wire, receive_exactly
+from aenv_core.interfaces.frontend import PortTarget, SandboxCall
+from aenv_core.model.errors import AenvError, UnavailableError
+
+_TICKET_SECONDS = 30
+
+
+async def _pass_body(wire: Wire, receive: Receive) -> None:
+    """Returns once the client has left, and then abandons the request."""
+    with suppress(BrokenError):  # the reply may still be there to read
+        while (message := await receive())["type"] == "http.request":
+            await wire.send_piece(message.get("body", b""), more=message.get("more_body", False))
+        wire.abort()
+
+
+@dataclass(frozen=True)
+class _Tunnel:
+    """Stands for a sandbox, whose node does the dialling and knows when it ends."""
+
+    routes: Routes
+    sandbox_id: str
+    ending: None = None
+
+    def on_end(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None
+
+    async def dial(self, port: int) -> socket.socket:
+        return await self.routes.reach(self.sandbox_id, None, self._open)
+
+    async def _open(self, node: RemoteNode) -> socket.socket:
+        ticket, expected = map(bytes.fromhex, await node.call(Peer.admit_tunnel, self.sandbox_id))
+        with node.link.unsent():
+            connection = await node.link.dial(TUNNEL + ticket)
+            try:
+                async with asyncio.timeout(_TICKET_SECONDS):
+                    answer = await receive_exactly(connection, TICKET_BYTES)
+                if not hmac.compare_digest(answer, expected):
+                    raise UnavailableError(f"node {node.name} did not honour its own ticket")
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+
+class Traffic:
+    def __init__(self, routes: Routes) -> None:
+        self._routes = routes
+
+    async def tunnel(self, sandbox_id: str) -> _Tunnel:
+        return _Tunnel(self._routes, sandbox_id)
+
+    async def pass_on(
+        self, claim: PortTarget | SandboxCall, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        # A chunked body may not begin before the reply has.
+        is_chunked = any(name == b"transfer-encoding" for name, _ in scope["headers"])
+        first: Message = {"more_body": True} if is_chunked else await receive()
+        if first.get("type") == "http.disconnect":
+            return
+        try:
+            sandbox_id = claim.sandbox_id if isinstance(claim, PortTarget) else await claim.locate()
+            await self._routes.reach(
+                sandbox_id,
+                None,
+                lambda node: _forward(node, sandbox_id, scope, first, receive, send),
+            )
+        except AenvError as error:
+            await claim.refuse(error)(scope, receive, send)
+
+
+async def _forward(
+    node: RemoteNode, sandbox_id: str, scope: Scope, first: Message, receive: Receive, send: Send
+) -> None:
+    """Raises only before the reply. Until the node has the sandbox, only `first` is used up."""
+    more = first.get("more_body", False)
+    head = {"sandbox": sandbox_id, "scope": pack_scope(scope), "asks_first": more}
+    async with node.link.converse(head, has_body=True) as conversation:
+        wire = conversation.wire
+        await wire.send_piece(first.get("body", b""), more=more)
+        if more:
+            checked(await conversation.reply())
+        passing = asyncio.create_task(_pass_body(wire, receive))
+        try:
+            reply = checked(await conversation.reply())
+            headers = unpack_headers(reply["headers"])
+            await send(
+                {"type": "http.response.start", "status": reply["status"], "headers": headers}
+            )
+            with suppress(BrokenError):  # left unfinished, the reply is cut off for the client too
+                async for piece in wire.pieces():
+                    body = {"body": piece, "more_body": wire.is_receiving}
+                    await send({"type": "http.response.body", **body})
+        finally:
+            passing.cancel()

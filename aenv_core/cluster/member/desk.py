@@ -1,0 +1,149 @@
+"""Answers gateways: their calls, and the requests that they pass on for sandboxes."""
+
+import asyncio
+import inspect
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from starlette.types import ASGIApp
+
+from aenv_core.cluster.codec import decode, encode
+from aenv_core.cluster.member.heartbeat import Heartbeat
+from aenv_core.cluster.member.request import Request
+from aenv_core.cluster.peer import PULSE, Peer
+from aenv_core.cluster.scopes import unpack_scope
+from aenv_core.cluster.wire import TICKET_BYTES, BrokenError, Wire
+from aenv_core.host.tasks import Tasks
+from aenv_core.interfaces.platform import Sandboxes, Templates
+from aenv_core.model.errors import AenvError, UnavailableError, UnsupportedError
+from aenv_core.node import Node
+
+_TICKET_SECONDS = 60
+_CLOSING_SECONDS = 1
+
+logger = logging.getLogger(__name__)
+
+
+class _Services:
+    def __init__(self, node: Node, heartbeat: Heartbeat) -> None:
+        self._node = node
+        self._heartbeat = heartbeat
+        self.tickets: dict[bytes, bytes] = {}
+
+    async def ping(self) -> None:
+        pass
+
+    async def heed(self) -> None:
+        await self._heartbeat.beat()
+
+    async def take_in(self, sandbox_id: str) -> None:
+        self._node.sandboxes.require_uncordoned()
+        await self._node.sandboxes.moving.take_in(sandbox_id)
+
+    async def let_go(self, sandbox_id: str) -> None:
+        await self._node.sandboxes.moving.let_go(sandbox_id)
+
+    async def store(self, snapshot_id: str) -> None:
+        await self._node.publisher.store(snapshot_id)
+
+    async def ensure_base(self, owner: str) -> None:
+        await self._node.templates.ensure_base(owner)
+
+    async def read_upload(self, owner: str, upload: str) -> AsyncIterator[bytes]:
+        return self._node.templates.read_upload(owner, upload)
+
+    async def admit_tunnel(self, sandbox_id: str) -> tuple[str, str]:
+        await self._node.sandboxes.find(sandbox_id)
+        ticket, answer = secrets.token_bytes(TICKET_BYTES), secrets.token_bytes(TICKET_BYTES)
+        self.tickets[ticket] = answer
+        asyncio.get_running_loop().call_later(_TICKET_SECONDS, self.tickets.pop, ticket, None)
+        return ticket.hex(), answer.hex()
+
+
+def _methods(role: type, server: object) -> dict[str, Callable[..., Awaitable[Any]]]:
+    names = (name for name, each in vars(role).items() if inspect.iscoroutinefunction(each))
+    return {f"{role.__name__}.{name}": getattr(server, name) for name in names}
+
+
+class Desk:
+    def __init__(self, name: str, node: Node, heartbeat: Heartbeat, app: ASGIApp) -> None:
+        self._name = name
+        self._node = node
+        self._heartbeat = heartbeat
+        self._app = app
+        services = _Services(node, heartbeat)
+        self.tickets = services.tickets
+        """What to answer to each."""
+        peer: Peer = services
+        self._methods = (
+            _methods(Peer, peer)
+            | _methods(Sandboxes, node.sandboxes)
+            | _methods(Templates, node.templates)
+        )
+        self._answers = Tasks()
+
+    async def aclose(self) -> None:
+        await self._answers.aclose(_CLOSING_SECONDS)
+
+    async def serve(self, wire: Wire) -> None:
+        request = answering = None
+        try:
+            while True:
+                frame = await wire.read()
+                if isinstance(frame, dict):
+                    request = Request(wire, frame)
+                    answering = self._answers.spawn(self._answer(wire, request))
+                elif request:
+                    await request.feed(frame, more=wire.is_receiving)
+        except BrokenError:
+            pass
+        finally:
+            wire.abort()
+            if request and answering and not request.is_over:
+                request.end()
+                if "call" in request.head:  # an app hears of it, as from any HTTP server
+                    answering.cancel()
+
+    async def _answer(self, wire: Wire, request: Request) -> None:
+        try:
+            if (meant := request.head["to"]) != self._name:
+                refusal = UnavailableError(f"node {self._name} has the address of node {meant}")
+                return request.reply({"error": encode(refusal)})
+            await (self._call(request) if "call" in request.head else self._pass_on(request))
+        except Exception as error:
+            if not isinstance(error, AenvError):
+                logger.exception("A gateway's request failed unexpectedly")
+                error = AenvError(f"internal error: the log of node {self._name} has the details")
+            if not wire.is_sending:
+                request.reply({"error": encode(error), "pulse": self._pulse()})
+        finally:
+            if not request.is_over:  # so that nobody takes half a reply for the whole
+                request.end()
+                wire.close()
+
+    def _pulse(self) -> str:
+        return PULSE.dump_json(self._heartbeat.pulse()).decode()
+
+    async def _call(self, request: Request) -> None:
+        head = request.head
+        if not (method := self._methods.get(head["call"])):
+            raise UnsupportedError(f"node {self._name} lacks {head['call']}: upgrade it")
+        arguments = [*decode(head["arguments"]), *([request.body()] if head["has_body"] else [])]
+        if head["call"] == "Templates.start_build":
+            self._node.sandboxes.require_uncordoned()
+        result = await method(*arguments, **decode(head["options"]))
+        if not isinstance(result, AsyncIterator):
+            return request.reply({"result": encode(result), "pulse": self._pulse()})
+        request.reply({}, has_body=True)
+        async for piece in result:
+            await request.send_piece(piece, more=True)
+        return await request.send_piece(b"", more=False)
+
+    async def _pass_on(self, request: Request) -> None:
+        sandboxes = self._node.sandboxes
+        with sandboxes.moving.visiting(await sandboxes.custody.find(request.head["sandbox"])):
+            if request.head["asks_first"]:
+                request.reply({"is_interim": True})
+            await self._app(unpack_scope(request.head["scope"]), request.receive, request.send)

@@ -1,0 +1,156 @@
+"""Tells the catalog that this node lives, and does what the catalog says in return."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from aenv_core.catalog import nodes
+from aenv_core.cluster.member.joining import Membership
+from aenv_core.cluster.peer import PULSE, TRAITS, Pulse, Traits
+from aenv_core.host.tasks import Tasks
+from aenv_core.model.errors import AenvError
+from aenv_core.model.node import NodeMode
+from aenv_core.node import Node
+from aenv_core.sandboxes.lease import now
+from aenv_core.settings.cluster import ClusterSettings
+
+_RETRY_DRAIN_SECONDS = 30
+
+logger = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(self, settings: ClusterSettings, membership: Membership, node: Node) -> None:
+        self._settings = settings
+        self._membership = membership
+        self._node = node
+        self._times_lost = membership.standing.times_lost
+        self._recorded_traits: Traits | None = None
+        self._beating = asyncio.Lock()
+        self._tasks = Tasks()
+        self._draining: asyncio.Task[None] | None = None
+        self._is_serving = True
+        self._is_leaving = self._is_drained = False
+        self._problem: str | None = None
+        node.sandboxes.mode = membership.standing.mode
+
+    def pulse(self) -> Pulse:
+        status = self._node.status()
+        report = status.report
+        is_idle = not (report.sandboxes or status.paused or status.builds)
+        return Pulse(
+            time.time(),
+            self._is_serving,
+            status.mode,
+            report.sandboxes,
+            report.requested,
+            report.free_memory_mb,
+            report.free_disk_mb,
+            report.busy_cpus,
+            status.paused,
+            status.builds,
+            self._is_drained and is_idle,
+            self._problem,
+        )
+
+    def _traits(self) -> Traits:
+        status = self._node.status()
+        report = status.report
+        return replace(
+            self._membership.traits,
+            version=status.version,
+            vmm=report.vmm,
+            max_sandboxes=report.max_sandboxes,
+            cpus=report.cpus,
+            memory_mb=report.memory_mb,
+            disk_mb=report.disk_mb,
+            cpu=report.cpu,
+            snapshots=frozenset(self._node.library.at_hand),
+        )
+
+    async def beat(self) -> None:
+        async with self._beating:
+            lease = self._membership.seat.lease
+            asked_at, doubts = now(), lease.doubts
+            standing = await self._record()
+            if standing.times_lost != self._times_lost:
+                logger.warning("This node was declared lost, so it gives up what it ran")
+            if doubts or standing.times_lost != self._times_lost:
+                await self._node.sandboxes.custody.reconcile()
+            lease.doubts -= doubts
+            self._times_lost = standing.times_lost
+            lease.renew(asked_at)
+            self._heed(NodeMode.DRAINING if self._is_leaving else standing.mode)
+
+    async def _record(self) -> nodes.Standing:
+        seat, traits = self._membership.seat, self._traits()
+        said = seat.name, self._membership.home_id, PULSE.dump_json(self.pulse()).decode()
+        news = None if traits == self._recorded_traits else TRAITS.dump_json(traits).decode()
+        if not (standing := await seat.ledger.run(nodes.beat, *said, news)):  # it was removed
+            self._node.sandboxes.custody.disown_all()
+            standing = await seat.catalog.run(nodes.join, *said, TRAITS.dump_json(traits).decode())
+        self._recorded_traits = traits
+        return standing
+
+    def _heed(self, mode: NodeMode) -> None:
+        if mode != self._node.sandboxes.mode:
+            logger.info("This node is now %s", mode)
+        self._node.sandboxes.mode = mode
+        should_drain = mode == NodeMode.DRAINING and not self._is_leaving
+        if should_drain and not self._draining:
+            self._draining = self._tasks.spawn(self._keep_draining())
+        elif self._draining and not should_drain:
+            self._draining.cancel()
+            self._draining, self._is_drained, self._problem = None, False, None
+
+    async def _drain(self) -> None:
+        failures = await self._node.sandboxes.moving.evacuate(self._settings.grace_seconds)
+        is_idle = not (self._node.sandboxes.count() or self._node.templates.building)
+        problems = [f"sandbox {sandbox_id}: {cause}" for sandbox_id, cause in failures.items()]
+        try:
+            if not await self._node.publisher.flush():
+                problems.append("a snapshot cannot be copied to the store")
+        except AenvError as error:
+            problems.append(str(error))
+        self._problem = problems[0] if problems else None
+        self._is_drained = is_idle and not problems
+
+    async def _keep_draining(self) -> None:
+        while True:
+            await self._drain()
+            usual = self._settings.heartbeat_seconds
+            await asyncio.sleep(_RETRY_DRAIN_SECONDS if self._problem else usual)
+
+    async def _keep_beating(self) -> None:
+        said = None
+        while True:
+            due = now() + self._settings.heartbeat_seconds
+            try:
+                await self.beat()
+                said = None
+            except AenvError as error:
+                if str(error) != said:
+                    logger.warning("A heartbeat failed: %s", error)
+                said = str(error)
+            except Exception:
+                logger.exception("A heartbeat failed")
+            await asyncio.sleep(due - now())
+
+    @asynccontextmanager
+    async def running(self, *, drains_at_end: bool) -> AsyncIterator[None]:
+        self._tasks.spawn(self._keep_beating())
+        try:
+            yield
+            if drains_at_end:
+                self._is_leaving = True
+                self._heed(NodeMode.DRAINING)
+                await self._drain()
+        finally:
+            self._is_serving = False
+            await self._tasks.aclose()
+            with suppress(AenvError, TimeoutError):
+                async with asyncio.timeout(self._settings.heartbeat_seconds):
+                    await self._record()

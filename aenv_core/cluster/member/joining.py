@@ -1,0 +1,115 @@
+"""Takes a node's place in the cluster, before it touches any sandbox."""
+
+import asyncio
+import json
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_core.catalog import nodes, stored
+from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.keys import CATALOG_KEY
+from aenv_core.catalog.postgres import connection_options
+from aenv_core.cluster.catalogs import open_cluster_catalog
+from aenv_core.cluster.peer import PULSE, TRAITS, Pulse, Traits
+from aenv_core.durable import write_file
+from aenv_core.ids import new_id
+from aenv_core.interfaces.storage import SnapshotStore
+from aenv_core.model.errors import ConflictError, SetupError
+from aenv_core.node import Seat
+from aenv_core.sandboxes.lease import Lease
+from aenv_core.settings.cluster import NODE_NAME, ClusterSettings
+from aenv_core.snapshots.collector import require_own_store
+
+_RECORD = "node.json"
+
+
+@dataclass(frozen=True)
+class Membership:
+    seat: Seat
+    home_id: str
+    """Tells this node from another that has been given its name."""
+    traits: Traits
+    standing: nodes.Standing
+
+
+def _identity(settings: ClusterSettings, home: Path) -> tuple[str, str]:
+    """The home keeps its name, since a container's host name may change at each start."""
+    path = home / _RECORD
+    try:
+        record = json.loads(path.read_bytes())
+        name, home_id = record["name"], record["home"]
+    except FileNotFoundError:
+        name = settings.node_name or socket.gethostname()
+        if not NODE_NAME.fullmatch(name):
+            raise SetupError(f"{name!r} cannot name a node: set cluster.node_name") from None
+        return name, new_id()
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"{path} is damaged: restore it, or remove it to join anew") from None
+    if settings.node_name not in (None, name):
+        raise SetupError(
+            f"this home is the node {name!r}, and cluster.node_name is {settings.node_name!r}: "
+            f"to rename it, drain it first, and remove {path}"
+        )
+    return name, home_id
+
+
+def _address(settings: ClusterSettings, listener: socket.socket) -> str:
+    """By default, the one from which this host reaches the catalog."""
+    if settings.address:
+        return settings.address
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        assert settings.catalog_url
+        server = connection_options(settings.catalog_url.get_secret_value()).get("host", "")
+        host = _source_towards(server.partition(",")[0], listener.family)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _source_towards(server: str, family: socket.AddressFamily) -> str:
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((server, 1))  # this only chooses a route
+        host: str = probe.getsockname()[0].removeprefix("::ffff:")
+        return host
+    raise SetupError("cannot tell where gateways reach this node: set cluster.address")
+
+
+async def _require_shared_store(catalog: Catalog, store: SnapshotStore) -> None:
+    if await catalog.run(stored.has_stored_anything) and not await store.exists(CATALOG_KEY):
+        raise SetupError(
+            "this node's snapshot store is not the cluster's: "
+            "give all nodes the same bucket, or the same shared folder"
+        )
+    try:
+        await require_own_store(catalog, store)
+    except ConflictError as error:
+        raise SetupError(
+            "the snapshot store belongs to another catalog: to move its content to this cluster, "
+            "run `aenv catalog rebuild`; otherwise give this node the cluster's store"
+        ) from error
+
+
+@asynccontextmanager
+async def join(
+    settings: ClusterSettings, home: Path, store: SnapshotStore, listener: socket.socket
+) -> AsyncIterator[Membership]:
+    name, home_id = _identity(settings, home)
+    async with open_cluster_catalog(settings) as catalog, open_cluster_catalog(settings) as ledger:
+        await _require_shared_store(catalog, store)
+        address = await asyncio.to_thread(_address, settings, listener)
+        traits = Traits(address, settings.heartbeat_seconds, settings.lost_seconds)
+        lease = Lease(settings.heartbeat_seconds, settings.lost_seconds)
+        said = PULSE.dump_json(Pulse(time.time())).decode(), TRAITS.dump_json(traits).decode()
+        record = json.dumps({"name": name, "home": home_id}).encode()
+        if is_new := not (home / _RECORD).exists():
+            await asyncio.to_thread(write_file, home / _RECORD, record, replace=False)
+        try:
+            standing = await catalog.run(nodes.join, name, home_id, *said)
+        except ConflictError as error:
+            if is_new:  # or it could not be given another name
+                (home / _RECORD).unlink()
+            raise SetupError(str(error)) from error
+        yield Membership(Seat(name, catalog, ledger, lease), home_id, traits, standing)

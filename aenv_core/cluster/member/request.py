@@ -1,0 +1,67 @@
+"""A gateway's request as the node serves it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from starlette.types import Message
+
+from aenv_core.cluster.scopes import pack_headers
+from aenv_core.cluster.wire import BrokenError, Head, Wire
+
+_PIECES_AHEAD = 4
+_LEFT = {"type": "http.disconnect"}
+
+
+class Request:
+    """Once it is over, nothing more of it reaches the wire, which may be carrying the next."""
+
+    def __init__(self, wire: Wire, head: Head) -> None:
+        self.head = head
+        self.is_over = False
+        self._wire = wire
+        self._inbox: asyncio.Queue[Message] = asyncio.Queue(_PIECES_AHEAD)
+
+    async def feed(self, piece: bytes, *, more: bool) -> None:
+        if not self.is_over:
+            await self._inbox.put({"type": "http.request", "body": piece, "more_body": more})
+
+    def end(self) -> None:
+        if not self.is_over:
+            self.is_over = True
+            while not self._inbox.empty():  # this frees the feeder
+                self._inbox.get_nowait()
+            self._inbox.put_nowait(_LEFT)
+
+    async def receive(self) -> Message:
+        return _LEFT if self.is_over else await self._inbox.get()
+
+    async def body(self) -> AsyncIterator[bytes]:
+        more = True
+        while more:
+            message = await self.receive()
+            if self.is_over:
+                raise BrokenError("the gateway has left")
+            more = message["more_body"]
+            yield message["body"]
+
+    def reply(self, head: Head, *, has_body: bool = False) -> None:
+        if not self.is_over:
+            self._wire.send_head(head, has_body=has_body)
+            if not (has_body or "is_interim" in head):
+                self.end()
+
+    async def send_piece(self, piece: bytes, *, more: bool) -> None:
+        if not self.is_over:
+            if not more:
+                self.end()
+            try:
+                await self._wire.send_piece(piece, more=more)
+            except BrokenError:
+                self.end()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = pack_headers(message.get("headers", []))
+            self.reply({"status": message["status"], "headers": headers}, has_body=True)
+        else:
+            await self.send_piece(message.get("body", b""), more=message.get("more_body", False))

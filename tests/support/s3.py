@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, MinIO or SeaweedFS, and a relay that puts faults before it."""
+"""A real S3 server, MinIO or SeaweedFS, and a relay that puts faults before it."""
 
 import http.client
 import json
@@ -74,12 +74,13 @@ def _reserve_port() -> socket.socket:
 class S3Server:
     """As a context manager it starts, and at the end leaves nothing behind."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._host = host
         self._program = _find_program()
         self._folder = Path(tempfile.mkdtemp(prefix="aenv-s3-", dir="/var/tmp"))
         self._reservations = [_reserve_port() for _ in range(8)]
         self.port, *self._other_ports = (each.getsockname()[1] for each in self._reservations)
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self._process: subprocess.Popen[bytes] | None = None
         self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
             "s3",
@@ -157,7 +158,7 @@ class S3Server:
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
         }
-        return ["server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"], env
+        return ["server", "--quiet", "--address", f"{self._host}:{self.port}", "data"], env
 
     def _seaweedfs(self) -> tuple[list[str], dict[str, str]]:
         login = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
@@ -166,7 +167,13 @@ class S3Server:
         names = [f"{p}.port{kind}" for p in ("master", "volume", "filer") for kind in ("", ".grpc")]
         ports = zip([*names, "s3.port.grpc"], self._other_ports, strict=True)
         return [
-            *("server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false", "-volume.max=1000"),
+            *(
+                "server",
+                "-dir=.",
+                f"-ip={self._host}",
+                "-master.telemetry=false",
+                "-volume.max=1000",
+            ),
             *("-master.volumeSizeLimitMB=256", "-filer.localSocket=filer.sock", "-s3"),
             *("-s3.config=users.json", "-s3.localSocket=s3.sock", "-s3.port.iceberg=0"),
             *(f"-s3.port={self.port}", f"-s3.domainName={DOMAIN}"),

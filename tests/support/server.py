@@ -28,6 +28,7 @@ class Server:
     """
 
     command: tuple[str | Path, ...] = (AENV,)
+    subcommand = "serve"
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         # Not /tmp, which is often in memory. The resolved path is what the server reports.
@@ -70,6 +71,10 @@ class Server:
         assert self._process, "the server is not running"
         return self._process.pid
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
     def log(self) -> str:
         """Of every start so far."""
         return self._log_path.read_text(errors="replace")
@@ -90,18 +95,23 @@ class Server:
         assert not self._process, "the server is running already"
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [*self.command, "serve"],
+                [*self.command, self.subcommand],
                 env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
+        if wait:
+            self.wait_until_healthy()
+
+    def wait_until_healthy(self) -> None:
+        assert self._process, "the server is not running"
         began = time.monotonic()
         deadline = began + _START_SECONDS
-        while wait and not self._is_healthy():
+        while not self._is_healthy():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"aenv serve did not start:\n{self.log()}")
+                raise RuntimeError(f"aenv {self.subcommand} did not start:\n{self.log()}")
             time.sleep(min(max((time.monotonic() - began) / 20, 0.02), 1))
 
     def stop(self) -> int | None:
@@ -165,4 +175,6 @@ class Server:
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
-            raise RuntimeError(f"aenv serve ignored {number.name}:\n{self.log()}") from None
+            raise RuntimeError(
+                f"aenv {self.subcommand} ignored {number.name}:\n{self.log()}"
+            ) from None

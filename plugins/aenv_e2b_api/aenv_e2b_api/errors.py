@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # Harbor waits for room, instead of failing the trial, only if it reads these words.
 _AT_CAPACITY = "maximum number of concurrent"
+_RETRY = ((b"retry-after", b"1"),)
 
 
 class Error(TypedDict):
@@ -53,12 +54,11 @@ _KINDS: dict[type, tuple[int, str]] = {
 def api_failure(error: Exception) -> Failure:
     """For a call to the REST API."""
     failure = _failure(error)
-    if not isinstance(error, errors.CapacityError):
+    if not isinstance(error, errors.CapacityError) or _AT_CAPACITY in failure.message:
         return failure
-    message = failure.message
-    if _AT_CAPACITY not in message:
-        message = f"the {_AT_CAPACITY} sandboxes is reached: {message}"
-    return failure._replace(message=message, headers=[(b"retry-after", b"1")])
+    if isinstance(error, errors.QuotaError):
+        return failure._replace(message=f"{error} (this sets its {_AT_CAPACITY} sandboxes)")
+    return failure._replace(message=f"the {_AT_CAPACITY} sandboxes is reached: {error}")
 
 
 def sandbox_failure(error: Exception) -> Failure:
@@ -81,7 +81,8 @@ def _failure(error: Exception) -> Failure:
         return Failure(error.status, "invalid_argument", str(error), error.headers)
     for kind in type(error).__mro__:
         if kind in _KINDS:
-            return Failure(*_KINDS[kind], str(error))
+            status, rpc_code = _KINDS[kind]
+            return Failure(status, rpc_code, str(error), _RETRY if status in (429, 503) else ())
     if isinstance(error, errors.AenvError):
         logger.error("A request failed: %s", error)
         return Failure(500, "internal", str(error))
@@ -104,4 +105,5 @@ def sandbox_refusal(error: errors.AenvError) -> ASGIApp:
     failure = sandbox_failure(error)
     status = 502 if failure.status == 500 else failure.status
     body = encode_json(failure._replace(status=status).body)
-    return Response(body, status, media_type="application/json")
+    headers = {name.decode(): value.decode() for name, value in failure.headers}
+    return Response(body, status, headers, media_type="application/json")

@@ -70,13 +70,13 @@ def _operation(route: Route, schemas: Schemas) -> Json:
     responses: Json = {}
     for status in route.statuses:
         responses |= success(status, reply)
-    changing = () if route.method == "GET" else (409, 413, 422, 429, 503, 507)
+    changing = () if route.method == "GET" else (409, 413, 422, 429, 507)
     operation = {
         "operationId": route.handler.__name__,
         "summary": inspect.getdoc(route.handler),
         "tags": [route.handler.__module__.rpartition(".")[2]],
         "parameters": parameters,
-        "responses": responses | errors(*sorted((400, 401, 404, 500, *changing))),
+        "responses": responses | errors(*sorted((400, 401, 403, 404, 500, 503, *changing))),
     }
     if route.body:
         is_required = any(field.is_required() for field in route.body.model_fields.values())

@@ -5,7 +5,9 @@ from aenv_e2b_api.rest import (
     builds,
     creating,
     description,
+    keys,
     listing,
+    nodes,
     pauses,
     sandboxes,
     snapshots,
@@ -24,6 +26,8 @@ _MODULES = (
     builds,
     uploads,
     templates,
+    nodes,
+    keys,
     description,
 )
 

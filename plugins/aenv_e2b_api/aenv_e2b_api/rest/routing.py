@@ -36,6 +36,8 @@ class Call:
         self.service = service
         self.sandboxes = service.platform.sandboxes
         self.templates = service.platform.templates
+        self.keys = service.platform.keys
+        self.nodes = service.platform.nodes
         self.exchange = exchange
         self.owner = owner
         self.payload = b""

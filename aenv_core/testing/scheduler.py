@@ -16,13 +16,14 @@ import pytest
 import pytest_asyncio
 
 from aenv_core.interfaces.scheduler import Scheduler
-from aenv_core.model.machine import Resources
+from aenv_core.model.machine import Cpu, Resources
 from aenv_core.model.node import NodeReport, Placement
 
 OpenScheduler = Callable[[], AbstractAsyncContextManager[Scheduler]]
 
 PLACEMENT = Placement(Resources(cpus=2, memory_mb=4096, disk_mb=10240), "vm", "snapshot")
 IDLE = NodeReport("idle", "vm", 0, 100, 64, 65536, free_memory_mb=64000, free_disk_mb=500_000)
+CPU = Cpu("model", frozenset({"sse4_2", "avx2"}))
 
 
 def _fleet() -> list[NodeReport]:
@@ -83,6 +84,31 @@ class SchedulerSuite:
         unfit = replace(IDLE, id="unfit", **lack)
         assert not scheduler.rank(PLACEMENT, [unfit])
         assert list(scheduler.rank(PLACEMENT, [unfit, IDLE])) == [IDLE]
+
+    async def test_any_backend_will_do_if_none_is_named(self, scheduler: Scheduler) -> None:
+        other = replace(IDLE, id="other", vmm="other")
+        full = replace(IDLE, id="full", sandboxes=IDLE.max_sandboxes)
+        from_image = replace(PLACEMENT, vmm=None, snapshot_id="")
+        assert set(scheduler.rank(from_image, [IDLE, other, full])) == {IDLE, other}
+
+    @pytest.mark.parametrize(
+        ("cpu", "restores"),
+        [
+            pytest.param(CPU, True, id="same"),
+            pytest.param(replace(CPU, features=CPU.features | {"avx512f"}), True, id="richer"),
+            pytest.param(replace(CPU, features=CPU.features - {"avx2"}), False, id="poorer"),
+            pytest.param(replace(CPU, model="other"), False, id="other model"),
+            pytest.param(None, False, id="unknown"),
+        ],
+    )
+    async def test_only_saved_memory_needs_a_cpu_that_restores_it(
+        self, scheduler: Scheduler, cpu: Cpu | None, restores: bool
+    ) -> None:
+        """Holding the snapshot makes no node fit."""
+        node = replace(IDLE, cpu=cpu, snapshots=frozenset({PLACEMENT.snapshot_id}))
+        assert list(scheduler.rank(PLACEMENT, [node])) == [node]
+        offered = scheduler.rank(replace(PLACEMENT, cpu=CPU), [node])
+        assert list(offered) == ([node] if restores else [])
 
     async def test_every_node_with_room_comes_once_and_unchanged(
         self, scheduler: Scheduler

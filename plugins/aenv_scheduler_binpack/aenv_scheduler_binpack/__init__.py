@@ -1,0 +1,1 @@
+"""The `binpack` scheduler: as few nodes as can carry the load."""

@@ -1,0 +1,73 @@
+"""Ranks nodes by how full their requests make them, and by their real use."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+
+from aenv_core.model.machine import Resources
+from aenv_core.model.node import NodeReport, Placement
+from aenv_scheduler_binpack.settings import BinpackSettings
+
+_IN_USE, _EMPTY, _STRAINED = range(3)
+
+_Standing = tuple[int, float, str]
+"""A node's group, its place in that, and its id. The lowest is best."""
+
+
+class BinpackScheduler:
+    def __init__(self, settings: BinpackSettings) -> None:
+        self._settings = settings
+
+    def rank(self, placement: Placement, nodes: Sequence[NodeReport]) -> Sequence[NodeReport]:
+        offers = [
+            (standing, node)
+            for node in nodes
+            if node.can_take(placement) and (standing := self._standing(placement, node))
+        ]
+        return [node for _, node in sorted(offers, key=itemgetter(0))]
+
+    def _standing(self, placement: Placement, node: NodeReport) -> _Standing | None:
+        settings, wanted = self._settings, placement.resources
+        cpu_fill, memory_fill, disk_fill = self._fills(wanted, node)
+        fill = max(cpu_fill, memory_fill, disk_fill, (node.sandboxes + 1) / node.max_sandboxes)
+        if fill > 1 and node.sandboxes:
+            return None
+
+        # Real use lags behind a burst. Requests do not, so they stand in for what is to come.
+        cpu_use, memory_use, disk_use = _uses(wanted, node)
+        margin = settings.burst_margin
+        strain = max(
+            cpu_use + margin * cpu_fill,
+            memory_use + margin * memory_fill,
+            disk_use + margin * disk_fill,
+        )
+        # Else the tightest fit would be a node that is too small for the sandbox.
+        if (oversize := max(fill, wanted.cpus / node.cpus)) > 1:
+            return _STRAINED, max(strain, oversize), node.id
+        if strain > settings.max_strain:
+            return _STRAINED, strain, node.id
+
+        bonus = settings.snapshot_bonus if placement.snapshot_id in node.snapshots else 0
+        return _IN_USE if node.sandboxes else _EMPTY, -(fill + bonus), node.id
+
+    def _fills(self, wanted: Resources, node: NodeReport) -> tuple[float, float, float]:
+        """The shares of its limits that would be requested, with the sandbox."""
+        settings, requested = self._settings, node.requested
+        disk_limit_mb = node.disk_mb * settings.disk_overcommit
+        return (
+            (requested.cpus + wanted.cpus) / (node.cpus * settings.cpu_overcommit),
+            (requested.memory_mb + wanted.memory_mb)
+            / (node.memory_mb * settings.memory_overcommit),
+            (requested.disk_mb + wanted.disk_mb) / disk_limit_mb if disk_limit_mb else 0,
+        )
+
+
+def _uses(wanted: Resources, node: NodeReport) -> tuple[float, float, float]:
+    """The shares of its CPUs, memory and disk that are really in use."""
+    # Memory cannot be shared out more thinly later, so the sandbox counts with its whole limit.
+    spare_mb = max(node.free_memory_mb - wanted.memory_mb, 0)
+    disk_mb = node.disk_mb or max(node.free_disk_mb, wanted.disk_mb)
+    return (
+        node.busy_cpus / node.cpus,
+        1 - spare_mb / node.memory_mb,
+        1 - node.free_disk_mb / disk_mb,
+    )

@@ -3,10 +3,13 @@
 import errno
 import fcntl
 import os
+import stat
 import struct
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _GET_STATUS, _CONFIGURE, _GET_FREE = 0x4C05, 0x4C0A, 0x4C82
 _READ_ONLY, _AUTOCLEAR, _DIRECT_IO = 1, 4, 16
@@ -15,6 +18,7 @@ _INFO_SIZE = 232
 _CONFIG = struct.Struct("=II52xI240x")
 _BLOCK_SIZE = 4096
 _ATTEMPTS = 100
+_RELEASE_SECONDS = 60
 
 # The kernel offers the same free device to all who ask before one takes it.
 _claiming = threading.Lock()
@@ -33,6 +37,31 @@ class LoopDevice:
             os.close(fd)
 
 
+def _become_only_writer(backing: BinaryIO) -> None:
+    """A stopped container's mount can linger, and a second one would corrupt the file system.
+
+    The device keeps this open file, and so the lock, until it detaches.
+    """
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(backing, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "another loop device still writes to it")
+        time.sleep(0.05)
+
+
+def _open_device(path: Path, access: int) -> int:
+    """A container's /dev lacks the devices that were added after its start."""
+    try:
+        return os.open(path, access)
+    except FileNotFoundError:
+        major, minor = map(int, Path("/sys/block", path.name, "dev").read_text().split(":"))
+        with suppress(FileExistsError):
+            os.mknod(path, stat.S_IFBLK | 0o600, os.makedev(major, minor))
+        return os.open(path, access)
+
+
 def attach_loop(file: Path, *, read_only: bool) -> LoopDevice:
     """Serve a file with direct I/O, so that its pages are cached only once."""
     access = os.O_RDONLY if read_only else os.O_RDWR
@@ -40,20 +69,27 @@ def attach_loop(file: Path, *, read_only: bool) -> LoopDevice:
     with (
         open(os.open(file, access), "rb", buffering=0) as backing,
         open("/dev/loop-control", "rb", buffering=0) as control,
-        _claiming,
     ):
-        for _ in range(_ATTEMPTS):
-            path = Path(f"/dev/loop{fcntl.ioctl(control, _GET_FREE)}")
-            fd = -1
-            try:
-                fd = os.open(path, access)
-                fcntl.ioctl(fd, _CONFIGURE, _CONFIG.pack(backing.fileno(), _BLOCK_SIZE, flags))
-            except OSError as error:
-                LoopDevice(path, fd).close()
-                if error.errno not in (errno.EBUSY, errno.ENXIO):  # another program took it
-                    raise
-            else:
-                return LoopDevice(path, fd)
+        if not read_only:
+            _become_only_writer(backing)
+        config = _CONFIG.pack(backing.fileno(), _BLOCK_SIZE, flags)
+        with _claiming:
+            return _claim(control, access, config)
+
+
+def _claim(control: BinaryIO, access: int, config: bytes) -> LoopDevice:
+    for _ in range(_ATTEMPTS):
+        path = Path(f"/dev/loop{fcntl.ioctl(control, _GET_FREE)}")
+        fd = -1
+        try:
+            fd = _open_device(path, access)
+            fcntl.ioctl(fd, _CONFIGURE, config)
+        except OSError as error:
+            LoopDevice(path, fd).close()
+            if error.errno not in (errno.EBUSY, errno.ENXIO):  # another program took it
+                raise
+        else:
+            return LoopDevice(path, fd)
     raise OSError(errno.EBUSY, "no loop device stayed free long enough")
 
 

@@ -3,14 +3,14 @@
 from sqlalchemy import Connection, bindparam, func, select
 
 from aenv_core.catalog.schema import api_keys, sandboxes, templates
-from aenv_core.model.errors import PermissionDeniedError, QuotaError
+from aenv_core.model.errors import PermissionDeniedError, QuotaError, UnauthenticatedError
 from aenv_core.model.keys import ADMIN, Limits, Use
 from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import SandboxState
 from aenv_core.model.template import BASE_TEMPLATE
 
-_LIMITS = select(api_keys.c.limits).where(api_keys.c.name == bindparam("owner"))
-_TAKE_TURN = _LIMITS.with_for_update()
+_KEY = select(api_keys.c.limits, api_keys.c.revoked_at).where(api_keys.c.name == bindparam("owner"))
+_TAKE_TURN = _KEY.with_for_update()
 # A displaced sandbox keeps its share, so that it can always come back.
 _RUNNING = select(func.count(), func.sum(sandboxes.c.cpus), func.sum(sandboxes.c.memory_mb)).where(
     sandboxes.c.owner == bindparam("owner"),
@@ -20,7 +20,12 @@ _RUNNING = select(func.count(), func.sum(sandboxes.c.cpus), func.sum(sandboxes.c
 
 
 def _limits(db: Connection, owner: str) -> Limits:
-    return Limits() if owner == ADMIN else Limits(**db.scalar(_LIMITS, {"owner": owner}) or {})
+    if owner == ADMIN or not (key := db.execute(_KEY, {"owner": owner}).first()):
+        return Limits()
+    # Or a create in flight, or traffic that wakes a sandbox, would outlast the revocation.
+    if key.revoked_at:
+        raise UnauthenticatedError("the API key has been revoked")
+    return Limits(**key.limits)
 
 
 def _running(db: Connection, owner: str, other_than: str = "") -> tuple[int, int, int]:
@@ -44,11 +49,17 @@ def require_room(db: Connection, owner: str, resources: Resources, replacing: st
         return
     db.execute(_TAKE_TURN, {"owner": owner})
     count, cpus, memory_mb = _running(db, owner, replacing)
-    for limit, used, wanted, unit in (
+    shares = (
         (limits.sandboxes, count, 1, "running sandboxes"),
         (limits.cpus, cpus, resources.cpus, "CPUs"),
         (limits.memory_mb, memory_mb, resources.memory_mb, "MB of memory"),
-    ):
+    )
+    for limit, _, wanted, unit in shares:
+        if limit is not None and wanted > limit:  # No QuotaError, or clients would wait for ever.
+            raise PermissionDeniedError(
+                f"the key {owner!r} is limited to {limit} {unit}, and asks for {wanted} at once"
+            )
+    for limit, used, wanted, unit in shares:
         if limit is not None and used + wanted > limit:
             raise QuotaError(
                 f"the key {owner!r} is limited to {limit} {unit}: "

@@ -16,6 +16,14 @@ def _no_password() -> NoReturn:
     raise SetupError("tls.key is encrypted: remove its password with `openssl pkey`")
 
 
+def _cause(error: OSError) -> str | None:
+    if not isinstance(error, ssl.SSLError):
+        return error.strerror
+    if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+        return "the key is not the certificate's"
+    return error.reason or "one of them is not PEM"
+
+
 def _load(certificate: Path, key: Path) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
@@ -23,17 +31,17 @@ def _load(certificate: Path, key: Path) -> ssl.SSLContext:
     try:
         context.load_cert_chain(certificate, key, _no_password)
     except OSError as error:
-        cause = getattr(error, "reason", None) or error.strerror
         raise SetupError(
-            f"cannot use {certificate} with {key} ({cause}): "
+            f"cannot use {certificate} with {key} ({_cause(error)}): "
             "set tls.certificate to a chain in PEM, and tls.key to its key"
         ) from error
     return context
 
 
 def _stamp(*paths: Path) -> object:
+    """By ctime, which also changes when a file that could not be read gets the right mode."""
     try:
-        return [(status.st_ino, status.st_mtime_ns) for status in map(os.stat, paths)]
+        return [(status.st_ino, status.st_ctime_ns) for status in map(os.stat, paths)]
     except OSError:
         return None
 

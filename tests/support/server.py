@@ -79,11 +79,13 @@ class Server:
         """Of every start so far."""
         return self._log_path.read_text(errors="replace")
 
-    def aenv(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+    def aenv(
+        self, *arguments: str, env: Mapping[str, str] | None = None
+    ) -> subprocess.CompletedProcess[str]:
         """Run an `aenv` command on this server's home."""
         return subprocess.run(
             [*self.command, *arguments],
-            env=self._environment(),
+            env={**self._environment(), **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -7,6 +7,7 @@ import http.client
 import json
 import select
 import socket
+import ssl
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -73,6 +74,9 @@ class Api:
         """By default it waits for as long as it takes, which for a pull can be long."""
         fields = {name: value for name, value in (body or {}).items() if value is not None}
         return self._call("POST", path, {}, encode(fields), seconds)[0]
+
+    def put(self, path: str, body: Json) -> Any:
+        return self._call("PUT", path, {}, encode(body), self._read_seconds)[0]
 
     def delete(self, path: str) -> None:
         self._call("DELETE", path, {}, None, None)
@@ -154,6 +158,11 @@ class Api:
         connection = kind(self._url.netloc, timeout=min(_CONNECT_SECONDS, self._read_seconds))
         try:
             connection.connect()
+        except ssl.SSLCertVerificationError as error:
+            raise AenvError(
+                f"the certificate of {self._server.url} is refused ({error.verify_message}): "
+                "set E2B_API_URL to a name that it covers, or SSL_CERT_FILE to its authority"
+            ) from error
         except (OSError, UnicodeError) as error:
             raise UnreachableError(
                 f"no aenv server answers at {self._server.url} "

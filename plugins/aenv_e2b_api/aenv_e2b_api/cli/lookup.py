@@ -92,3 +92,5 @@ def sandbox_argument(state: str | None = None) -> Callable[[Any], Any]:
 
 
 complete_template = _completer(_template_references)
+complete_node = _completer(lambda api, _: [each["id"] for each in api.get("/nodes")])
+complete_key = _completer(lambda api, _: [each["name"] for each in api.get("/aenv/v1/keys")])

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What scripts/setup and scripts/test share. They source it from the top of the checkout.
+# What the scripts here and in deploy/ share. They source it from the top of the checkout.
 
 say() { printf '==> %s\n' "$*" >&2; }
 fail() {
@@ -28,6 +28,31 @@ install_packages() {
     DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l apt-get install -y -qq --no-remove \
         --no-install-recommends -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "${missing[@]}" \
         </dev/null >/dev/null || fail "apt cannot install ${missing[*]}; check its sources"
+}
+
+# Installs the package $1, and keeps its units, which follow, from ever starting. The tests start
+# servers of their own. One that was here before is left alone.
+install_without_service() {
+    local package=$1
+    shift
+    ! is_installed "$package" || return 0
+    [[ ! -d /run/systemd/system ]] || systemctl mask --quiet "$@"
+    install_packages "$package"
+}
+
+install_test_servers() {
+    install_without_service docker-registry docker-registry.service
+    command -v nginx >/dev/null || install_without_service nginx-light nginx.service
+    compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null ||
+        install_without_service postgresql postgresql.service postgresql@.service
+}
+
+install_server_packages() {
+    install_packages ca-certificates debian-archive-keyring e2fsprogs iproute2 libseccomp2 mmdebstrap \
+        mount nftables python3-venv util-linux xfsprogs
+    # `aenv setup` builds CRIU with these.
+    install_packages gcc libc6-dev libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev \
+        make pkg-config protobuf-c-compiler protobuf-compiler uuid-dev xz-utils
 }
 
 # uv reads none of pip's settings, so give it the index and the certificates that pip would use.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -80,7 +81,8 @@ class Roster:
         self._expire = expire
         self._residents: dict[str, Resident] = {}
         self.journals = Journals()
-        self.load = Load()
+        self.load = self.running_load = Load()
+        """With and without the frozen."""
         self.operations = Tasks()
         """Work that gets time to finish when the server stops."""
         self.errands = Tasks()
@@ -130,11 +132,16 @@ class Roster:
         journal = self.journals.of(record.id, record.owner)
         resident = Resident(record, snapshot, instance, journal, epoch)
         self._residents[record.id] = resident
-        self.load += load_of(resident)
+        self._count(resident, operator.add)
         resident.begin_running()
         self._schedule_expiry(resident)
         self._watch(resident)
         return resident
+
+    def _count(self, resident: Resident, step: Callable[[Load, Load], Load]) -> None:
+        self.load = step(self.load, load := load_of(resident))
+        if not resident.record.pause:
+            self.running_load = step(self.running_load, load)
 
     async def operate(self, resident: Resident, work: Callable[[], Awaitable[T]]) -> T:
         """Do it in its turn, and to its end even if the caller leaves."""
@@ -190,10 +197,10 @@ class Roster:
         earlier = resident.instance
         if instance in (earlier, None):  # a read may have failed since the caller took the record
             record = replace(record, storage_error=resident.record.storage_error)
-        self.load -= load_of(resident)
+        self._count(resident, operator.sub)
         resident.record, resident.instance = record, instance
         resident.started_from(snapshot)
-        self.load += load_of(resident)
+        self._count(resident, operator.add)
         if resident.running:
             resident.running.record = record
         self._schedule_expiry(resident)
@@ -244,7 +251,7 @@ class Roster:
 
     def _strike_off(self, resident: Resident, cause: str) -> None:
         del self._residents[resident.record.id]
-        self.load -= load_of(resident)
+        self._count(resident, operator.sub)
         resident.record = replace(resident.record, state=SandboxState.ENDED, pause=None)
         self._schedule_expiry(resident)
         resident.set_errand(self.errands, None)

@@ -129,7 +129,8 @@ class SandboxService:
         await self._roster.aclose()
 
     def report(self) -> NodeReport:
-        return self._admission.report(self._roster.load)
+        """Without the frozen, which give way to a new sandbox."""
+        return self._admission.report(self._roster.running_load)
 
     def count(self) -> int:
         return len(self._roster.all())

@@ -10,22 +10,10 @@ from contextlib import suppress
 import pytest
 from e2b import SandboxException, SandboxState
 
-from tests.support.client import output, succeeded
+from tests.support.client import output, start_traced, succeeded
 from tests.support.envd import wait_until
 
-TRACED = (
-    "import ctypes, os, time\n"
-    "if not os.fork():\n"
-    "    assert ctypes.CDLL(None).ptrace(0, 0, 0, 0) == 0\n"  # PTRACE_TRACEME
-    "    open('/tmp/traced', 'w').write(str(os.getpid()))\n"
-    "time.sleep(600)"
-)
 DELAYS = [0, 0.005, 0.02, 0.05, 0.1, 0.2]
-
-
-def start_traced(sandbox):
-    sandbox.commands.run(f'exec python3 -c "{TRACED}"', background=True, timeout=0)
-    return output(sandbox, "until test -s /tmp/traced; do sleep 0.02; done; cat /tmp/traced")
 
 
 def expect_gone(client, sandbox):

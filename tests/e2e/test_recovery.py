@@ -267,3 +267,18 @@ def test_a_full_host_disk_is_named_and_loses_nothing(small_disk, make_server):
         Template.build(recipe.run_cmd(flood, user="root"), "flood", **server.sdk)
     expect_live(server, 1)
     assert kept.files.read("note") == "kept"
+
+
+def test_a_server_that_saves_as_it_stops_resumes_what_ran(make_client):
+    client = make_client({"AENV_SANDBOXES__ON_STOP": "save"})
+    running, paused = client.create(timeout=1000), client.create()
+    states = [client.hold_state(sandbox) for sandbox in (running, paused)]
+    paused.pause()
+    assert client.server.stop() == 0
+    assert client.server.aenv("teardown", "--yes").returncode == 0  # as a container's end does
+    client.server.start()
+    wait_until(lambda: len(client.http.get("/sandboxes").json()) == 1)
+    assert client.info(paused)["state"] == "paused"
+    assert [client.ask(running), client.ask(paused.connect())] == states
+    info = running.get_info()
+    assert (info.end_at - info.started_at).total_seconds() > 1000

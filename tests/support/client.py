@@ -17,6 +17,13 @@ TIERS = ["frozen", "local", "store"]
 STATE_PORT = 8100
 WEB_PORT = 8000
 SUPPORT = Path(__file__).parent
+_TRACED = (
+    "import ctypes, os, time\n"
+    "if not os.fork():\n"
+    "    assert ctypes.CDLL(None).ptrace(0, 0, 0, 0) == 0\n"  # PTRACE_TRACEME
+    "    open('/tmp/traced', 'w').write(str(os.getpid()))\n"
+    "time.sleep(600)"
+)
 
 
 class Client:
@@ -139,14 +146,20 @@ def start_web(sandbox, address="0.0.0.0"):
     _start_program(sandbox, "web", address, WEB_PORT)
 
 
+def start_traced(sandbox):
+    """Starts what cannot be saved, and gives its pid."""
+    sandbox.commands.run(f'exec python3 -c "{_TRACED}"', background=True, timeout=0)
+    return output(sandbox, "until test -s /tmp/traced; do sleep 0.02; done; cat /tmp/traced")
+
+
 def route(sandbox):
     return {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(WEB_PORT)}
 
 
-def websocket(server, sandbox):
+def websocket(server, sandbox, **headers):
     return connect(
         f"ws://127.0.0.1:{server.port}/ws",
-        additional_headers=route(sandbox),
+        additional_headers=route(sandbox) | headers,
         ping_interval=None,
         proxy=None,
     )

@@ -140,6 +140,36 @@ class Cluster:
             method, url + path, headers=headers, timeout=_WAIT_SECONDS, trust_env=False, **options
         )
 
+    def states(self) -> dict[str, str]:
+        return {node["id"]: node["status"] for node in self.call("GET", "/nodes").json()}
+
+    def node_of(self, sandbox: Any) -> Node:
+        reply = self.call("GET", f"/sandboxes/{sandbox.sandbox_id}")
+        assert reply.is_success, reply.text
+        return self.nodes[reply.json()["clientID"]]
+
+    def order(self, action: str, *nodes: Node) -> None:
+        for node in nodes:
+            self.call("POST", f"/aenv/v1/nodes/{node.name}/{action}").raise_for_status()
+
+    @contextmanager
+    def only_on(self, node: Node) -> Iterator[None]:
+        """The other nodes are cordoned meanwhile."""
+        others = [other for other in self.nodes.values() if other is not node]
+        self.order("cordon", *others)
+        try:
+            yield
+        finally:
+            self.order("uncordon", *others)
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Have each gateway read the heartbeats now."""
+        for gateway in self.gateways:
+            if gateway.is_running:
+                headers = {"x-api-key": self.api_key}
+                httpx.get(f"{gateway.url}/nodes", headers=headers, trust_env=False, timeout=60)
+
     def wait_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _WAIT_SECONDS
         while not condition():
@@ -154,8 +184,11 @@ class Cluster:
             server.start(wait=False)
         for server in stopped:
             server.wait_until_healthy()
-        if self.nodes:
+        if self.nodes and self.gateways:
+            names = [server.name for server in stopped if isinstance(server, Node)]
+            self.wait_until(lambda: not {"lost", "silent"} & {self.states()[n] for n in names})
             self.wait_until(self._has_base)
+            self.refresh()
 
     def _has_base(self) -> bool:
         reply = self.call("GET", "/templates/base")

@@ -37,14 +37,14 @@ class Stack:
         made.settimeout(DEADLINE_SECONDS)
         return made
 
-    def listen(self, port: int, kind: int = socket.SOCK_STREAM, address: str = ""):
+    def listen(self, port: int, kind: int = socket.SOCK_STREAM, address: str = "") -> socket.socket:
         listener = self._socket(kind)
         listener.bind((address, port))
         if kind == socket.SOCK_STREAM:
             listener.listen()
         return listener
 
-    def connect(self, address: object, port: int, kind: int = socket.SOCK_STREAM):
+    def connect(self, address: object, port: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
         connection = self._socket(kind)
         connection.connect((str(address), port))
         return connection

@@ -38,6 +38,11 @@ class Postgres:
         self._reservation.bind((host, 0))
         self.port: int = self._reservation.getsockname()[1]
 
+    @property
+    def pid(self) -> int:
+        assert self._process, "the server is not running"
+        return self._process.pid
+
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://aenv:{_PASSWORD}@{self._host}:{self.port}/{database}"
 

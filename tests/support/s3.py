@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from typing import Self
 
 import boto3
@@ -42,7 +43,7 @@ _INSTALLED = Path(__file__).parents[2] / ".venv-s3/bin"
 _START_SECONDS = 120
 
 
-def isolate_from_aws(patch) -> None:
+def isolate_from_aws(patch: Any) -> None:
     """Given a MonkeyPatch, leaves this process and its children only the tests' credentials."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         patch.delenv(name)

@@ -14,7 +14,7 @@ from aenv_core.settings.values import split_address
 
 _CONNECT_SECONDS = 3
 _HANDSHAKE_SECONDS = 20
-_IDLE_SECONDS = 60
+_IDLE_SECONDS = 300
 
 
 class NotSentError(BrokenError):

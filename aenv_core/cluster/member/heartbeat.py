@@ -83,7 +83,12 @@ class Heartbeat:
             lease.doubts -= doubts
             self._times_lost = standing.times_lost
             lease.renew(asked_at)
-            self._heed(NodeMode.DRAINING if self._is_leaving else standing.mode)
+            mode = NodeMode.DRAINING if self._is_leaving else standing.mode
+            is_news = mode != self._node.sandboxes.mode
+            self._heed(mode)
+            if is_news:  # so that no gateway goes by the earlier one
+                logger.info("This node is now %s", mode)
+                await self._record()
 
     async def _record(self) -> nodes.Standing:
         seat, traits = self._membership.seat, self._traits()
@@ -96,8 +101,6 @@ class Heartbeat:
         return standing
 
     def _heed(self, mode: NodeMode) -> None:
-        if mode != self._node.sandboxes.mode:
-            logger.info("This node is now %s", mode)
         self._node.sandboxes.mode = mode
         should_drain = mode == NodeMode.DRAINING and not self._is_leaving
         if should_drain and not self._draining:

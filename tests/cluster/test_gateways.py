@@ -1,0 +1,293 @@
+"""Through either gateway, three nodes look like one server."""
+
+import hashlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from e2b import RateLimitException, Sandbox, Template
+
+from tests.support.client import (
+    WEB_PORT,
+    Client,
+    fork,
+    last_words,
+    open_terminal,
+    output,
+    route,
+    start_traced,
+    start_web,
+    succeeded,
+    websocket,
+)
+
+SLOTS = 4
+
+
+@pytest.fixture(scope="module")
+def three(open_cluster):
+    settings = {
+        "AENV_SANDBOXES__MAX_COUNT": str(SLOTS),
+        "AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600",
+        "AENV_CLUSTER__LOST_SECONDS": "120",
+    }
+    with open_cluster(3, 2, settings) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(three):
+    yield three
+    three.start()
+    Client(three.gateways[0]).kill_all()
+    three.order("uncordon", *three.nodes.values())
+    for node in three.nodes.values():
+        Client(node).expect_machines(0)
+    three.wait_until(lambda: not any(n["sandboxCount"] for n in three.call("GET", "/nodes").json()))
+    three.refresh()
+
+
+@pytest.fixture
+def one(cluster):
+    return Client(cluster.gateways[0])
+
+
+@pytest.fixture
+def other(cluster):
+    return Client(cluster.gateways[1])
+
+
+def test_an_episode_begun_through_one_gateway_goes_on_through_the_other(one, other):
+    first = one.create(envs={"WORD": "h\u00e9llo"}, metadata={"task": "a\0b"})
+    terminal = open_terminal(first)
+    first.files.write("/tmp/large", content := bytes(range(256)) * 40_000)
+
+    sandbox = Sandbox.connect(first.sandbox_id, **other.sdk)
+    assert output(sandbox, "echo $WORD") == "h\u00e9llo"
+    assert sandbox.files.read("/tmp/large", format="bytes") == content
+    assert "42" in last_words(sandbox, terminal, "echo $((6 * 7))")
+    assert other.info(sandbox)["metadata"] == {"task": "a\0b"}
+    assert other.listed() == {sandbox.sandbox_id}
+    assert sandbox.get_metrics()
+    signed = sandbox.download_url("/tmp/large", use_signature_expiration=60)
+    assert httpx.get(signed).content == content
+    assert httpx.get(signed.replace("large", "other")).status_code == 401
+    assert sandbox.kill()
+    assert (first.kill(), first.is_running(), one.listed()) == (False, False, set())
+    assert one.http.get("/sandboxes/no%00such").status_code == 404
+
+
+def test_streams_and_bodies_cross_as_they_come(one, other):
+    sandbox = one.create()
+    start_web(sandbox)
+    with other.http.stream("GET", "/events", headers=route(sandbox)) as events:
+        lines = filter(None, events.iter_lines())
+        for number in range(3):  # each is sent only once the one before has arrived
+            assert next(lines) == f"data: {number}"
+            one.get(sandbox, WEB_PORT, "/tick")
+        digest = one.http.put("/", content=(body := bytes(32 << 20)), headers=route(sandbox))
+        assert digest.text == hashlib.sha256(body).hexdigest()
+        seen = succeeded(one.http.get("/a%2Fb?q=%ff", headers={**route(sandbox), "x-odd": b"\xff"}))
+        assert (seen["path"], seen["headers"]["x-odd"]) == ("/a%2Fb?q=%ff", "\xff")
+        assert "x-api-key" not in seen["headers"]
+        assert one.get(sandbox, 9, "/").status_code == 502
+        sandbox.kill()
+        with pytest.raises(httpx.RemoteProtocolError):  # it must not look finished
+            list(lines)
+
+
+def test_a_websocket_outlives_its_gateway_and_its_nodes_server(cluster, one, other):
+    sandbox = one.create()
+    start_web(sandbox)
+    with websocket(one.server, sandbox) as connection:
+        assert connection.recv() == "hello"
+        node = cluster.node_of(sandbox)
+        one.server.kill()
+        node.kill()
+        connection.send(message := "x" * 500_000)
+        assert connection.recv() == message
+        node.start(wait=False)
+        assert other.info(sandbox)["state"] == "running"  # the gateway waits for the node
+
+
+def test_a_private_port_takes_its_token_on_a_websocket_too(one):
+    sandbox = one.create(network={"allow_public_traffic": False})
+    start_web(sandbox)
+    with pytest.raises(Exception, match="403"):
+        websocket(one.server, sandbox)
+    token = {"e2b-traffic-access-token": sandbox.traffic_access_token}
+    with websocket(one.server, sandbox, **token) as connection:
+        assert connection.recv() == "hello"
+
+
+def test_a_template_is_built_on_any_node_and_starts_on_all(cluster, one, other, tmp_path):
+    def build(client, word):
+        (tmp_path / "word").write_text(word)
+        template = Template(file_context_path=tmp_path).from_template("base")
+        client.build(template.copy("word", "/tmp/word"), "words")
+
+    nodes = list(cluster.nodes.values())
+    for node in nodes[:2]:  # at most one of them is where the upload went
+        with cluster.only_on(node):
+            build(one, "first")
+    with cluster.only_on(nodes[2]):
+        assert other.create("words").files.read("/tmp/word") == "first"
+    build(other, "second")
+    for node in nodes:
+        with cluster.only_on(node):
+            sandbox = one.create("words")
+        assert (cluster.node_of(sandbox), sandbox.files.read("/tmp/word")) == (node, "second")
+    assert other.http.delete("/templates/words").is_success
+    assert one.http.post("/sandboxes", json={"templateID": "words"}).status_code == 404
+
+
+def test_a_snapshot_that_is_only_on_its_node_can_be_used_on_the_others(cluster, one, other):
+    home, second, _ = cluster.nodes.values()
+    with cluster.only_on(home):
+        sandbox = one.create()
+    one.hold_state(sandbox)
+    saved = [(one.ask(sandbox, "change"), sandbox.create_snapshot()) for _ in range(2)]
+    with cluster.only_on(second):
+        copy = other.create(saved[0][1].snapshot_id)
+    assert (cluster.node_of(copy), other.ask(copy)) == (second, saved[0][0])
+    other.rollback(copy, saved[1][1])
+    (child,) = fork(copy)
+    assert one.ask(child) == saved[1][0]
+
+
+def test_a_burst_fills_every_node_and_the_rest_are_told_to_wait(cluster, one, other):
+    def create(number):
+        return (one, other)[number % 2].http.post("/v2/sandboxes", json={"templateID": "base"})
+
+    with ThreadPoolExecutor(8) as threads:
+        replies = list(threads.map(create, range(3 * SLOTS)))
+    replies += map(create, range(3 * SLOTS))
+    placed = [reply.json()["clientID"] for reply in replies if reply.is_success]
+    assert sorted(placed) == sorted([*cluster.nodes] * SLOTS)
+    assert {reply.status_code for reply in replies} == {201, 429}
+    assert "maximum number of concurrent" in replies[-1].text
+    huge = one.http.post("/sandboxes", json={"templateID": "base", "memoryMB": 1 << 30})
+    assert (huge.status_code, "the largest node" in huge.text) == (400, True)
+
+
+def test_a_paused_sandbox_resumes_elsewhere_if_its_node_is_full(cluster, one, other):
+    node = cluster.nodes["node-0"]
+    with cluster.only_on(node):
+        sandbox = one.create()
+        state = one.hold_state(sandbox)
+        one.pause(sandbox, "local")
+        for _ in range(SLOTS):
+            one.create()
+        assert other.post(sandbox, "connect").status_code == 429
+    assert other.post(sandbox, "connect").status_code == 201
+    assert (cluster.node_of(sandbox) is node, one.ask(sandbox)) == (False, state)
+
+
+def test_frozen_sandboxes_give_way_as_on_a_single_server(cluster, one):
+    with cluster.only_on(cluster.nodes["node-0"]):
+        for _ in range(SLOTS):
+            one.create().pause()
+        assert output(one.create(), "echo room") == "room"
+
+
+def test_a_drain_moves_everything_and_a_caller_notices_nothing(cluster, one, other):
+    node = cluster.nodes["node-1"]
+    with cluster.only_on(node):
+        busy, idle, paused = (one.create(timeout=1000) for _ in range(3))
+    states = [one.hold_state(sandbox) for sandbox in (idle, paused)]
+    snapshot = idle.create_snapshot()
+    one.hold_state(busy)
+    paused.pause()
+
+    with ThreadPoolExecutor(1) as thread:
+        command = ["node", "drain", node.name]
+        draining = thread.submit(other.server.aenv, *command, env=other.server.env)
+        changes = 0
+        while not draining.done():
+            assert one.ask(busy, "change")["changes"] == (changes := changes + 1)
+    assert draining.result().returncode == 0, draining.result().stderr
+    assert cluster.states()[node.name] == "drained"
+    node.lose_power()
+
+    cluster.wait_until(lambda: len(other.http.get("/sandboxes").json()) == 2)  # unasked
+    assert other.info(paused)["state"] == "paused"
+    paused.connect()
+    assert [other.ask(idle), other.ask(paused)] == states
+    assert other.ask(other.create(snapshot.snapshot_id)) == states[0]
+    info = idle.get_info()
+    assert (info.end_at - info.started_at).total_seconds() >= 1000
+    cluster.start()
+    cluster.wait_until(lambda: cluster.states()[node.name] == "drained")  # the order has lasted
+
+
+def test_a_sandbox_that_cannot_be_saved_holds_up_the_drain_and_runs_on(cluster, one):
+    sandbox = one.create()
+    start_traced(sandbox)
+    node = cluster.node_of(sandbox)
+    cluster.order("drain", node)
+    problem = lambda: cluster.call("GET", f"/nodes/{node.name}").json()["problem"]  # noqa: E731
+    cluster.wait_until(problem)
+    assert (sandbox.sandbox_id in problem(), cluster.states()[node.name]) == (True, "draining")
+    assert output(sandbox, "echo alive") == "alive"
+
+
+def test_a_node_that_drains_as_it_stops_loses_nothing(cluster, one):
+    node = cluster.nodes["node-2"]
+    node.stop()
+    node.settings["AENV_SANDBOXES__ON_STOP"] = "drain"
+    cluster.start()
+    del node.settings["AENV_SANDBOXES__ON_STOP"]
+    with cluster.only_on(node):
+        sandbox = one.create()
+    state = one.hold_state(sandbox)
+    assert node.stop() == 0
+    assert (one.ask(sandbox), cluster.states()[node.name]) == (state, "silent")
+    cluster.start()
+    assert cluster.states()[node.name] == "ready"
+
+
+def test_a_key_and_its_limits_hold_on_all_gateways_and_nodes(cluster, one, other):
+    request = {"name": "team", "limits": {"sandboxes": 2}}
+    key = succeeded(one.http.post("/aenv/v1/keys", json=request))["key"]
+    headers, foreign = {"x-api-key": key}, one.create()
+
+    def create(number):
+        client = (other, one)[number % 2]
+        return client.http.post("/v2/sandboxes", json={"templateID": "base"}, headers=headers)
+
+    with ThreadPoolExecutor(6) as threads:
+        replies = list(threads.map(create, range(6)))
+    assert sorted(reply.status_code for reply in replies) == [201] * 2 + [429] * 4
+    with pytest.raises(RateLimitException, match="limited to 2"):
+        Sandbox.create(**other.sdk | {"api_key": key})
+    own = {reply.json()["sandboxID"] for reply in replies if reply.is_success}
+    for client in (one, other):
+        assert {
+            s["sandboxID"] for s in client.http.get("/sandboxes", headers=headers).json()
+        } == own
+        assert client.http.get("/nodes", headers=headers).status_code == 403
+        for method in ("GET", "DELETE"):
+            path = f"/sandboxes/{foreign.sandbox_id}"
+            assert client.http.request(method, path, headers=headers).status_code == 404
+    for sandbox_id in own:
+        other.http.delete(f"/sandboxes/{sandbox_id}", headers=headers).raise_for_status()
+    one.http.post("/aenv/v1/keys/team/revoke").raise_for_status()
+    cluster.wait_until(lambda: other.http.get("/sandboxes", headers=headers).status_code == 401)
+
+
+def test_nodes_and_gateways_need_the_same_secret(cluster, one):
+    sandbox, node = one.create(), cluster.nodes["node-0"]
+    plain = httpx.get(f"http://{node.address}:8001/sandboxes", headers=one.http.headers)
+    assert (plain.status_code, "call a gateway" in plain.text) == (403, True)
+    with socket.create_connection((node.address, 8001)) as connection:
+        connection.sendall(b"aenv1t" + bytes(32))  # no ticket of its own
+        assert connection.recv(100) == b""
+
+    stranger = cluster.make_gateway(
+        {"AENV_CLUSTER__SECRET": "x" * 32, "AENV_CLUSTER__LOST_SECONDS": "4"}
+    )
+    with stranger:
+        cluster.gateways.remove(stranger)
+        refused = Client(stranger).http.get(f"/sandboxes/{sandbox.sandbox_id}")
+    assert (refused.status_code, "cluster.secret" in refused.text) == (503, True)

@@ -1,0 +1,82 @@
+"""Who may join a cluster, how a single server's user moves to one, and how a node leaves."""
+
+import pytest
+from e2b import Sandbox, Template
+
+from tests.support.client import Client
+
+ALONE = "AENV_CLUSTER__CATALOG_URL", "AENV_CLUSTER__SECRET"
+# The nodes share this host, whatever its size and load.
+PACKED = {
+    "AENV_BACKENDS__SCHEDULER": "binpack",
+    **{f"AENV_PLUGINS__BINPACK__{what}_OVERCOMMIT": "64" for what in ("CPU", "MEMORY", "DISK")},
+    "AENV_PLUGINS__BINPACK__MAX_STRAIN": "2",
+}
+SOON_LOST = {"AENV_CLUSTER__LOST_SECONDS": "4", "AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600"}
+
+
+def _refusal(node):
+    with pytest.raises(RuntimeError) as failure:
+        node.start()
+    return str(failure.value).strip().splitlines()[-1]
+
+
+def test_a_single_server_moves_over_by_a_rebuild(make_cluster):
+    cluster = make_cluster(0, 0, env=PACKED)
+    node = cluster.make_node("first")
+    joining = {name: node.settings.pop(name) for name in ALONE}
+    node.start()
+    client = Client(node)
+    client.build(Template().from_template("base").run_cmd("echo built > /tmp/word"), "built")
+    sandbox = client.create("built")
+    state = client.hold_state(sandbox)
+    client.pause(sandbox, "store")
+    cluster.wait_until(lambda: len(cluster.site.s3.keys(cluster.bucket, "manifests/")) == 3)
+    node.stop()
+
+    node.settings |= joining
+    assert "aenv catalog rebuild" in _refusal(node)
+    rebuilt = node.aenv("catalog", "rebuild")
+    assert "templates: 2, snapshots: 0, paused sandboxes: 1" in rebuilt.stdout, rebuilt.stderr
+    assert "in use" in node.aenv("catalog", "rebuild").stderr
+    client = Client(cluster.make_gateway())
+    cluster.make_node("second")
+    cluster.start()
+    assert client.ask(Sandbox.connect(sandbox.sandbox_id, **client.sdk)) == state
+    packed = [client.create("built", timeout=300) for _ in range(2)]
+    assert {each.files.read("/tmp/word") for each in packed} == {"built\n"}
+    assert {cluster.node_of(each) for each in packed} == {cluster.node_of(sandbox)}
+
+
+def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(make_cluster):
+    cluster = make_cluster(1, 1, env=SOON_LOST)
+    client, node = Client(cluster.gateways[0]), cluster.nodes["node-0"]
+    second = cluster.make_node("second", {"AENV_CLUSTER__NODE_NAME": node.name})
+    assert "set cluster.node_name" in _refusal(second)
+    second.settings["AENV_CLUSTER__NODE_NAME"] = "second"
+    second.settings["AENV_BACKENDS__SNAPSHOT_STORE"] = "filesystem"
+    assert "is not the cluster's" in _refusal(second)
+    del cluster.nodes["second"]
+    second.close()
+
+    kept, dropped = client.create(), client.create()
+    state, snapshot = client.hold_state(kept), kept.create_snapshot()
+    for sandbox in (kept, dropped):
+        client.pause(sandbox, "local")
+    assert client.http.delete(f"/aenv/v1/nodes/{node.name}").status_code == 409
+    node.lose_power()
+    cluster.wait_until(lambda: cluster.states() == {node.name: "lost"})
+    assert "before it was copied to the store" in client.info(kept)["pauseProblem"]
+    assert client.post(kept, "connect").status_code == 503
+    unstored = client.http.post("/sandboxes", json={"templateID": snapshot.snapshot_id})
+    assert (unstored.status_code, "lost with its node" in unstored.text) == (404, True)
+    assert dropped.kill()
+
+    cluster.start()
+    assert client.listed() == {kept.sandbox_id}
+    assert client.ask(kept.connect()) == state
+    client.pause(kept, "local")
+    node.lose_power()
+    cluster.wait_until(lambda: client.http.delete(f"/aenv/v1/nodes/{node.name}").is_success)
+    assert cluster.states() == {}
+    assert "lost with its node" in client.http.get(f"/sandboxes/{kept.sandbox_id}").text

@@ -13,10 +13,12 @@ from benchmarks import (
     bursts,
     cli,
     clones,
+    cluster,
     density,
     growth,
     microvms,
     on_demand,
+    packing,
     pauses,
     starts,
     transfers,
@@ -45,6 +47,8 @@ MEASURES = {
     "density": density.density,
     "cli": cli.cli,
     "on-demand": on_demand.on_demand,
+    "cluster": cluster.cluster,
+    "packing": packing.packing,
     "microvm": microvms.microvm,
 }
 

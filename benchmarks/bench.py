@@ -68,7 +68,7 @@ class Bench:
         return Runc(self.folder, self.copy_of(TEMPLATE))
 
     def count(self, usual: int) -> int:
-        return max(2, round(usual * self.scale))
+        return scaled(self.scale, usual)
 
     def restart(self, **settings: str) -> None:
         """On the defaults and these. Sandboxes live on, and the pool starts empty."""
@@ -97,6 +97,10 @@ class Bench:
     def require_room(self) -> None:
         if min(host.available_mib(), shutil.disk_usage(self.folder).free >> 20) < _MIN_FREE_MIB:
             raise SystemExit("stopped: the host is low on memory or disk")
+
+
+def scaled(scale: float, usual: int) -> int:
+    return max(2, round(usual * scale))
 
 
 def wait_until(condition: Callable[[], bool]) -> None:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from e2b import Sandbox
 
@@ -34,7 +35,9 @@ class PlainClient:
     """The one that calls are for."""
 
     def __init__(self, server: Server) -> None:
-        self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=_PATIENCE)
+        self._connection = http.client.HTTPConnection(
+            urlsplit(server.url).netloc, timeout=_PATIENCE
+        )
         self._key = {"X-API-Key": server.api_key, "Content-Type": "application/json"}
 
     def _send(

@@ -9,12 +9,12 @@ from benchmarks.clients import PlainClient, SdkClient
 from benchmarks.report import Row
 
 # Each side runs the same program. The SDK can only run a login shell.
-_CLIENTS: Sequence[tuple[str, type[PlainClient | SdkClient], list[str]]] = (
+CLIENTS: Sequence[tuple[str, type[PlainClient | SdkClient], list[str]]] = (
     ("HTTP", PlainClient, ["/bin/echo", "ok"]),
     ("SDK", SdkClient, ["/bin/bash", "-l", "-c", "echo ok"]),
 )
 # Lets the last sample's teardown and the pool's refill end, so that neither slows the peer.
-_REST_SECONDS = 0.15
+REST_SECONDS = 0.15
 
 
 def _expect_ok(output: str) -> None:
@@ -31,13 +31,13 @@ def _create_to_output(
         _expect_ok(client.run(argv))
 
     def ours() -> float:
-        time.sleep(_REST_SECONDS)
+        time.sleep(REST_SECONDS)
         taken = milliseconds(create_and_run)
         client.kill()
         return taken
 
     def theirs() -> float:
-        time.sleep(_REST_SECONDS)
+        time.sleep(REST_SECONDS)
         return milliseconds(lambda: _expect_ok(bench.runc.run(bundle)))
 
     return in_turns(bench.count(200), ours, theirs)
@@ -46,7 +46,7 @@ def _create_to_output(
 def create(bench: Bench) -> Iterator[Row]:
     for pool, settings, target in (("warm pool", {}, 0.5), ("pool off", POOL_OFF, 1.25)):
         bench.restart(**settings)
-        for name, client, argv in _CLIENTS:
+        for name, client, argv in CLIENTS:
             ours, theirs = _create_to_output(bench, client(bench.server), argv)
             measure = f"Create to first output, {pool}, {name}"
             yield Row(measure, ours, "`runc run`", theirs, "ms", target if name == "HTTP" else None)
@@ -67,7 +67,7 @@ def _short_commands(
 
 
 def command(bench: Bench) -> Iterator[Row]:
-    for name, client, argv in _CLIENTS:
+    for name, client, argv in CLIENTS:
         ours, theirs = _short_commands(bench, client(bench.server), argv)
         target = 0.5 if name == "HTTP" else None
         yield Row(f"One short command, {name}", ours, "`runc exec`", theirs, "ms", target)
@@ -106,7 +106,7 @@ def _rates(
 
 def sustained(bench: Bench) -> Iterator[Row]:
     bench.restart(**POOL_OFF)  # so that each sandbox is made within the time
-    for name, client, argv in _CLIENTS:
+    for name, client, argv in CLIENTS:
         for parallel in (1, 4):
             ours, theirs = _rates(bench, client, argv, parallel)
             measure = f"Create, run, delete, {parallel} at a time, {name}"

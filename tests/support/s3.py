@@ -14,8 +14,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
-from typing import Self
+from typing import Any, Self
 
 import boto3
 from botocore.auth import S3SigV4Auth

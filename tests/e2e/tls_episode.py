@@ -52,18 +52,26 @@ def check_ports(sandbox):
     assert (socket.close_code, socket.close_reason) == (4321, "done")
 
 
-def main(hosts, context):
-    copied = os.urandom(3 * MEGABYTE)
-    (context / "copied").write_bytes(copied)
+def begin(hosts, context):
+    (context / "copied").write_bytes(os.urandom(3 * MEGABYTE))
     template = Template(file_context_path=context).from_template("base").copy("copied", "/tmp/")
     Template.build(template, "over-tls")
-    with Sandbox.create("over-tls") as sandbox:
-        with hosts.open("a") as names:
-            for port in ENVD_PORT, WEB_PORT:
-                print("127.0.0.1", sandbox.get_host(port).partition(":")[0], file=names)
-        check_commands_and_files(sandbox, copied)
+    sandbox = Sandbox.create("over-tls")
+    with hosts.open("a") as names:
+        for port in ENVD_PORT, WEB_PORT:
+            print("127.0.0.1", sandbox.get_host(port).partition(":")[0], file=names)
+    # The SDK reads the hosts file only once.
+    os.execv(sys.executable, [*sys.orig_argv, sandbox.sandbox_id])
+
+
+def finish(context, sandbox_id):
+    with Sandbox.connect(sandbox_id) as sandbox:
+        check_commands_and_files(sandbox, (context / "copied").read_bytes())
         check_ports(sandbox)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    if sys.argv[3:]:
+        finish(Path(sys.argv[2]), sys.argv[3])
+    else:
+        begin(*map(Path, sys.argv[1:]))

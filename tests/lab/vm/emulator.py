@@ -35,9 +35,11 @@ run() (
     mkdir -p /lib/modules
     mount --bind {modules} /lib/modules
     modprobe -a kvm_amd tun loop virtio_blk xfs
-    mount /dev/vda /var/tmp
-    ip link set lo up
     cd {folder}
+    mount /dev/vda /var/tmp
+    # A checkout in /var/tmp has just been covered.
+    [[ -d {folder} ]] || mount --mkdir --no-canonicalize --bind . {folder}
+    ip link set lo up
     exec {command}
 )
 stty -F /dev/ttyS1 raw

@@ -21,10 +21,14 @@ from aenv_core.model.errors import NotFoundError, UnsupportedError
 from aenv_core.model.keys import ADMIN
 from aenv_core.model.node import Finding, NodeMode, NodeState, NodeStatus
 from aenv_core.network import open_network, probe_network, setup_network, teardown_network
+from aenv_core.operations.history import CatalogHistory
+from aenv_core.operations.metrics import NodeMetrics
+from aenv_core.operations.webhook import Webhook
 from aenv_core.plugins.backends import Backends
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.disk_guard import guard_disk
+from aenv_core.sandboxes.herald import Herald
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.service import SandboxService
@@ -86,6 +90,8 @@ class _Itself:
 class Node:
     sandboxes: SandboxService
     templates: TemplateService
+    history: CatalogHistory
+    metrics: NodeMetrics
     keys: Keyring
     library: Library
     publisher: Publisher
@@ -130,10 +136,14 @@ async def open_node(
     threads = _THREADS + 2 * len(os.sched_getaffinity(0))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "aenv"))
     async with AsyncExitStack() as stack:
-        if not seat:
+        if seat:
+            reader = seat.catalog
+        else:
             own = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
+            reader = await stack.enter_async_context(open_catalog(host.home / CATALOG_FILE))
             seat = Seat(NODE, own, own, Lease())
         name, catalog = seat.name, seat.catalog
+        history, metrics = CatalogHistory(catalog, reader), NodeMetrics()
         keys = await stack.enter_async_context(aclosing(Keyring(catalog, api_key)))
         network = await stack.enter_async_context(open_network(settings.network, host))
         images = await stack.enter_async_context(
@@ -183,7 +193,7 @@ async def open_node(
             admission,
             capture,
             templates,
-            backends.notify,
+            Herald(metrics, backends.notify),
         )
         templates.on_removed = sandboxes.drop_pooled
         stack.push_async_callback(sandboxes.aclose)
@@ -202,8 +212,28 @@ async def open_node(
         background.spawn(publisher.run(settings.snapshots.store_after_seconds))
         reserved_mb = settings.sandboxes.reserved_disk_mb
         background.spawn(guard_disk(volume, reserved_mb, instances.live, background))
+        background.spawn(history.keep_pruning(settings.history))
+        if settings.webhook.url:
+            background.spawn(Webhook(settings.webhook, catalog, history, name).run())
         domains = settings.sandbox_proxy_domains
-        yield Node(sandboxes, templates, keys, library, publisher, domains, secret)
+        node = Node(
+            sandboxes, templates, history, metrics, keys, library, publisher, domains, secret
+        )
+        _watch(node)
+        yield node
+
+
+def _watch(node: Node) -> None:
+    def by_state() -> dict[str, float]:
+        status = node.status()
+        return {"running": status.report.sandboxes, "paused": status.paused}
+
+    gauge, report = node.metrics.gauge, node.sandboxes.report
+    gauge("sandboxes", "Sandboxes on this node.", by_state, "state")
+    gauge("builds", "Builds under way.", lambda: len(node.templates.building))
+    gauge("busy_cpus", "The host's CPUs in use.", lambda: report().busy_cpus)
+    gauge("free_memory_bytes", "Above the reserve.", lambda: report().free_memory_mb << 20)
+    gauge("free_disk_bytes", "Above the reserve.", lambda: report().free_disk_mb << 20)
 
 
 def probe_node(settings: Settings, host: Host) -> list[Finding]:

@@ -1,14 +1,16 @@
 """Which node has a sandbox. Only one that is whole in the store ever passes to another."""
 
-import time
+from dataclasses import replace
+from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, select, update
 
-from aenv_core.catalog.sandboxes import DISPLACED, PlacedSandbox, find
-from aenv_core.catalog.schema import losses, nodes, sandboxes, snapshots
+from aenv_core.catalog import records
+from aenv_core.catalog.sandboxes import DISPLACED, PlacedSandbox, find, take_out
+from aenv_core.catalog.schema import nodes, sandboxes, snapshots
 from aenv_core.model.errors import SandboxNotFoundError, UnavailableError
+from aenv_core.model.record import Ending, Record
 
-_LOSSES_KEPT_SECONDS = 7 * 24 * 3600
 _NEXT_EPOCH = sandboxes.c.epoch + 1
 _IS_STORED = sandboxes.c.machine_id.is_(None) & (
     select(snapshots.c.stored).where(snapshots.c.id == sandboxes.c.snapshot_id).scalar_subquery()
@@ -44,22 +46,29 @@ def unowned(db: Connection) -> list[str]:
 def remove_stranded(db: Connection, sandbox_id: str, owner: str) -> bool:
     """False unless it has no node, or a lost one."""
     on_lost_node = sandboxes.c.node.in_(select(nodes.c.name).where(nodes.c.is_lost))
-    this = delete(sandboxes).filter_by(id=sandbox_id, owner=owner)
-    return bool(db.execute(this.where(sandboxes.c.node.is_(None) | on_lost_node)).rowcount)
+    this = sandboxes.c.id == sandbox_id, sandboxes.c.owner == owner
+    is_stranded = sandboxes.c.node.is_(None) | on_lost_node
+    for placed in (gone := take_out(db, *this, is_stranded)):
+        if node := placed.sandbox.node:  # its caller has given up on it
+            _record(db, placed, Ending.NODE_LOST, f"it was killed while its node, {node}, was lost")
+        else:
+            _record(db, placed, Ending.KILLED, "it was killed")
+    return bool(gone)
 
 
-def _lose(db: Connection, cause: str, *which: ColumnElement[bool]) -> int:
-    now = time.time()
-    db.execute(delete(losses).where(losses.c.at < now - _LOSSES_KEPT_SECONDS))
-    gone = db.execute(delete(sandboxes).where(*which).returning(sandboxes.c.id, sandboxes.c.owner))
-    rows = [{"sandbox_id": row.id, "owner": row.owner, "cause": cause, "at": now} for row in gone]
-    if rows:
-        db.execute(insert(losses), rows)
-    return len(rows)
+def _record(db: Connection, placed: PlacedSandbox, ending: Ending, cause: str) -> Record:
+    record = Record.of(placed.sandbox, placed.books.account)
+    record = replace(record, ended_at=datetime.now(UTC), ending=ending, cause=cause)
+    records.add(db, record)
+    return record
 
 
-def lose(db: Connection, sandbox_id: str, node: str, cause: str) -> None:
-    _lose(db, cause, sandboxes.c.id == sandbox_id, sandboxes.c.node == node)
+def _lose(db: Connection, cause: str, *which: ColumnElement[bool]) -> list[Record]:
+    return [_record(db, placed, Ending.NODE_LOST, cause) for placed in take_out(db, *which)]
+
+
+def lose(db: Connection, sandbox_id: str, node: str, cause: str) -> list[Record]:
+    return _lose(db, cause, sandboxes.c.id == sandbox_id, sandboxes.c.node == node)
 
 
 def take_from(db: Connection, node: str, *, for_good: bool) -> int:
@@ -70,14 +79,13 @@ def take_from(db: Connection, node: str, *, for_good: bool) -> int:
     its = sandboxes.c.node == node
     _release(db, its)
     doomed = its if for_good else its & sandboxes.c.machine_id.is_not(None)
-    return _lose(db, f"it was lost with its node, {node}", doomed)
+    return len(_lose(db, f"it was lost with its node, {node}", doomed))
 
 
 def locate(db: Connection, sandbox_id: str, owner: str | None) -> PlacedSandbox | None:
-    """None if it is unknown or another owner's. Raises for one that was lost, with the cause."""
+    """None if it is unknown or another owner's. Raises for one that has ended, with the cause."""
     if placed := find(db, sandbox_id):
         return placed if owner in (None, placed.sandbox.owner) else None
-    loss = db.execute(select(losses).filter_by(sandbox_id=sandbox_id)).first()
-    if loss and owner in (None, loss.owner):
-        raise SandboxNotFoundError(sandbox_id, loss.cause)
+    if record := records.find(db, sandbox_id, owner):
+        raise SandboxNotFoundError(sandbox_id, record.cause)
     return None

@@ -1,15 +1,16 @@
 """Queries on sandboxes. Each has a row from just before its caller hears of it until it ends."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
-from aenv_core.catalog import quotas
+from aenv_core.catalog import events, quotas, records
 from aenv_core.catalog.schema import sandboxes
 from aenv_core.model.errors import SandboxNotFoundError
-from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.record import Account, Record
+from aenv_core.model.sandbox import EventKind, Sandbox
 
 DISPLACED = "displaced"
 """The state of a row whose pause nobody asked for."""
@@ -29,6 +30,20 @@ class DisownedError(SandboxNotFoundError):
 
 
 @dataclass(frozen=True)
+class Books:
+    """An account, and the counters of a machine as far as they are in it."""
+
+    account: Account = field(default_factory=Account)
+    machine_id: str = ""
+    cpu_seconds: float = 0
+    oom_kills: int = 0
+    host_oom_kills: int = 0
+
+
+_BOOKS = TypeAdapter(Books)
+
+
+@dataclass(frozen=True)
 class PlacedSandbox:
     sandbox: Sandbox
     """Its node is empty while it has none."""
@@ -39,6 +54,7 @@ class PlacedSandbox:
     origin_id: str | None = None
     """What its machine started from, and may still read on demand."""
     epoch: int = 1
+    books: Books = field(default_factory=Books)
 
 
 def _changing(placed: PlacedSandbox) -> dict[str, object]:
@@ -53,6 +69,7 @@ def _changing(placed: PlacedSandbox) -> dict[str, object]:
         "expires_at": sandbox.expires_at.timestamp(),
         "cpus": sandbox.resources.cpus,
         "memory_mb": sandbox.resources.memory_mb,
+        "books": _BOOKS.dump_python(placed.books, mode="json"),
     }
 
 
@@ -61,6 +78,7 @@ def add(db: Connection, placed: PlacedSandbox) -> None:
     sandbox = placed.sandbox
     if not sandbox.pause:
         quotas.require_room(db, sandbox.owner, sandbox.resources)
+        events.add_change(db, "started", sandbox)
     fixed = {
         "id": sandbox.id,
         "owner": sandbox.owner,
@@ -71,7 +89,9 @@ def add(db: Connection, placed: PlacedSandbox) -> None:
     db.execute(_INSERT, fixed | _changing(placed))
 
 
-def change(db: Connection, placed: PlacedSandbox, grows: bool = False) -> None:
+def change(
+    db: Connection, placed: PlacedSandbox, grows: bool = False, event: EventKind | None = None
+) -> None:
     """Raises DisownedError, or QuotaError if it `grows`."""
     sandbox = placed.sandbox
     if grows:
@@ -79,18 +99,29 @@ def change(db: Connection, placed: PlacedSandbox, grows: bool = False) -> None:
     fence = {"sandbox_id": sandbox.id, "own_node": sandbox.node, "own_epoch": placed.epoch}
     if not db.execute(_UPDATE, fence | _changing(placed)).rowcount:
         raise DisownedError(sandbox.id)
+    if event:
+        events.add_change(db, event, sandbox)
 
 
-def remove(db: Connection, sandbox_id: str, node: str) -> bool:
+def remove(db: Connection, record: Record) -> bool:
     """False if it lives on, with another node or none."""
-    removed = db.execute(_DELETE, {"sandbox_id": sandbox_id, "own_node": node}).rowcount
-    return bool(removed) or not find(db, sandbox_id)
+    if db.execute(_DELETE, {"sandbox_id": record.sandbox_id, "own_node": record.node}).rowcount:
+        records.add(db, record)
+        return True
+    return not find(db, record.sandbox_id)
+
+
+def take_out(db: Connection, *which: ColumnElement[bool]) -> list[PlacedSandbox]:
+    """The caller gives them their records."""
+    gone = db.execute(delete(sandboxes).where(*which).returning(sandboxes))
+    return [_placed(row) for row in gone]
 
 
 def _placed(row: Row[Any]) -> PlacedSandbox:
     sandbox = replace(_SANDBOX.validate_python(row.content), node=row.node or "")
     machine = row.machine_id, row.network_slot, row.origin_id
-    return PlacedSandbox(sandbox, row.snapshot_id, *machine, row.epoch)
+    books = _BOOKS.validate_python(row.books)
+    return PlacedSandbox(sandbox, row.snapshot_id, *machine, row.epoch, books)
 
 
 def find(db: Connection, sandbox_id: str) -> PlacedSandbox | None:

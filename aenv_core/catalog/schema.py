@@ -9,6 +9,7 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
+    Index,
     Integer,
     MetaData,
     Table,
@@ -187,17 +188,52 @@ sandboxes = Table(
     Column("cpus", Integer, nullable=False),
     Column("memory_mb", Integer, nullable=False),
     Column("access_token", Text, nullable=False),
+    Column("books", JSON, nullable=False),
 )
 """One without a node is whole in the store. Its epoch rises whenever its node changes."""
 
-losses = Table(
-    "losses",
+records = Table(
+    "records",
     metadata,
-    Column("sandbox_id", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
     Column("owner", Text, nullable=False),
-    Column("cause", Text, nullable=False),
-    Column("at", Double, nullable=False, index=True),
+    Column("ended_at", Double, nullable=False, index=True),
+    Column("task", Text, nullable=False),
+    Column("fault", Text, nullable=False),
+    Column("problems", Text, nullable=False),
+    Column("content", JSON, nullable=False),
+    Index("ix_records_owner", "owner", "ended_at", "id"),
 )
+"""Of sandboxes that have ended."""
+
+record_labels = Table(
+    "record_labels",
+    metadata,
+    Column("record_id", Text, ForeignKey("records.id", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Text, primary_key=True, index=True),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("batch", BigInteger),
+    Column("owner", Text, nullable=False),
+    Column("at", Double, nullable=False, index=True),
+    Column("content", JSON, nullable=False),
+    Index("ix_events_batch", "batch", "id"),
+)
+
+feeds = Table(
+    "feeds",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("batch", BigInteger, nullable=False),
+    Column("event_id", BigInteger, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("held_until", Double, nullable=False),
+)
+"""Positions among the events: `head` has the last batch, and `webhook` what was delivered."""
 
 api_keys = Table(
     "api_keys",

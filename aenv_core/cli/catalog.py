@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from aenv_core.catalog.sqlite import CATALOG_FILE
-from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.cli.home import config_option, host_of, make_folders, require_root
 from aenv_core.cluster.catalogs import open_cluster_catalog
 from aenv_core.host.terminal import Failure
 from aenv_core.node import NODE
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.server.lock import lock_home
 from aenv_core.settings.sources import Sources

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, start_logging
+from aenv_core.cli.home import config_option, host_of
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.model.node import Finding
 from aenv_core.node import probe_node
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import Selection, select_plugins
 from aenv_core.plugins.vmm_choice import first_failure
 from aenv_core.settings.schema import Settings

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, listen_option, start_logging
+from aenv_core.cli.home import config_option, host_of, listen_option
 from aenv_core.model.errors import SetupError
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_for_gateway
 from aenv_core.server.listener import listen_on
 from aenv_core.settings.sources import Sources

@@ -1,7 +1,6 @@
 """What the commands that work on a home share."""
 
 import hashlib
-import logging
 import os
 from pathlib import Path
 
@@ -46,12 +45,3 @@ def make_folders(host: Host) -> None:
 def require_root(command: str) -> None:
     if os.geteuid() != 0:
         raise SetupError(f"`aenv {command}` needs root; run it with sudo")
-
-
-def start_logging(settings: Settings) -> None:
-    logging.basicConfig(
-        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
-    )
-    # These report every request, message or step, and some quote signed URLs.
-    for library in ("alembic", "httpcore", "httpx", "pyroute2", "stevedore", "uvicorn"):
-        logging.getLogger(library).setLevel(max(logging.WARNING, logging.root.level))

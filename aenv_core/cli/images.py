@@ -5,12 +5,13 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.cli.home import config_option, host_of, make_folders, require_root
 from aenv_core.host.terminal import output_option, print_json, print_table
 from aenv_core.images.imported import ImportedImages, Record
 from aenv_core.images.service import images_of
 from aenv_core.images.tools import Tools
 from aenv_core.model.errors import SetupError
+from aenv_core.operations.logs import start_logging
 from aenv_core.settings.sources import Sources
 
 

@@ -10,8 +10,8 @@ from aenv_core.cli.home import (
     listen_option,
     make_folders,
     require_root,
-    start_logging,
 )
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.server.listener import listen_on, url_of
 from aenv_core.server.lock import lock_home

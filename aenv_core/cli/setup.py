@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, make_folders, require_root, start_logging
+from aenv_core.cli.home import config_option, host_of, make_folders, require_root
 from aenv_core.model.errors import SetupError
 from aenv_core.node import setup_node
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.settings.sources import Sources
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from aenv_core.cli.home import config_option, host_of, require_root, start_logging
+from aenv_core.cli.home import config_option, host_of, require_root
 from aenv_core.model.errors import SetupError
 from aenv_core.node import teardown_node
+from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_plugins
 from aenv_core.server.lock import lock_home
 from aenv_core.settings.sources import Sources

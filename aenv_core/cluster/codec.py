@@ -11,14 +11,14 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
-from aenv_core.model import activity, errors, machine, network, recipe, sandbox, template
+from aenv_core.model import activity, errors, machine, network, recipe, record, sandbox, template
 from aenv_core.model.errors import AenvError, UnsupportedError
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {"list": list, "tuple": tuple}
 _TYPES: dict[str, Any] = {
     name: kind
-    for module in (activity, errors, machine, network, recipe, sandbox, template)
+    for module in (activity, errors, machine, network, recipe, record, sandbox, template)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and kind.__module__ == module.__name__
 }

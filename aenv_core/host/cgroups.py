@@ -114,7 +114,10 @@ class Cgroup:
         return {name for folder in self._folders for name in next(os.walk(folder), ("", []))[1]}
 
     def create(self) -> None:
+        """Call it before each use of a group that may be empty: on v1, systemd removes those."""
         for folder in self._folders:
+            if not os.path.isdir(os.path.dirname(folder)):
+                Cgroup(self._name.rpartition("/")[0]).create_parent()
             with suppress(FileExistsError):
                 os.mkdir(folder)
                 os.chmod(folder, 0o755)  # whatever the umask, a guest may read its own limits
@@ -154,6 +157,24 @@ class Cgroup:
             _write(self._file("cpu.cfs_quota_us"), cpus * _CPU_PERIOD_US)
         else:
             _write(self._file("cpu.max"), f"{cpus * _CPU_PERIOD_US} {_CPU_PERIOD_US}")
+
+    def favour(self, is_favoured: bool = True) -> None:
+        """Give it the CPU share of a hundred others, for work that sandboxes must not starve."""
+        name, usual = ("cpu.shares", 1024) if self.v1 else ("cpu.weight", 100)
+        _write(self._file(name), usual * 100 if is_favoured else usual)
+
+    def has_hit_memory_limit(self) -> bool:
+        """Otherwise its processes were killed for want of the host's memory."""
+        if not self.v1:
+            return _field(self._file("memory.events"), "oom") > 0
+        failures = 0
+        for name in ("memory.failcnt", "memory.memsw.failcnt"):
+            with suppress(FileNotFoundError):  # the kernel does not account for swap
+                failures += int(_read(self._file(name)))
+        return failures > 0
+
+    def oom_kills(self) -> int:
+        return _field(self._file("memory.oom_control" if self.v1 else "memory.events"), "oom_kill")
 
     def memory_limit(self) -> int:
         limit = _read(self._file("memory.limit_in_bytes" if self.v1 else "memory.max"))
@@ -201,8 +222,7 @@ class Cgroup:
         return _field(self._file("cpu.stat"), "usage_usec") / 1e6
 
     def usage(self) -> Usage:
-        events = self._file("memory.oom_control" if self.v1 else "memory.events")
-        return Usage(self.cpu_seconds(), self.memory_bytes(), _field(events, "oom_kill"))
+        return Usage(self.cpu_seconds(), self.memory_bytes(), self.oom_kills())
 
     def processes(self) -> list[int]:
         return _pids(f"{self.freezer}/cgroup.procs")

@@ -14,11 +14,9 @@ def spawn_relay(host: Host, a: socket.socket, b: socket.socket) -> None:
 
     The caller still closes its own sockets.
     """
-    home = Cgroup.of_home(host.instance)
-    relays = home.child("relays")
-    if "relays" not in home.children():
-        home.create_parent()
+    relays = Cgroup.of_home(host.instance).child("relays")
     relays.create()
+    relays.favour()
     spawn_plain_relay(host, a, b, relays.join_files)
 
 

@@ -6,10 +6,12 @@ from typing import Protocol
 
 from aenv_core.interfaces.admin import Keys, Nodes
 from aenv_core.interfaces.guest import Files, Processes, Trees
+from aenv_core.interfaces.history import History
 from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import AenvError
 from aenv_core.model.network import Egress
 from aenv_core.model.recipe import Recipe
+from aenv_core.model.record import Record
 from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
 from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
 
@@ -67,7 +69,10 @@ class Sandboxes(Protocol):
         """Oldest first. The last is fresh if it runs and answers."""
 
     async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
-        """Oldest first. It can still be read for a while after the sandbox has ended."""
+        """Oldest first. Its last lines can be read for as long as its record."""
+
+    async def record(self, owner: str, sandbox_id: str) -> Record:
+        """Also of one that has ended. It has all that happened before this call."""
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         """Replace its rules, whether it runs or is paused. Forks get them too."""
@@ -173,6 +178,9 @@ class Platform(Protocol):
 
     @property
     def templates(self) -> Templates: ...
+
+    @property
+    def history(self) -> History: ...
 
     @property
     def keys(self) -> Keys: ...

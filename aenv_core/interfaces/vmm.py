@@ -19,7 +19,7 @@ class Machine(Protocol):
         """Open a stream to the agent, which no guest process can use. Raises OSError."""
 
     async def wait(self) -> str:
-        """Wait until the machine has ended, and say why."""
+        """Wait until the machine has ended, and say why: `OUT_OF_MEMORY`, or any other words."""
 
     async def console(self) -> str:
         """The end of what its own kernel printed, if it has one, as one printable line."""

@@ -1,4 +1,4 @@
-"""What a sandbox has used and done. A node keeps these in its memory alone."""
+"""What a sandbox has used and done."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

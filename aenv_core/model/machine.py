@@ -7,6 +7,8 @@ from pathlib import Path
 
 HOSTNAME = "sandbox"
 """Of every guest, so that clones need no new one."""
+OUT_OF_MEMORY = "it ran out of memory"
+"""Why a machine ended, if its own limit is to blame."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,10 @@ class Reading:
     cache_bytes: int
     disk_bytes: int
     disk_total_bytes: int
+    oom_kills: int = 0
+    """At its own limit. Also since it was started or restored."""
+    host_oom_kills: int = 0
+    """Because the host had no memory left."""
 
 
 def with_console(cause: str, console: str) -> str:

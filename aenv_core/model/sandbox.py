@@ -117,6 +117,8 @@ class Sandbox:
     """Opens its ports where they are not public, and nothing else."""
     storage_error: str | None = None
     """Why a read of one of its disks, or of its saved memory, has failed."""
+    task: str = ""
+    """What its record is grouped by: one of its labels, or else its template's name."""
 
     @property
     def is_displaced(self) -> bool:

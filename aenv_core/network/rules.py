@@ -27,7 +27,19 @@ _REFUSE = """
     chain refuse {
         meta l4proto tcp reject with tcp reset
         reject
+    }
+    # The first place that each source was kept from. Strays of older connections do not count.
+    map blocked {
+        type ipv4_addr : ipv4_addr . inet_service
+        flags dynamic
+        size 65535
+    }
+    chain block {
+        tcp flags & (syn | ack) == syn add @blocked { ip saddr : ip daddr . tcp dport }
+        meta l4proto udp add @blocked { ip saddr : ip daddr . udp dport }
+        goto refuse
     }"""
+SLOT_TABLE = "aenv"
 
 
 def host_table(instance: str) -> str:
@@ -63,16 +75,16 @@ table ip {host_table(layout.instance)} {{
     chain to_host {{
         ct direction reply accept
         ct state related accept
-        ip daddr {layout.addresses} goto refuse
+        ip daddr {layout.addresses} goto block
         jump exceptions
-        goto refuse
+        goto block
     }}
     chain outbound {{
         ct state invalid drop
-        oifname "{LINK_PREFIX}*" goto refuse
+        oifname "{LINK_PREFIX}*" goto block
         jump exceptions
-        ip daddr {_set(NON_PUBLIC)} goto refuse
-        ct status dnat goto refuse
+        ip daddr {_set(NON_PUBLIC)} goto block
+        ct status dnat goto block
     }}
     chain inbound {{
         ct direction reply accept
@@ -148,7 +160,7 @@ def egress_rules(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> 
     """Judge every packet of what the sandbox began, so a change also cuts open connections."""
     allowed, denied = egress.allowed_ranges(), egress.denied_ranges()
     exempt = [f"ct original ip daddr {_set(allowed)} return"] if allowed else []
-    filters = [*exempt, f"ct original ip daddr {_set(denied)} goto refuse"] if denied else []
+    filters = [*exempt, f"ct original ip daddr {_set(denied)} goto block"] if denied else []
     diversions = [*exempt, *_to_gate(egress, mirrors)] if egress.allowed_names() else []
     return _refill("egress", filters) + _refill("divert", diversions)
 

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from ipaddress import IPv4Address
@@ -18,7 +18,7 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError, CapacityError, SetupError
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.network import Egress
-from aenv_core.network import slots
+from aenv_core.network import blocked, rules, slots
 from aenv_core.network.access import Access, GuestSetup, find_access
 from aenv_core.network.firewall import Firewall
 from aenv_core.network.gate.keeper import GateDownError, GateKeeper
@@ -47,6 +47,8 @@ class _Slot:
     egress: Egress | None = field(default_factory=Egress)
     """None when it is not known."""
     reusable: bool = True
+    has_filtered: bool = False
+    """For its present guest."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -113,6 +115,20 @@ class Network:
                 is_harmless = not (needs_gate and egress.allowed_names())
                 if not (isinstance(error, GateDownError) and is_harmless):
                     raise AenvError(f"cannot apply the network rules: {error}") from error
+
+    async def blocked(self, slot: NetworkSlot) -> list[str]:
+        """Some of the names and addresses that its guest has been kept from."""
+        lent = self._lent.get(slot.index)
+        if not lent or lent.public is not slot:
+            return []
+        found: list[str | None] = []
+        with suppress(OSError):
+            found.append(blocked.first_blocked(rules.host_table(self._host.instance), slot.address))
+            if lent.has_filtered:
+                found.append(await self._in_thread(partial(slots.first_blocked, lent.namespace)))
+            if self._gate.serves(slot.index):
+                found += await self._gate.refused(slot.index)
+        return list(filter(None, found)) if self._lent.get(slot.index) is lent else []
 
     async def release(self, slot: NetworkSlot) -> None:
         """Returns at once. Safe to repeat."""
@@ -182,7 +198,7 @@ class Network:
         async with slot.lock:
             if slot.egress == egress:
                 return
-            slot.egress = None
+            slot.egress, slot.has_filtered = None, True
             index = slot.public.index
             try:
                 if self._gate.serves(index) or egress.allowed_names():
@@ -201,6 +217,8 @@ class Network:
                     await self._gate.close_post(slot.public.index)
             await self._clear(slot)
             await self._apply_egress(slot, Egress())
+            table, slot.has_filtered = rules.host_table(self._host.instance), False
+            await self._in_thread(partial(blocked.clear, table, slot.public.address))
         except OSError as error:
             logger.warning("Cannot reuse the network slot %s: %s", slot.public.address, error)
             slot.reusable = False

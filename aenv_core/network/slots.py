@@ -10,7 +10,7 @@ from aenv_core.host import netlink
 from aenv_core.host.namespaces import entered_network, new_network, open_current_network
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.network import Egress
-from aenv_core.network import nftables, rules
+from aenv_core.network import blocked, nftables, rules
 from aenv_core.network.access import Access
 from aenv_core.network.forwarding import set_sysctl
 from aenv_core.network.layout import GATEWAY, GUEST, INNER_LINK, UPLINK, Layout
@@ -101,7 +101,13 @@ def clear(namespace: int, *, force: bool) -> bool:
             delete_link(INNER_LINK)
         # Late packets for the last guest then match nothing here, whatever the host remembers.
         netlink.send(nftables.request(_DELETE_CONNECTIONS, bytes(4)), netlink.NETLINK_NETFILTER)
+        blocked.clear(rules.SLOT_TABLE, GUEST.ip)
     return True
+
+
+def first_blocked(namespace: int) -> str | None:
+    with entered_network(namespace):
+        return blocked.first_blocked(rules.SLOT_TABLE, GUEST.ip)
 
 
 def has_link(name: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,13 +11,14 @@ from datetime import UTC, datetime, timedelta
 
 from aenv_core.ids import new_id
 from aenv_core.model.errors import AenvError, CorruptDataError
+from aenv_core.model.record import Ending
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
-from aenv_core.sandboxes.supply import Supply
+from aenv_core.sandboxes.supply import Supply, Turn
 from aenv_core.snapshots.library import Library
 
 # A child's timeout starts once the last is up. This ends it if the server dies before that.
@@ -76,12 +78,14 @@ class Branching:
         is_abandoned = False
         turns = asyncio.Semaphore(self._children_at_once)
 
-        async def start_child(parent: Sandbox, snapshot: Snapshot) -> Resident | AenvError:
+        async def start_child(
+            turn: Turn, parent: Sandbox, snapshot: Snapshot
+        ) -> Resident | AenvError:
             async with turns:
                 try:
                     if is_abandoned:
                         raise AenvError("the fork was abandoned")
-                    children.append(await self._child(parent, snapshot, lifetime))
+                    children.append(await self._child(turn, parent, snapshot, lifetime))
                 except AenvError as error:
                     return error
                 return children[-1]
@@ -92,20 +96,21 @@ class Branching:
             try:
                 return await self._roster.set_expiry(child, lifetime)
             except AenvError as error:
-                self._roster.end_unasked(child, str(error))
+                self._roster.end(child, Ending.ABANDONED, str(error))
                 return error
 
         async def fork() -> list[Sandbox | AenvError]:
             with ExitStack() as held:
                 # Children have their own memory and disk, so nothing rests on these files.
                 state = await self._state_of(resident, held, memory=True, durable=False)
+                turn = self._supply.turn(resident.record.owner)  # one wait for them all
                 async with asyncio.TaskGroup() as group:
-                    results = [group.create_task(start_child(*state)) for _ in range(count)]
+                    results = [group.create_task(start_child(turn, *state)) for _ in range(count)]
             return await asyncio.gather(*(start_clock(each.result()) for each in results))
 
         def end_children(_: object) -> None:
             for child in children:
-                self._roster.end_unasked(child, "the fork that made it was abandoned")
+                self._roster.end(child, Ending.ABANDONED, "the fork that made it was abandoned")
 
         forking = self._roster.operations.keep(fork())
         try:
@@ -115,9 +120,14 @@ class Branching:
             forking.add_done_callback(end_children)
             raise
 
-    async def _child(self, parent: Sandbox, snapshot: Snapshot, lifetime: timedelta) -> Resident:
+    async def _child(
+        self, turn: Turn, parent: Sandbox, snapshot: Snapshot, lifetime: timedelta
+    ) -> Resident:
+        began = time.monotonic()
         await self._roster.require_quota(parent.owner, parent.resources)
-        async with self._supply.instance(snapshot, parent.resources, parent.egress) as instance:
+        async with self._supply.instance(
+            turn, snapshot, parent.resources, parent.egress
+        ) as instance:
             now = datetime.now(UTC)
             child = replace(
                 parent,
@@ -131,4 +141,4 @@ class Branching:
                 timeout_seconds=lifetime.total_seconds(),
                 started_by=instance.started_by,
             )
-            return await self._roster.add(child, instance)
+            return await self._roster.add(child, instance, time.monotonic() - began)

@@ -71,15 +71,18 @@ class Custody:
             if instance or not placed.machine_id:
                 self.keep_bringing_back(await self._admit(placed, instance))
             else:
-                logger.warning("Sandbox %s ended while no server ran", record.id)
                 cause = "it was lost while its node's server was not running"
-                await self._roster.run(ownership.lose, record.id, self._node, cause)
                 ended = replace(record, state=SandboxState.ENDED, pause=None)
-                self._roster.announce("ended", ended, "it was lost")
+                for lost in await self._roster.run(ownership.lose, record.id, self._node, cause):
+                    self._roster.herald.announce("ended", ended, cause)
+                    self._roster.herald.close(lost)
 
     async def _admit(self, placed: PlacedSandbox, instance: Instance | None = None) -> Resident:
         snapshot = await self._library.snapshot(placed.snapshot_id)
-        resident = self._roster.admit(placed.sandbox, snapshot, instance, placed.epoch)
+        books = placed.books
+        if instance and not placed.sandbox.pause:
+            books = replace(books, account=replace(books.account, server_restarted=True))
+        resident = self._roster.admit(placed.sandbox, snapshot, instance, placed.epoch, books)
         self._tiers.schedule(resident)
         return resident
 
@@ -112,7 +115,7 @@ class Custody:
                 if not placed or placed.epoch != resident.epoch:
                     self._roster.disown(resident)
                 elif placed.sandbox != resident.record:
-                    self._roster.errands.spawn(self._rewrite(resident))
+                    self._roster.errands.spawn(self._roster.rewrite(resident))
             for placed in recorded.values():
                 if not placed.machine_id:  # one with a machine is being added, or forgotten
                     self.keep_bringing_back(await self._admit(placed))
@@ -120,12 +123,6 @@ class Custody:
     def disown_all(self) -> None:
         for resident in list(self._roster.all()):
             self._roster.disown(resident)
-
-    async def _rewrite(self, resident: Resident) -> None:
-        with suppress(AenvError):  # another doubt follows, unless it has ended
-            await self._roster.operate(
-                resident, lambda: self._roster.change(resident, resident.record)
-            )
 
     def keep_bringing_back(self, resident: Resident) -> None:
         async def persist() -> None:

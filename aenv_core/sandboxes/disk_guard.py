@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from aenv_core.host.tasks import Tasks
+from aenv_core.model.record import Ending
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.snapshots.volume import Volume
 
@@ -47,7 +48,7 @@ async def guard_disk(
         growth = {each: size - earlier.get(each, size) for each, size in sizes.items()}
         fastest = max(growth, key=growth.__getitem__, default=None)
         if fastest and growth[fastest] > _GROWING_BYTES:
-            fastest.lose(_CAUSE)
+            fastest.lose(_CAUSE, Ending.HOST_DISK_FULL)
         asking = {instance: task for instance, task in asking.items() if not task.done()}
         for instance in growth.keys() - asking.keys():  # a guest may be slow to answer
             asking[instance] = tasks.spawn(_end_if_harmed(instance))
@@ -55,4 +56,4 @@ async def guard_disk(
 
 async def _end_if_harmed(instance: Instance) -> None:
     if await instance.machine.has_lost_writes():
-        instance.lose(_CAUSE)
+        instance.lose(_CAUSE, Ending.HOST_DISK_FULL)

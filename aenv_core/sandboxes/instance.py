@@ -13,7 +13,8 @@ from aenv_core.guest.client import Guest
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
-from aenv_core.model.machine import NetworkSlot, Reading, Resources, with_console
+from aenv_core.model.machine import OUT_OF_MEMORY, NetworkSlot, Reading, Resources, with_console
+from aenv_core.model.record import Ending
 from aenv_core.model.sandbox import StartedBy
 from aenv_core.model.snapshot import Snapshot, StartSettings, StoredFile
 from aenv_core.sandboxes.watchdog import until_silent
@@ -50,6 +51,7 @@ class Instance:
         self.started_by: StartedBy = "restore" if snapshot.memory else "boot"
         self.lost: str | None = None
         """Why it ended by itself."""
+        self.ending = Ending.CRASHED
         self.on_lost: Callable[[str], None] | None = None
         self.origin_id = snapshot.id
         """The snapshot that it started from, which a take-over does not change."""
@@ -67,6 +69,7 @@ class Instance:
         self._held = held
         self._silence_seconds = silence_seconds
         self._is_wanted = True
+        self._is_measuring = False
         self._steering = asyncio.Lock()
         self._session: asyncio.Task[None] | None = None
         self._reachable = asyncio.Event()
@@ -77,7 +80,8 @@ class Instance:
         await self._lose_with_console(await self.machine.wait())
 
     async def _lose_with_console(self, cause: str) -> None:
-        self.lose(with_console(cause, await self.machine.console()))
+        ending = Ending.OUT_OF_MEMORY if cause == OUT_OF_MEMORY else Ending.CRASHED
+        self.lose(with_console(cause, await self.machine.console()), ending)
 
     async def _watch_agent(self) -> None:
         # Between a freeze and its thaw, a question would start the commands' clock again.
@@ -108,12 +112,12 @@ class Instance:
             session.cancel()
             await asyncio.wait([session])
 
-    def lose(self, cause: str) -> None:
+    def lose(self, cause: str, ending: Ending = Ending.CRASHED) -> None:
         """Tell its holder, who then ends it, that it is of no more use."""
         if self._is_wanted:
             if self.storage_error and self.storage_error not in cause:
                 cause = f"{cause}, after a read failed: {self.storage_error}"
-            self.lost = cause
+            self.lost, self.ending = cause, ending
             if self.on_lost:
                 self.on_lost(cause)
             self.abandon(AenvError(f"the sandbox ended: {cause}"))
@@ -121,7 +125,7 @@ class Instance:
     def suffer(self, cause: str, is_lasting: bool) -> None:
         """A read of one of its files has failed."""
         if is_lasting:
-            self.lose(cause)
+            self.lose(cause, Ending.STORAGE_ERROR)
         elif not self.storage_error:  # also while the server stops, since the machine runs on
             self.storage_error = cause
             self.on_storage_error(cause)
@@ -134,10 +138,18 @@ class Instance:
             return await call()
 
     async def measure(self) -> Reading | None:
-        """None while it is frozen or being changed."""
-        if not self._reachable.is_set() or self.is_frozen or self._steering.locked():
+        """None while it is frozen or being changed. It works until `release`."""
+        is_changing = self._steering.locked() and not self._is_measuring
+        if is_changing or self.is_frozen or not self._reachable.is_set():
             return None
-        return await to_completion(self._steer(self.machine.measure))
+        async with self._steering:
+            if self.is_frozen:
+                return None
+            self._is_measuring = True
+            try:
+                return await to_completion(self.machine.measure())
+            finally:
+                self._is_measuring = False
 
     async def resize(self, resources: Resources) -> None:
         await self._steer(partial(self.machine.resize, resources))

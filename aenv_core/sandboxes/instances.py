@@ -307,16 +307,23 @@ class Instances:
             instance.connect()
         return instance
 
-    def end(self, instance: Instance, error: AenvError | None = None) -> asyncio.Task[None]:
+    def end(
+        self,
+        instance: Instance,
+        error: AenvError | None = None,
+        after: asyncio.Task[None] | None = None,
+    ) -> asyncio.Task[None]:
         """Calls to it fail from now on. It is stopped and cleared away in the background."""
         self._live.discard(instance)
         instance.abandon(error)
-        ending = self._tasks.spawn(self._release(instance))
+        ending = self._tasks.spawn(self._release(instance, after))
         self._endings.add(ending)
         ending.add_done_callback(self._endings.discard)
         return ending
 
-    async def _release(self, instance: Instance) -> None:
+    async def _release(self, instance: Instance, after: asyncio.Task[None] | None) -> None:
+        if after:
+            await asyncio.wait([after])
         async with self._ending:
             await instance.release()
 

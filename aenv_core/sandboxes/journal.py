@@ -7,14 +7,26 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from aenv_core.model.activity import Entry
-from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.guest import Command, Exit
+from aenv_core.model.record import Record
 from aenv_core.model.sandbox import LifecycleEvent
 
 _MAX_ENTRIES = 200
+_RECORDED_ENTRIES = 30
 _MAX_CHARACTERS = 300
 _MAX_ENDED = 500
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def log_of(record: Record) -> list[Entry]:
+    if not record.ended_at:
+        return list(record.log)
+    after = record.log[-1].at + timedelta(milliseconds=1) if record.log else _EPOCH
+    at = max(after, record.ended_at.replace(microsecond=record.ended_at.microsecond // 1000 * 1000))
+    return [
+        *record.log,
+        Entry(at, "info", f"The sandbox ended: {record.cause}", {"event": "ended"}),
+    ]
 
 
 class Journal:
@@ -28,6 +40,9 @@ class Journal:
         self._last_ms = max(self._last_ms + 1, time.time_ns() // 1_000_000)
         at = _EPOCH + timedelta(milliseconds=self._last_ms)
         self.entries.append(Entry(at, level, message, fields))
+
+    def tail(self) -> tuple[Entry, ...]:
+        return tuple(self.entries)[-_RECORDED_ENTRIES:]
 
     def note_command(self, pid: int, command: Command) -> None:
         words = shlex.join(word[: _MAX_CHARACTERS + 1] for word in command.argv[:_MAX_CHARACTERS])
@@ -56,11 +71,9 @@ class Journals:
             self._live[sandbox_id] = Journal(owner)
         return self._live[sandbox_id]
 
-    def read(self, sandbox_id: str, owner: str) -> list[Entry]:
+    def read(self, sandbox_id: str, owner: str) -> list[Entry] | None:
         journal = self._live.get(sandbox_id) or self._ended.get(sandbox_id)
-        if not journal or journal.owner != owner:
-            raise SandboxNotFoundError(sandbox_id)
-        return list(journal.entries)
+        return list(journal.entries) if journal and journal.owner == owner else None
 
     def note(self, event: LifecycleEvent) -> None:
         sandbox = event.sandbox

@@ -3,13 +3,13 @@
 import asyncio
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from aenv_core.model.activity import Sample
 from aenv_core.model.errors import AenvError
-from aenv_core.model.machine import Resources
+from aenv_core.model.machine import Reading, Resources
 from aenv_core.sandboxes.instance import Instance
 
 # Packed, since a node holds these for a thousand sandboxes.
@@ -25,7 +25,8 @@ _REST_FACTOR = 200
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, on_reading: Callable[[Instance, Reading], Awaitable[None]]) -> None:
+        self._on_reading = on_reading
         self._packed = bytearray()
         self._machine_id = ""
         self._at = self._cpu_seconds = self._rests_until = 0.0
@@ -70,6 +71,7 @@ class Meter:
             reading.disk_bytes,
             reading.disk_total_bytes,
         )
+        await self._on_reading(instance, reading)
 
 
 async def keep_measuring(

@@ -1,18 +1,22 @@
 """A sandbox that this node owns, running or paused."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from aenv_core.catalog.sandboxes import Books
 from aenv_core.guest.streams import Reader
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError
 from aenv_core.model.guest import Command
+from aenv_core.model.machine import Reading
+from aenv_core.model.record import Record
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import IMAGE, TEMPLATE, Snapshot
+from aenv_core.sandboxes.bookkeeping import up_to_now
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.journal import Journal
@@ -28,6 +32,8 @@ class Resident:
         instance: Instance | None,
         journal: Journal,
         epoch: int,
+        books: Books,
+        on_reading: Callable[["Resident", Instance, Reading], Awaitable[None]],
     ) -> None:
         self.record = record
         self.epoch = epoch
@@ -35,7 +41,8 @@ class Resident:
         """What its instance started from. With none, its whole state."""
         self.instance = instance
         self.running: Running | None = None
-        self.meter = Meter()
+        self.books = books
+        self.meter = Meter(partial(on_reading, self))
         self._journal = journal
         self.changing = asyncio.Lock()
         """Held through each operation."""
@@ -52,6 +59,10 @@ class Resident:
     @property
     def has_ended(self) -> bool:
         return self.record.state == SandboxState.ENDED
+
+    def history(self) -> Record:
+        record = Record.of(self.record, up_to_now(self.books.account, self.record))
+        return replace(record, log=self._journal.tail())
 
     def begin_running(self) -> None:
         if self.instance and self.record.state == SandboxState.RUNNING:

@@ -12,25 +12,28 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
-from aenv_core.catalog import quotas
+from aenv_core.catalog import quotas, records
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
-from aenv_core.catalog.sandboxes import DisownedError, PlacedSandbox
+from aenv_core.catalog.sandboxes import Books, DisownedError, PlacedSandbox
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import (
     AenvError,
+    InvalidRequestError,
     SandboxNotFoundError,
     SandboxPausedError,
     UnavailableError,
 )
 from aenv_core.model.keys import ADMIN
-from aenv_core.model.machine import Resources
-from aenv_core.model.sandbox import EventKind, LifecycleEvent, Sandbox, SandboxState
+from aenv_core.model.machine import Reading, Resources
+from aenv_core.model.record import Account, Ending, Record
+from aenv_core.model.sandbox import EventKind, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.sandboxes import bookkeeping
 from aenv_core.sandboxes.admission import Load
+from aenv_core.sandboxes.herald import Herald
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
-from aenv_core.sandboxes.journal import Journals
 from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.resident import Resident
 
@@ -44,12 +47,16 @@ logger = logging.getLogger(__name__)
 
 
 def _placed(
-    record: Sandbox, snapshot: Snapshot, instance: Instance | None, epoch: int = 1
+    record: Sandbox, snapshot: Snapshot, instance: Instance | None, epoch: int, books: Books
 ) -> PlacedSandbox:
     if not instance:
-        return PlacedSandbox(record, snapshot.id, None, None, None, epoch)
+        return PlacedSandbox(record, snapshot.id, None, None, None, epoch, books)
     machine = instance.id, instance.slot.index, instance.origin_id
-    return PlacedSandbox(record, snapshot.id, *machine, epoch)
+    return PlacedSandbox(record, snapshot.id, *machine, epoch, books)
+
+
+def _ended(record: Record, ending: Ending, cause: str) -> Record:
+    return replace(record, ended_at=datetime.now(UTC), ending=ending, cause=cause)
 
 
 def _grows(earlier: Sandbox, later: Sandbox) -> bool:
@@ -71,16 +78,17 @@ class Roster:
         catalog: Catalog,
         instances: Instances,
         lease: Lease,
-        notify: Callable[[LifecycleEvent], None],
+        herald: Herald,
         expire: Callable[[Resident], None],
     ) -> None:
         self._catalog = catalog
         self._instances = instances
         self.lease = lease
-        self._notify = notify
+        self.herald = herald
         self._expire = expire
         self._residents: dict[str, Resident] = {}
-        self.journals = Journals()
+        self._closing: dict[str, asyncio.Task[Record]] = {}
+        """The records of those that have ended, until the catalog has them."""
         self.load = self.running_load = Load()
         """With and without the frozen."""
         self.operations = Tasks()
@@ -115,22 +123,29 @@ class Roster:
         if _grows(resident.record, record):
             await self.require_quota(record.owner, record.resources, record.id)
 
-    async def add(self, record: Sandbox, instance: Instance) -> Resident:
+    async def add(self, record: Sandbox, instance: Instance, start_seconds: float) -> Resident:
         """A failure ends the instance."""
+        books = Books(Account(start_seconds))
         try:
-            await self.run(queries.add, _placed(record, instance.snapshot, instance))
+            await self.run(queries.add, _placed(record, instance.snapshot, instance, 1, books))
         except BaseException:
             self._instances.end(instance)
-            self.operations.spawn(self.forget(record))
+            unborn = _ended(Record.of(record, books.account), Ending.ABANDONED, "its start failed")
+            self.operations.spawn(self._forget(unborn))
             raise
-        self.announce("started", record)
-        return self.admit(record, instance.snapshot, instance)
+        self.herald.announce("started", record)
+        return self.admit(record, instance.snapshot, instance, 1, books)
 
     def admit(
-        self, record: Sandbox, snapshot: Snapshot, instance: Instance | None, epoch: int = 1
+        self,
+        record: Sandbox,
+        snapshot: Snapshot,
+        instance: Instance | None,
+        epoch: int,
+        books: Books,
     ) -> Resident:
-        journal = self.journals.of(record.id, record.owner)
-        resident = Resident(record, snapshot, instance, journal, epoch)
+        journal = self.herald.journals.of(record.id, record.owner)
+        resident = Resident(record, snapshot, instance, journal, epoch, books, self._enter)
         self._residents[record.id] = resident
         self._count(resident, operator.add)
         resident.begin_running()
@@ -181,16 +196,24 @@ class Roster:
 
         return await self.operate(resident, move_expiry)
 
-    async def change(self, resident: Resident, record: Sandbox) -> None:
-        await self.move(resident, record, resident.snapshot, resident.instance)
+    async def change(
+        self, resident: Resident, record: Sandbox, event: EventKind | None = None
+    ) -> None:
+        await self.move(resident, record, resident.snapshot, resident.instance, event)
 
     async def move(
-        self, resident: Resident, record: Sandbox, snapshot: Snapshot, instance: Instance | None
+        self,
+        resident: Resident,
+        record: Sandbox,
+        snapshot: Snapshot,
+        instance: Instance | None,
+        event: EventKind | None = None,
     ) -> None:
         """Within an operation. The caller ends the instance that is left over either way."""
-        placed = _placed(record, snapshot, instance, resident.epoch)
+        books = bookkeeping.with_change(resident.books, resident.record, record)
+        placed = _placed(record, snapshot, instance, resident.epoch, books)
         try:
-            await self.run(queries.change, placed, _grows(resident.record, record))
+            await self.run(queries.change, placed, _grows(resident.record, record), event)
         except DisownedError:
             self.disown(resident)
         self.require_alive(resident)
@@ -198,6 +221,7 @@ class Roster:
         if instance in (earlier, None):  # a read may have failed since the caller took the record
             record = replace(record, storage_error=resident.record.storage_error)
         self._count(resident, operator.sub)
+        resident.books = bookkeeping.with_change(resident.books, resident.record, record)
         resident.record, resident.instance = record, instance
         resident.started_from(snapshot)
         self._count(resident, operator.add)
@@ -209,10 +233,33 @@ class Roster:
                 earlier.on_lost = None
             self._watch(resident)
 
+    async def take_stock(self, resident: Resident) -> None:
+        """Bring its account up to date."""
+        if instance := resident.instance:
+            reading = None
+            with suppress(AenvError):  # its machine has ended, or does not answer
+                reading = await instance.measure()
+            await self._enter(resident, instance, reading)
+
+    async def _enter(self, resident: Resident, instance: Instance, reading: Reading | None) -> None:
+        known = bookkeeping.troubles(resident.books.account)
+        if resident.instance is not instance:
+            return
+        if reading:
+            resident.books = bookkeeping.with_reading(resident.books, instance.id, reading)
+        blocked = await self._instances.network.blocked(instance.slot)
+        resident.books = bookkeeping.with_blocked(resident.books, blocked)
+        if bookkeeping.troubles(resident.books.account) != known and not resident.has_ended:
+            self.errands.spawn(self.rewrite(resident))
+
+    async def rewrite(self, resident: Resident) -> None:
+        with suppress(AenvError):  # a doubt follows, unless it has ended
+            await self.operate(resident, lambda: self.change(resident, resident.record))
+
     def _watch(self, resident: Resident) -> None:
         def lose(cause: str) -> None:
-            logger.warning("Sandbox %s ended: %s", resident.record.id, cause)
-            self.end_unasked(resident, cause)
+            assert instance
+            self.end(resident, instance.ending, cause)
 
         if instance := resident.instance:
             instance.on_lost = lose
@@ -238,7 +285,7 @@ class Roster:
 
         # Shown at once, since the guest's command is about to fail.
         record = resident.record = noted()
-        journal = self.journals.of(record.id, record.owner)
+        journal = self.herald.journals.of(record.id, record.owner)
         journal.note("warn", f"A read failed: {cause}", event="storage error")
         self.operations.spawn(keep())
 
@@ -249,67 +296,93 @@ class Roster:
             left = (deadline - datetime.now(UTC)).total_seconds()
             resident.expiry = asyncio.get_running_loop().call_later(left, self._expire, resident)
 
-    def _strike_off(self, resident: Resident, cause: str) -> None:
+    def _strike_off(
+        self, resident: Resident, cause: str, last_look: asyncio.Task[None] | None = None
+    ) -> None:
         del self._residents[resident.record.id]
         self._count(resident, operator.sub)
-        resident.record = replace(resident.record, state=SandboxState.ENDED, pause=None)
+        ended = replace(resident.record, state=SandboxState.ENDED, pause=None)
+        resident.books = bookkeeping.with_change(resident.books, resident.record, ended)
+        resident.record = ended
         self._schedule_expiry(resident)
         resident.set_errand(self.errands, None)
         error = SandboxNotFoundError(resident.record.id, cause)
         resident.stop_running(error)
         if resident.instance:
-            self._instances.end(resident.instance, error)
+            self._instances.end(resident.instance, error, last_look)
 
-    def end(self, resident: Resident, cause: str) -> None:
-        """At once, whatever operation is under way. The caller has its row forgotten."""
+    def end(self, resident: Resident, ending: Ending, cause: str) -> None:
+        """At once, whatever operation is under way. Its record follows."""
+        if resident.has_ended:
+            return
+        record = _ended(resident.history(), ending, cause)
+        last_look = self.operations.spawn(self.take_stock(resident))
+
+        async def close() -> Record:
+            await asyncio.wait([last_look])
+            final = replace(record, account=resident.books.account)
+            self.herald.close(final)
+            await self._forget(final)
+            return final
+
+        self._strike_off(resident, cause, last_look)
+        self._closing[record.sandbox_id] = self.operations.spawn(close())
+        self.herald.announce("ended", resident.record, cause)
+
+    def _end_as_recorded(self, resident: Resident, ending: Ending, cause: str) -> None:
         self._strike_off(resident, cause)
-        self.announce("ended", resident.record, cause)
+        self.herald.announce("ended", resident.record, cause)
+        self.herald.close(_ended(resident.history(), ending, cause))
 
     def disown(self, resident: Resident) -> None:
         """Its row is no longer this node's. With a machine, it has been reported lost."""
         if resident.has_ended:
             return
         if resident.instance:
-            self.end(resident, f"it was lost with its node, {resident.record.node}")
+            cause = f"it was lost with its node, {resident.record.node}"
+            self._end_as_recorded(resident, Ending.NODE_LOST, cause)
         else:
             self._strike_off(resident, "it has moved")
-            self.journals.drop(resident.record.id)
+            self.herald.journals.drop(resident.record.id)
 
     async def kill(self, resident: Resident) -> None:
         self.require_alive(resident)
+        killed = Ending.KILLED, "it was killed"
         if resident.instance:
-            self.end(resident, "it was killed")
-            return await self.forget(resident.record)
+            self.end(resident, *killed)
+            await self._closing[resident.record.id]
+            return
         # Its row alone would bring it back.
-        if not await self.run(queries.remove, resident.record.id, resident.record.node):
+        if not await self.run(queries.remove, _ended(resident.history(), *killed)):
             self.disown(resident)
             raise SandboxNotFoundError(resident.record.id)
         if not resident.has_ended:
-            self.end(resident, "it was killed")
+            self._end_as_recorded(resident, *killed)
         with suppress(AenvError):
             await self._catalog.sync()
-        return None
 
-    def end_unasked(self, resident: Resident, cause: str) -> None:
-        if not resident.has_ended:
-            self.end(resident, cause)
-            self.operations.spawn(self.forget(resident.record))
-
-    async def forget(self, record: Sandbox, delay: float = 0) -> None:
+    async def _forget(self, record: Record, delay: float = 0) -> None:
         """A kill must work on a full disk. The next start removes a row whose machine has gone."""
         if delay:
             await asyncio.sleep(delay)
         try:
-            await self.run(queries.remove, record.id, record.node)
+            await self.run(queries.remove, record)
         except AenvError as error:
             if not delay:
-                logger.warning("Cannot record the end of sandbox %s: %s", record.id, error)
-            self.errands.spawn(self.forget(record, _RETRY_SECONDS))
+                logger.warning("Cannot record the end of sandbox %s: %s", record.sandbox_id, error)
+            self.errands.spawn(self._forget(record, _RETRY_SECONDS))
+        else:
+            self._closing.pop(record.sandbox_id, None)
 
-    def announce(self, kind: EventKind, sandbox: Sandbox, cause: str | None = None) -> None:
-        event = LifecycleEvent(kind, sandbox, datetime.now(UTC), cause)
-        self.journals.note(event)
-        self._notify(event)
+    async def record_of_ended(self, sandbox_id: str, owner: str) -> Record:
+        record = None
+        if closing := self._closing.get(sandbox_id):
+            record = await asyncio.shield(closing)
+        with suppress(InvalidRequestError):  # no id is like that
+            record = record or await self._catalog.run(records.find, sandbox_id, owner)
+        if not record or record.owner != owner:
+            raise SandboxNotFoundError(sandbox_id)
+        return record
 
     async def aclose(self) -> None:
         """Sandboxes stay as they are, for the next server to find."""

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -14,14 +15,20 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
 from aenv_core.model.activity import Entry, Sample
-from aenv_core.model.errors import AenvError, CapacityError, InvalidRequestError, SandboxPausedError
+from aenv_core.model.errors import (
+    AenvError,
+    CapacityError,
+    InvalidRequestError,
+    SandboxNotFoundError,
+    SandboxPausedError,
+)
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
 from aenv_core.model.node import NodeMode, NodeReport
 from aenv_core.model.recipe import FromImage
+from aenv_core.model.record import Ending, Record
 from aenv_core.model.sandbox import (
     MAX_FORKS,
-    LifecycleEvent,
     Resumption,
     Sandbox,
     SandboxRequest,
@@ -31,11 +38,14 @@ from aenv_core.model.sandbox import (
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
 from aenv_core.sandboxes.admission import Admission
+from aenv_core.sandboxes.bookkeeping import task_of
 from aenv_core.sandboxes.branching import Branching
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.custody import Custody
+from aenv_core.sandboxes.herald import Herald
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.journal import log_of
 from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.meter import Meter, keep_measuring
 from aenv_core.sandboxes.moving import Moving
@@ -50,13 +60,20 @@ from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.templates.names import split_snapshot_name
 
-_MAX_LABELS = 65536
+_MAX_LABELS, _MAX_LABEL_CHARACTERS = 256, 65536
 # A sandbox that wakes has its first timeout again, and at least this.
 _MIN_WAKING_SECONDS = 300
 _EXPIRY_RETRY_SECONDS = 1
 _MAX_RETENTION_SECONDS = 100 * 366 * 24 * 3600
 
 logger = logging.getLogger(__name__)
+
+
+def _check_labels(labels: Mapping[str, str]) -> None:
+    if len(labels) > _MAX_LABELS:
+        raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} entries")
+    if sum(len(key) + len(value) + 1 for key, value in labels.items()) > _MAX_LABEL_CHARACTERS:
+        raise InvalidRequestError(f"the metadata exceeds {_MAX_LABEL_CHARACTERS} characters")
 
 
 def _check_retention(seconds: float | None) -> None:
@@ -97,7 +114,7 @@ class SandboxService:
         admission: Admission,
         capture: Capture,
         origins: Origins,
-        notify: Callable[[LifecycleEvent], None],
+        herald: Herald,
     ) -> None:
         self._settings = settings
         self._node = node
@@ -105,7 +122,7 @@ class SandboxService:
         self._instances = instances
         self._admission = admission
         self._origins = origins
-        self._roster = roster = Roster(catalog, instances, lease, notify, self._time_is_up)
+        self._roster = roster = Roster(catalog, instances, lease, herald, self._time_is_up)
         self._tiers = Tiers(settings, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
         self._switching = Switching(roster, instances, capture, self._supply, self._tiers)
@@ -115,6 +132,11 @@ class SandboxService:
         self._find = self.custody.find
         self.drop_pooled = self._supply.pool.drop
         self.mode = NodeMode.ACTIVE
+        gauge, pool = herald.metrics.gauge, self._supply.pool
+        gauge("queued_starts", "Starts that wait for room.", self._supply.waiting.__len__)
+        gauge(
+            "pooled", "Machines in the warm pool.", lambda: sum(len(s.ready) for s in pool.shelves)
+        )
 
     async def recover(self) -> None:
         await self.custody.recover()
@@ -140,16 +162,18 @@ class SandboxService:
             raise CapacityError(f"node {self._node} is {self.mode}")
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
+        began = time.monotonic()
         self.require_uncordoned()
         lifetime = self._lifetime(request.timeout_seconds)
         check_variables(request.env)
-        if sum(len(key) + len(value) + 1 for key, value in request.labels.items()) > _MAX_LABELS:
-            raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} characters")
+        _check_labels(request.labels)
         _check_retention(request.lifecycle.retention_seconds)
         with ExitStack() as held:
             build, snapshot, resources = await self._origin(owner, request, held)
             await self._roster.require_quota(owner, resources)
-            supplied = self._supply.instance(snapshot, resources, request.egress, pooled=True)
+            task = task_of(request.labels, self._settings.history.task_labels, build.template.name)
+            turn = self._supply.turn(owner)
+            supplied = self._supply.instance(turn, snapshot, resources, request.egress, pooled=True)
             async with supplied as instance:
                 now = datetime.now(UTC)
                 sandbox = Sandbox(
@@ -172,8 +196,10 @@ class SandboxService:
                     started_by=instance.started_by,
                     ingress=request.ingress,
                     traffic_token=secrets.token_hex(32),
+                    task=task,
                 )
-                await self._roster.add(sandbox, instance)
+                await self._roster.add(sandbox, instance, seconds := time.monotonic() - began)
+        self._roster.herald.metrics.start_seconds.labels(sandbox.started_by).observe(seconds)
         if build.id:
             self._origins.count_start(build.template.id)
         if build.snapshot_id:
@@ -261,7 +287,16 @@ class SandboxService:
                 yield resident.meter, resident.instance, resident.record.resources
 
     async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
-        return self._roster.journals.read(sandbox_id, owner)
+        entries = self._roster.herald.journals.read(sandbox_id, owner)
+        return log_of(await self.record(owner, sandbox_id)) if entries is None else entries
+
+    async def record(self, owner: str, sandbox_id: str) -> Record:
+        with suppress(SandboxNotFoundError):
+            resident = await self.custody.find_as_is(sandbox_id, owner)
+            await self._roster.take_stock(resident)
+            if not resident.has_ended:
+                return resident.history()
+        return await self._roster.record_of_ended(sandbox_id, owner)
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         resident = await self._find(sandbox_id, owner)
@@ -292,9 +327,11 @@ class SandboxService:
             if not due or record.deadline != due:
                 return
             if record.pause:
-                self._roster.end_unasked(resident, "it was paused for longer than its retention")
+                self._roster.end(
+                    resident, Ending.RETENTION, "it was paused for longer than its retention"
+                )
             elif record.lifecycle.on_timeout == "kill":
-                self._roster.end_unasked(resident, "its timeout passed")
+                self._roster.end(resident, Ending.TIMEOUT, "its timeout passed")
             else:
                 await self._switching.freeze(resident, record.lifecycle.on_timeout == "pause")
 

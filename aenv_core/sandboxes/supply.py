@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from aenv_core.host.cpu import this_cpu
 from aenv_core.model.errors import InvalidRequestError
@@ -18,9 +20,15 @@ from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster, load_of
 from aenv_core.sandboxes.scripts import start_template
 from aenv_core.settings.schema import Settings
+from aenv_core.waiting import WaitingRoom
 
 _WATCH_SECONDS = 0.5
 _NOTHING = Load()
+
+
+class Turn(NamedTuple):
+    owner: str
+    deadline: float
 
 
 class Supply:
@@ -38,11 +46,18 @@ class Supply:
         self._roster = roster
         self._evict_frozen = evict_frozen
         self._starting = Load()
+        # In a cluster a node refuses at once, so that the gateway tries the next.
+        seconds = 0 if settings.cluster.catalog_url else settings.sandboxes.queue_seconds
+        self.waiting = WaitingRoom(seconds, settings.sandboxes.queue_length)
         self.pool = Pool(settings.pool, self._start, instances.end, self._has_room)
+
+    def turn(self, owner: str) -> Turn:
+        return Turn(owner, self.waiting.deadline())
 
     @asynccontextmanager
     async def instance(
         self,
+        turn: Turn,
         snapshot: Snapshot,
         resources: Resources,
         egress: Egress,
@@ -55,7 +70,11 @@ class Supply:
         snapshot = self._fitted(snapshot, resources)
         own = self._load_of_start(snapshot, resources) - replacing
         own = replace(own, promised_mb=max(own.promised_mb, 0))
-        await self._make_room(snapshot, resources, own)
+        make_room = partial(self._make_room, snapshot, resources, own)
+        if replacing.machines:  # it has its place
+            await make_room()
+        else:
+            await self.waiting.admit(turn.owner, make_room, turn.deadline)
         self._starting += own
         try:
             # In the pool, a sandbox's processes would run on from the state that was saved.

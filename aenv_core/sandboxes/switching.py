@@ -86,17 +86,18 @@ class Switching:
         paused = SandboxPausedError(resident.record.id)
         resident.stop_running(paused)
         try:
+            await self._roster.take_stock(resident)
             await instance.freeze(paused)
             now = datetime.now(UTC)
             pause = Pause(Tier.FROZEN, now, memory, expires_at=until, is_displaced=displace)
             record = replace(resident.record, state=SandboxState.PAUSED, pause=pause)
-            await self._roster.change(resident, record)
+            await self._roster.change(resident, record, "paused")
         except (Exception, asyncio.CancelledError):
             await instance.thaw_or_lose()
             resident.begin_running()
             raise
         self._tiers.schedule(resident)
-        self._roster.announce("paused", record)
+        self._roster.herald.announce("paused", record)
         return True
 
     async def set_retention(self, resident: Resident, seconds: float | None) -> Sandbox:
@@ -204,14 +205,14 @@ class Switching:
         try:
             if not resident.instance:
                 saved = resident.snapshot if memory else resident.snapshot.without_memory()
-                await self._replace_instance(resident, record, saved)
+                await self._replace_instance(resident, record, saved, "resumed")
             elif memory:
-                await self._roster.change(resident, record)
+                await self._roster.change(resident, record, "resumed")
                 await resident.instance.thaw_or_lose()
             else:
                 with ExitStack() as held:
                     saved = await resident.save(self._capture, held, memory=False, durable=False)
-                    await self._replace_instance(resident, record, saved)
+                    await self._replace_instance(resident, record, saved, "resumed")
         except AenvError as error:
             await self._tiers.note_problem(resident, error)
             raise
@@ -226,27 +227,33 @@ class Switching:
             record = replace(resident.record, resources=resources, storage_error=None)
             if record.pause:
                 record = _running(record, lifetime)
-            await self._replace_instance(resident, record, snapshot)
+            await self._roster.take_stock(resident)
+            await self._replace_instance(resident, record, snapshot, "rolled back")
             self._run(resident, "rolled back")
             return resident.record
 
         return await self._wake(resident, roll_back)
 
     async def _replace_instance(
-        self, resident: Resident, record: Sandbox, snapshot: Snapshot
+        self, resident: Resident, record: Sandbox, snapshot: Snapshot, event: EventKind
     ) -> None:
         earlier, asked_at = resident.instance, datetime.now(UTC)
         await self._roster.require_quota_to_become(resident, record)
         check = partial(self._roster.require_own, resident)
         async with self._supply.instance(
-            snapshot, record.resources, record.egress, replacing=load_of(resident), check=check
+            self._supply.turn(record.owner),
+            snapshot,
+            record.resources,
+            record.egress,
+            replacing=load_of(resident),
+            check=check,
         ) as instance:
             if resident.record.pause:  # a slow restore is not taken from its time
                 expires_at = record.expires_at + (datetime.now(UTC) - asked_at)
                 record = replace(record, expires_at=expires_at)
             try:
                 record = replace(record, started_by=instance.started_by)
-                await self._roster.move(resident, record, instance.snapshot, instance)
+                await self._roster.move(resident, record, instance.snapshot, instance, event)
             except BaseException:
                 self._instances.end(instance)
                 raise
@@ -259,4 +266,4 @@ class Switching:
         self._roster.require_alive(resident)
         self._tiers.schedule(resident)
         resident.begin_running()
-        self._roster.announce(kind, resident.record)
+        self._roster.herald.announce(kind, resident.record)

@@ -3,24 +3,38 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_core.interfaces.frontend import Frontend, PortTarget, SandboxCall
+from aenv_core.server.metrics import MetricsPage
 
 Proxy = Callable[[PortTarget | SandboxCall, Scope, Receive, Send], Awaitable[None]]
 
 
+async def _health(scope: Scope, receive: Receive, send: Send) -> None:
+    await JSONResponse({"status": "ok"})(scope, receive, send)
+
+
 class Dispatcher:
-    def __init__(self, frontends: Sequence[Frontend], proxy: Proxy) -> None:
+    def __init__(self, frontends: Sequence[Frontend], proxy: Proxy, metrics: MetricsPage) -> None:
         self._frontends = frontends
         self._proxy = proxy
+        self._requests = metrics.metrics.requests
+        self._own: dict[str, ASGIApp] = {"/health": _health, "/metrics": metrics}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        claim = self._for_sandbox(scope) or self._for_api(scope)
+        for_sandbox = self._for_sandbox(scope)
+
+        def count_and_send(message: Message) -> Awaitable[None]:
+            if "status" in message:
+                self._requests.labels("sandbox" if for_sandbox else "api", message["status"]).inc()
+            return send(message)
+
+        claim = for_sandbox or self._for_api(scope)
         if isinstance(claim, PortTarget | SandboxCall):
-            await self._proxy(claim, scope, receive, send)
+            await self._proxy(claim, scope, receive, count_and_send)
         else:
-            await claim(scope, receive, send)
+            await claim(scope, receive, count_and_send)
 
     def port_target(self, scope: Scope) -> PortTarget | None:
         """Where a WebSocket is to go."""
@@ -34,10 +48,10 @@ class Dispatcher:
         return None
 
     def _for_api(self, scope: Scope) -> ASGIApp:
-        if scope["path"] == "/health":
+        if own := self._own.get(scope["path"]):
             if scope["method"] in ("GET", "HEAD"):
-                return JSONResponse({"status": "ok"})
-            refusal = {"code": 405, "message": "/health answers only GET and HEAD"}
+                return own
+            refusal = {"code": 405, "message": f"{scope['path']} answers only GET and HEAD"}
             return JSONResponse(refusal, 405, {"allow": "GET, HEAD"})
         for frontend in self._frontends:
             if (app := frontend.for_api(scope)) is not None:

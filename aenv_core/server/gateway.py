@@ -15,6 +15,7 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.plugins.selection import GatewaySelection
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
+from aenv_core.server.metrics import MetricsPage
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
 from aenv_core.server.tls import server_context
@@ -33,7 +34,8 @@ def run_gateway(
         enter = stack.enter_async_context
         gateway = await enter(open_gateway(settings, await enter(selection.scheduler.open(host))))
         frontends = [await enter(offer.open(gateway)) for offer in selection.frontends]
-        dispatcher = Dispatcher(frontends, gateway.traffic.pass_on)
+        metrics = MetricsPage(gateway.metrics, gateway.keys if settings.metrics_need_key else None)
+        dispatcher = Dispatcher(frontends, gateway.traffic.pass_on, metrics)
 
         def unchanged(scope: Scope) -> PortTarget | None:
             """The node checks the request, and takes out what the sandbox must not see."""

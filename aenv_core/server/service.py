@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import ssl
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -16,6 +17,7 @@ from aenv_core.server.credentials import ensure_api_key, ensure_signing_secret
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
 from aenv_core.server.listener import listen_on
+from aenv_core.server.metrics import MetricsPage
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
 from aenv_core.server.tls import server_context
@@ -28,6 +30,7 @@ def run_service(
     settings: Settings, host: Host, selection: Selection, listener: socket.socket
 ) -> None:
     """Returns after SIGTERM or SIGINT."""
+    tls = server_context(settings.tls)
     raise_open_files_limit()
     findings = list(probe_node(settings, host))
     for offer in selection.besides_vmms:
@@ -36,7 +39,7 @@ def run_service(
         raise SetupError(failure)
     vmm = choose_vmm(selection.vmms, host)
     log_warnings(findings)
-    serve_until_signal(_Service(settings, host, selection, vmm).open, listener)
+    serve_until_signal(_Service(settings, host, selection, vmm, tls).open, listener)
     if settings.sandboxes.on_stop == "keep":
         logger.info("Stopped. Sandboxes keep running; `aenv teardown` ends them")
     else:
@@ -44,12 +47,19 @@ def run_service(
 
 
 class _Service:
-    def __init__(self, settings: Settings, host: Host, selection: Selection, vmm: VmmOffer) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        selection: Selection,
+        vmm: VmmOffer,
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self._settings = settings
         self._host = host
         self._selection = selection
         self._vmm = vmm
-        self._tls = server_context(settings.tls)
+        self._tls = tls
         self._api_key = ensure_api_key(settings, host.home)
 
     async def open(self, stack: AsyncExitStack) -> HttpServer:
@@ -65,7 +75,8 @@ class _Service:
         offers = self._selection.frontends
         frontends = [await stack.enter_async_context(offer.open(node)) for offer in offers]
         proxy = PortProxy(node.sandboxes.enter, partial(spawn_relay, self._host))
-        dispatcher = Dispatcher(frontends, proxy.http)
+        guard = node.keys if self._settings.metrics_need_key else None
+        dispatcher = Dispatcher(frontends, proxy.http, MetricsPage(node.metrics, guard))
         return HttpServer(dispatcher, proxy.websocket_protocol(dispatcher.port_target), self._tls)
 
     async def _open_in_cluster(self, stack: AsyncExitStack, backends: Backends) -> HttpServer:

@@ -9,6 +9,7 @@ from aenv_core.settings.cluster import ClusterSettings, TlsSettings
 from aenv_core.settings.file import DEFAULT_HOME
 from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
+from aenv_core.settings.operations import HistorySettings, WebhookSettings
 from aenv_core.settings.section import Section
 from aenv_core.settings.values import ApiKey, Domain, Folder, ListenAddress
 from aenv_core.settings.workloads import (
@@ -34,6 +35,8 @@ class Settings(Section):
     cache_path: Folder = Path("/var/cache/aenv")
     listen: ListenAddress = "127.0.0.1:8000"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    metrics_need_key: bool = False
     api_key: ApiKey | None = None
     sandbox_proxy_domains: list[Domain] = []
     tls: TlsSettings = TlsSettings()
@@ -44,6 +47,8 @@ class Settings(Section):
     pause: PauseSettings = PauseSettings()
     snapshots: SnapshotSettings = SnapshotSettings()
     templates: TemplateSettings = TemplateSettings()
+    history: HistorySettings = HistorySettings()
+    webhook: WebhookSettings = WebhookSettings()
     network: NetworkSettings = NetworkSettings()
     images: ImageSettings = ImageSettings()
     plugins: dict[str, dict[str, Any]] = {}

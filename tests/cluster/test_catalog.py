@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -112,7 +113,7 @@ async def test_one_node_adopts_a_sandbox_and_its_earlier_node_is_fenced(tmp_path
 
         with pytest.raises(sandboxes.DisownedError):
             await old.place(snapshot, sandbox, running=True)
-        assert not await old.catalog.run(sandboxes.remove, sandbox.id, old.node)
+        assert not await old.kill(replace(sandbox, node=old.node))
         assert not await old.catalog.run(stored.claim_manifest, "k", "a", sandbox.id, snapshot.id)
         await old.catalog.run(ownership.release, sandbox.id, 1)
         assert await old.catalog.run(sandboxes.find, sandbox.id) == winner

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,6 +97,8 @@ def test_the_history_of_episodes_under_faults(cluster):
     for node, episode in zip(victims, doomed, strict=True):
         reply = cluster.call("GET", f"/sandboxes/{episode.sandbox_id}")
         assert (reply.status_code, f"lost with its node, {node.name}" in reply.text) == (404, True)
+        record = cluster.call("GET", f"/aenv/v1/records/{episode.sandbox_id}").json()
+        assert (record["ending"], record["fault"]) == ("node_lost", "platform")
     for episode in played:
         if episode.outcome != "finished":
             culprit = episode.outcome.partition("lost with its node, ")[2]
@@ -108,6 +111,12 @@ def test_the_history_of_episodes_under_faults(cluster):
             copy.kill()
     for node in cluster.nodes.values():
         Client(node).expect_machines(0)
+    lives = defaultdict(list)
+    for event in cluster.call("GET", "/aenv/v1/events?after=0&limit=1000").json()["events"]:
+        lives[event["sandboxID"]].append(event["type"].removeprefix("sandbox."))
+    for episode in (*stored, *doomed, bystander):
+        life = lives[episode.sandbox_id]
+        assert (life[0], life[-1], life.count("ended")) == ("started", "ended", 1)
 
 
 def test_without_the_catalog_known_sandboxes_work_and_none_expires(cluster):

@@ -75,7 +75,12 @@ def test_an_episode_begun_through_one_gateway_goes_on_through_the_other(one, oth
     assert httpx.get(signed.replace("large", "other")).status_code == 401
     assert sandbox.kill()
     assert (first.kill(), first.is_running(), one.listed()) == (False, False, set())
-    assert one.http.get("/sandboxes/no%00such").status_code == 404
+    for path in ("/sandboxes", "/aenv/v1/records"):
+        assert one.http.get(f"{path}/no%00such").status_code == 404
+    (record,) = succeeded(one.http.get("/aenv/v1/records", params={"metadata": "task=a%00b"}))
+    assert (record["sandboxID"], record["fault"]) == (sandbox.sandbox_id, "none")
+    assert succeeded(one.http.get("/aenv/v1/records/summary"))
+    assert 'aenv_nodes{status="ready"} 3.0' in one.http.get("/metrics").text
 
 
 def test_streams_and_bodies_cross_as_they_come(one, other):
@@ -171,6 +176,17 @@ def test_a_burst_fills_every_node_and_the_rest_are_told_to_wait(cluster, one, ot
     assert (huge.status_code, "the largest node" in huge.text) == (400, True)
 
 
+def test_a_gateway_holds_a_create_until_another_has_made_room(cluster, one):
+    patient = cluster.make_gateway({"AENV_SANDBOXES__QUEUE_SECONDS": "120"})
+    with cluster.only_on(cluster.nodes["node-0"]), patient, ThreadPoolExecutor(1) as thread:
+        cluster.gateways.remove(patient)
+        client, full = Client(patient), [one.create() for _ in range(SLOTS)]
+        waiting = thread.submit(client.http.post, "/v2/sandboxes", json={"templateID": "base"})
+        cluster.wait_until(lambda: "aenv_queued_starts 1.0" in client.http.get("/metrics").text)
+        full[0].kill()
+        assert waiting.result().status_code == 201
+
+
 def test_a_paused_sandbox_resumes_elsewhere_if_its_node_is_full(cluster, one, other):
     node = cluster.nodes["node-0"]
     with cluster.only_on(node):
@@ -215,6 +231,8 @@ def test_a_drain_moves_everything_and_a_caller_notices_nothing(cluster, one, oth
     paused.connect()
     assert [other.ask(idle), other.ask(paused)] == states
     assert other.ask(other.create(snapshot.snapshot_id)) == states[0]
+    problems = succeeded(one.http.get(f"/aenv/v1/records/{idle.sandbox_id}"))["problems"]
+    assert [problem["kind"] for problem in problems] == ["displaced"]
     info = idle.get_info()
     assert (info.end_at - info.started_at).total_seconds() >= 1000
     cluster.start()

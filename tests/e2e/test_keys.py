@@ -134,6 +134,10 @@ LISTINGS = {
     "GET /templates",
     "GET /v2/templates",
     "GET /aenv/v1/keys",
+    "GET /aenv/v1/records",
+    "GET /aenv/v1/records/summary",
+    "GET /aenv/v1/events",
+    *(f"POST /aenv/v1/runs/{action}" for action in ("pause", "resume", "kill")),
 }
 NAMING_NOTHING = {"GET /openapi.json", "POST /sandboxes-cold", "POST /v3/templates"}
 SIGNED = {"PUT /templates/{templateID}/files/{hash}"}
@@ -153,6 +157,7 @@ def call(caller, route, things):
         "tier": "local",
         "dockerfile": "FROM scratch",
         "status": "cordoned",
+        "metadata": {"run": "shared"},
     }
 
     def required(message):
@@ -163,7 +168,8 @@ def call(caller, route, things):
     if route.body and "from_template" in route.body.model_fields:
         body["fromTemplate"] = "base"
     path = route.path.format_map(values)
-    return caller.request(route.method, path, params=required(route.query), json=body)
+    query = required(route.query) | ({"after": "0"} if path.endswith("/events") else {})
+    return caller.request(route.method, path, params=query, json=body)
 
 
 @pytest.fixture
@@ -171,7 +177,8 @@ def things(alice):
     """What the routes' parameters can name, all of it Alice's."""
     name = unique("template")
     build = Template.build(Template().from_template("base"), name, **alice.sdk)
-    sandbox = Sandbox.create(name, **alice.sdk)
+    sandbox = Sandbox.create(name, metadata={"run": "shared"}, **alice.sdk)
+    Sandbox.create(name, **alice.sdk).kill()
     return {
         "sandboxID": sandbox.sandbox_id,
         "templateID": build.template_id,
@@ -187,6 +194,7 @@ def test_no_route_shows_or_changes_what_is_anothers(admin, alice, bob, things):
     routes = {f"{route.method} {route.path}": route for route in ROUTES}
     assert routes.keys() >= LISTINGS | NAMING_NOTHING | SIGNED
     marks = [things[each].partition(":")[0] for each in ("sandboxID", "templateID", "snapshotID")]
+    marks.append(things["name"])
     before = alice.sandboxes()
 
     for line, route in routes.items():
@@ -210,7 +218,8 @@ def test_no_route_shows_or_changes_what_is_anothers(admin, alice, bob, things):
     # An ended sandbox's log is kept for a while.
     logs = f"/v2/sandboxes/{things['sandboxID']}/logs"
     alice.delete(f"/sandboxes/{things['sandboxID']}").raise_for_status()
-    assert (alice.get(logs).status_code, bob.get(logs).status_code) == (200, 404)
+    for path in (logs, f"/aenv/v1/records/{things['sandboxID']}"):
+        assert (alice.get(path).status_code, bob.get(path).status_code) == (200, 404)
 
 
 def test_what_is_ones_own_leads_to_nothing_of_anothers(alice, bob, things):

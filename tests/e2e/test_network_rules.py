@@ -10,7 +10,7 @@ from aenv_core.host.namespaces import entered_network
 from tests.support import leaks
 from tests.support.client import Client, fork, output
 from tests.support.envd import wait_until
-from tests.support.network import PUBLIC, World
+from tests.support.network import PRIVATE, PUBLIC, World
 from tests.support.server import Server
 from tests.support.sites import ELSEWHERE, RESOLVER, forwarded, serving_sites
 
@@ -78,6 +78,20 @@ def test_rules_are_switched_live_and_shown_back(client):
         with pytest.raises(SandboxException, match=r"400.*deny 0\.0\.0\.0/0"):
             sandbox.update_network({"allow_out": ["pypi.test"]})
         assert reached(sandbox) == {"address"}
+
+
+def test_a_record_names_what_was_blocked_and_nothing_of_an_earlier_guest(client):
+    def blocked(sandbox, *urls):
+        output(sandbox, "; ".join([*(f"curl -sk -m 60 {url}" for url in urls), "true"]))
+        sandbox.kill()
+        return client.http.get(f"/aenv/v1/records/{sandbox.sandbox_id}").json()["blockedEgress"]
+
+    assert "answers.test" in blocked(client.create(network=LISTED), URLS["pypi"], URLS["answers"])
+    for port in range(80, 92):  # more than there are slots at hand
+        closed = client.create(network={"deny_out": [ELSEWHERE]})
+        targets = [f"{PRIVATE[0]}:{port}", f"{ELSEWHERE}:{port}"]
+        assert blocked(closed, *targets) == targets
+    assert blocked(client.create(), URLS["pypi"], URLS["address"], f"{PUBLIC}:9") == []
 
 
 def test_rules_follow_a_sandbox_and_no_other(client):

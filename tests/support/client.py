@@ -9,6 +9,9 @@ import httpx
 from e2b import PtySize, Sandbox, Template
 from websockets.sync.client import connect
 
+from aenv_core.cli.home import host_of
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.settings.schema import Settings
 from tests.support import leaks
 from tests.support.envd import wait_until
 
@@ -106,6 +109,10 @@ class Client:
 def _path(sandbox, action):
     prefix = "/aenv/v1" if action in ("rollback", "wait") else ""
     return f"{prefix}/sandboxes/{sandbox.sandbox_id}/{action}"
+
+
+def home_cgroup(server):
+    return Cgroup.of_home(host_of(Settings(home_path=server.home)).instance)
 
 
 def succeeded(reply):

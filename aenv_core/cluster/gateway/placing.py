@@ -1,5 +1,6 @@
 """Asks the scheduler for a node, and for the next if that one refuses."""
 
+import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from aenv_core.model.errors import (
 from aenv_core.model.machine import Resources
 from aenv_core.model.node import Placement
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.waiting import WaitingRoom
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ REFUSALS = (CapacityError, DiskFullError, UnsupportedError, BrokenError)
 """What another node might not raise, unless it is a QuotaError."""
 
 _MAX_TRIES = 8
+_RETRY_SECONDS = 0.25
 _SHORTLIST = 12
 _HOLDERS = 4
 _SHORTLIST_USES = 128
@@ -46,7 +49,8 @@ class _Shortlist:
 class Placer:
     """Ranks all nodes only now and then, and in between the best few and some holders."""
 
-    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+    def __init__(self, fleet: Fleet, scheduler: Scheduler, waiting: WaitingRoom) -> None:
+        self._waiting = waiting
         self._fleet = fleet
         self._scheduler = scheduler
         self._shortlists: dict[Placement, _Shortlist] = {}
@@ -79,6 +83,36 @@ class Placer:
             self._shortlists.clear()
         ranked = self.rank(placement, (node for node in nodes.values() if node.name not in tried))
         return ranked[0] if ranked else None
+
+    async def place_in_turn(
+        self,
+        owner: str,
+        placement: Placement,
+        start: Callable[[RemoteNode], Awaitable[T]],
+        avoiding: Collection[str] = (),
+    ) -> T:
+        """While no node has room, it waits for a little."""
+
+        async def see_room() -> None:
+            is_full = not self._best(placement, avoiding)
+            if is_full and isinstance(shortage := self.shortage(placement), CapacityError):
+                raise shortage
+
+        await self._fleet.require_up()
+        deadline = self._waiting.deadline()
+        while True:
+            await self._waiting.admit(owner, see_room, deadline)
+            try:
+                return await self.place(placement, start, avoiding)
+            except QuotaError:
+                raise
+            except CapacityError:  # the nodes know better than their reports
+                if asyncio.get_running_loop().time() + _RETRY_SECONDS > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def is_anyone_waiting(self) -> bool:
+        return len(self._waiting) > 0
 
     async def place(
         self,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from aenv_core.catalog import ownership
+from aenv_core.catalog import ownership, records
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.cluster.gateway.fleet import Fleet
@@ -22,15 +22,19 @@ from aenv_core.model.errors import (
     CapacityError,
     ConflictError,
     DiskFullError,
+    InvalidRequestError,
     QuotaError,
+    SandboxNotFoundError,
     UnsupportedError,
 )
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
 from aenv_core.model.node import Placement
 from aenv_core.model.recipe import FromImage
+from aenv_core.model.record import Record
 from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
 from aenv_core.model.template import Build
+from aenv_core.sandboxes.journal import log_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,12 +71,14 @@ class ClusterSandboxes:
 
         if isinstance(request.template, FromImage):
             usual = replace(self._usual_size, disk_mb=request.disk_mb or self._usual_size.disk_mb)
-            return await self._placer.place(Placement(_sized(usual, request), None, ""), start)
+            return await self._placer.place_in_turn(
+                owner, Placement(_sized(usual, request), None, ""), start
+            )
         origin = await self._origins.find(owner, request.template)
         request = replace(request, template=origin.reference)
         placement = placement_of(origin.snapshot, _sized(origin.resources, request))
         maker = self._fleet.nodes.get(origin.only_on or "")
-        if maker and self._placer.rank(placement, [maker]):
+        if maker and not self._placer.is_anyone_waiting() and self._placer.rank(placement, [maker]):
             try:
                 async with maker.placing(placement.resources):
                     return await start(maker)
@@ -81,7 +87,7 @@ class ClusterSandboxes:
             except REFUSALS:
                 pass
         await self._origins.store(origin)
-        return await self._placer.place(placement, start)
+        return await self._placer.place_in_turn(owner, placement, start)
 
     async def _on_its_node(
         self,
@@ -135,7 +141,9 @@ class ClusterSandboxes:
         placement = await self._routes.placement(placed)
         resources, cpu = _sized(placement.resources, request), placement.cpu
         placement = replace(placement, resources=resources, cpu=cpu if request.memory else None)
-        return await self._placer.place(placement, move_to, avoiding=[placed.sandbox.node])
+        return await self._placer.place_in_turn(
+            owner, placement, move_to, avoiding=[placed.sandbox.node]
+        )
 
     async def fork(
         self, owner: str, sandbox_id: str, count: int, timeout_seconds: float
@@ -168,7 +176,27 @@ class ClusterSandboxes:
         return await self._on_its_node(Sandboxes.samples, owner, sandbox_id)
 
     async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
-        return await self._on_its_node(Sandboxes.log, owner, sandbox_id)
+        try:
+            return await self._on_its_node(Sandboxes.log, owner, sandbox_id)
+        except SandboxNotFoundError:
+            return log_of(await self.record(owner, sandbox_id))
+
+    async def record(self, owner: str, sandbox_id: str) -> Record:
+        """The catalog first, since a lost node may be back with another story."""
+        try:
+            if record := await self._catalog.run(records.find, sandbox_id, owner):
+                return record
+            return await self._on_its_node(Sandboxes.record, owner, sandbox_id)
+        except InvalidRequestError:  # no id is like that
+            raise SandboxNotFoundError(sandbox_id) from None
+        except StrandedError as error:
+            if placed := await self._routes.locate(sandbox_id, owner):
+                return Record.of(placed.sandbox, placed.books.account)
+            raise error
+        except SandboxNotFoundError:
+            if record := await self._catalog.run(records.find, sandbox_id, owner):
+                return record
+            raise
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         return await self._on_its_node(Sandboxes.set_egress, owner, sandbox_id, egress)

@@ -4,6 +4,7 @@
 #include <grp.h>
 #include <signal.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 enum { REPORT_FD = 3, BULK_PIPE_SIZE = 1 << 20 };
@@ -33,6 +34,7 @@ static _Noreturn void run_command(const struct user *user, uint32_t flags, struc
     setenv("LOGNAME", user->name, 1);
     while (fields->at < fields->end) putenv(take_text(fields));
 
+    setpriority(PRIO_PROCESS, 0, 0);  // only the agent and its helpers go before the rest
     if (flags & WITH_TERMINAL) ioctl(0, TIOCSCTTY, 0);
     // Otherwise only root could open /dev/stdout.
     for (int fd = flags & (WITH_STDIN | WITH_TERMINAL) ? 0 : 1; fd <= 2; fd++) fchown(fd, user->uid, -1);

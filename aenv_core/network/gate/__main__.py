@@ -38,17 +38,20 @@ class Gate:
     async def _take_order(self, server: socket.socket) -> None:
         await readable(server)
         line, namespaces, _, _ = socket.recv_fds(server, 1, 1)
-        error = None
+        error, refused = None, []
         try:
             while piece := await receive(server):
                 line += piece
-            await self._obey(Order.model_validate_json(line), namespaces)
+            await self._obey(order := Order.model_validate_json(line), namespaces)
+            if order.report in self._posts:
+                refused = self._posts[order.report].refused
         except OSError as failure:
             error = str(failure)
         finally:
             for namespace in namespaces:
                 os.close(namespace)
-        await send(server, Reply(posts=list(self._posts), error=error).model_dump_json().encode())
+        reply = Reply(posts=list(self._posts), refused=refused, error=error)
+        await send(server, reply.model_dump_json().encode())
 
     async def _obey(self, order: Order, namespaces: list[int]) -> None:
         for index in order.close:

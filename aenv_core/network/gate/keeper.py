@@ -20,6 +20,7 @@ from aenv_core.network.gate.streams import receive, send
 logger = logging.getLogger(__name__)
 
 _REPLY_SECONDS = 30
+_REPORT_SECONDS = 2  # a kill waits for it
 
 
 class GateDownError(OSError):
@@ -78,6 +79,10 @@ class GateKeeper:
             except OSError:
                 await self._stop()
 
+    async def refused(self, index: int) -> list[str]:
+        async with asyncio.timeout(_REPORT_SECONDS):
+            return (await self._send(Order(report=index))).refused
+
     async def repair(self) -> None:
         async with self._lock:
             if not self._posts:
@@ -107,6 +112,7 @@ class GateKeeper:
         home, cgroup = Cgroup.of_home(self._instance), _cgroup(self._instance)
         home.create_parent()
         cgroup.create()
+        cgroup.favour()
         log = self._folder / "gate.log"
         with socket.socket(socket.AF_UNIX) as listener, self._address() as address:
             with suppress(FileNotFoundError):

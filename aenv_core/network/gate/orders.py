@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from aenv_core.model.network import Egress
 
-VERSION = 1
+VERSION = 2
 """A server replaces a gate of any other, so raise it with each change to the gate."""
 
 WEB_PORT = 80
@@ -26,9 +26,12 @@ class Order(BaseModel):
     enforce: PostRules | None = None
     """Comes with a descriptor of the slot's namespace."""
     close: list[int] = []
+    report: int | None = None
+    """The post whose refusals are wanted."""
 
 
 class Reply(BaseModel):
     version: int = VERSION
     posts: list[int] = []
+    refused: list[str] = []
     error: str | None = None

@@ -23,6 +23,7 @@ MAX_CONNECTIONS = 256
 MAX_QUERIES = 32
 """Further ones wait in the kernel's queues, which are bounded too."""
 
+_MAX_REFUSED = 8
 _BACKLOG = 256
 _GREETING_SECONDS = 30
 _DIAL_SECONDS = 5
@@ -49,6 +50,8 @@ class Post:
     def __init__(self, namespace: int, hellos: tls.HelloReader) -> None:
         """Call `enforce` next, before the loop runs."""
         self._hellos = hellos
+        self.refused: list[str] = []
+        """The first names."""
         self._tasks = Tasks()
         self._visits: dict[asyncio.Task[object], _Visit] = {}
         with ExitStack() as held:
@@ -82,6 +85,13 @@ class Post:
     async def aclose(self) -> None:
         await self._tasks.aclose()
         self._held.close()
+
+    def _allows(self, name: str | None) -> bool:
+        if name and self._policy.allows_name(name):
+            return True
+        if name and name not in self.refused and len(self.refused) < _MAX_REFUSED:
+            self.refused.append(name)
+        return False
 
     def _new_socket(self, kind: int) -> socket.socket:
         with entered_network(self._namespace):
@@ -136,11 +146,12 @@ class Post:
                 guest.shutdown(socket.SHUT_WR)
                 await drain(guest)
 
-        if not (name and self._policy.allows_name(name)):
+        if not self._allows(name):
             reason = f"the sandbox's network rules do not allow {name or 'this request'}"
             return await refuse("403 Forbidden", reason)
         task = asyncio.current_task()
         assert task
+        assert name
         visit = self._visits[task] = _Visit(name)
         task.add_done_callback(self._visits.pop)
         if not (server := await self._dial(visit, _original_port(guest))):
@@ -175,7 +186,7 @@ class Post:
 
     async def _answer(self, message: bytes, kind: int) -> bytes:
         query = dns.Query(message)
-        if query.name and self._policy.allows_name(query.name):
+        if self._allows(query.name):
             return await self._resolvers.ask(query, kind)
         # Only after this answer does a client go on through its search domains.
         return query.failure(dns.NO_SUCH_NAME)

@@ -21,7 +21,7 @@ from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
 from aenv_core.host.namespaces import entered_network
 from aenv_core.host.programs import SYSTEM_PATH
-from aenv_core.model.machine import Reading, Resources, Usage
+from aenv_core.model.machine import OUT_OF_MEMORY, Reading, Resources, Usage
 
 _EXIT_WAIT_MS = 30_000
 _WORTH_RECLAIMING = 1 << 20
@@ -59,8 +59,9 @@ class Container:
 
     def why_it_ended(self) -> str:
         with suppress(OSError):
-            if self.cgroup.usage().oom_kills:
-                return "it ran out of memory"
+            if self.cgroup.oom_kills():
+                is_own = self.cgroup.has_hit_memory_limit()
+                return OUT_OF_MEMORY if is_own else "the host ran out of memory"
         return "its PID 1 was killed from the host"
 
     def usage(self) -> Usage:
@@ -68,12 +69,16 @@ class Container:
 
     def measure(self) -> Reading:
         cached, disk = self.cgroup.cached_bytes(), os.statvfs(f"/proc/{self.pid}/root")
+        kills = self.cgroup.oom_kills()
+        own = kills if kills and self.cgroup.has_hit_memory_limit() else 0
         return Reading(
             self.cgroup.cpu_seconds(),
             max(self.cgroup.memory_bytes() - cached, 0),
             cached,
             (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
             disk.f_blocks * disk.f_frsize,
+            own,
+            kills - own,
         )
 
     def has_lost_writes(self) -> bool:
@@ -145,6 +150,7 @@ class Container:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
         with suppress(FileNotFoundError):
+            self.cgroup.favour()  # dying takes CPU time too
             if not self.cgroup.is_thawed():
                 self.cgroup.kill()
         exit_of_init = select.poll()

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from aenv_core.model.machine import MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
 _SAVERS = "savers"
+_AGENT_NICENESS = -20  # its commands go back to 0
 
 logger = logging.getLogger(__name__)
 
@@ -68,9 +69,13 @@ class Containers:
             files["private"], devices["private"] = spec.disks.private, private.path
             cgroup = self._own(traces, spec.id)
             cgroup.create()
+            cgroup.favour()  # or a start on a busy host would have one sandbox's share
             pid = (self._restore if spec.memory else self._boot)(spec, cgroup, devices)
             pidfd = os.pidfd_open(pid)
             held.callback(os.close, pidfd)
+            cgroup.favour(is_favoured=False)
+            with suppress(PermissionError):  # the server may lack CAP_SYS_NICE
+                os.setpriority(os.PRIO_PROCESS, pid, _AGENT_NICENESS)
             record = _Record(
                 init=identify(pid), cpus=spec.resources.cpus, files=files, devices=devices
             )

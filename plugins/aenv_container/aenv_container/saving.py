@@ -53,6 +53,8 @@ class Saver:
             raise AenvError("this node cannot save memory: run `aenv doctor`")
         limit = cgroup.memory_limit()
         mark = self._marks / f"{name}.{limit}"
+        self._savers.create()
+        self._savers.favour()  # its guest is frozen meanwhile
         mark.touch()
         try:
             cgroup.limit_memory(limit + _HEADROOM)

@@ -39,6 +39,7 @@ class Status(NamedTuple):
     cached_bytes: int
     disk_bytes: int
     disk_total_bytes: int
+    oom_kills: int
 
 
 class Control:

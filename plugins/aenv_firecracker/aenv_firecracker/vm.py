@@ -118,6 +118,7 @@ class Vm:
             status.cached_bytes,
             status.disk_bytes,
             status.disk_total_bytes,
+            status.oom_kills,
         )
 
     def has_lost_writes(self) -> bool:

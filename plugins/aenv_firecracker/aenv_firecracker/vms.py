@@ -75,6 +75,7 @@ class Vms:
             vm = self._vm(spec.id, record, os.pidfd_open(record.jail.warden.pid), traces)
         try:
             self._run(vm, spec, state, tracked)
+            cgroup.favour(is_favoured=False)
             (self._records / f"{spec.id}.json").write_text(record.model_dump_json())
         except BaseException as error:
             failure = _explained(vm, error)
@@ -85,6 +86,7 @@ class Vms:
     def _launch(self, spec: MachineSpec, cgroup: Cgroup, files: Mapping[str, Path]) -> Jail:
         size, disks = spec.resources, spec.disks
         cgroup.create()
+        cgroup.favour()  # or a start on a busy host would have one sandbox's share
         cgroup.limit_memory(memory_limit(size.memory_mb))
         cgroup.limit(cpus=size.cpus + 1, processes=size.cpus + _SPARE_THREADS)
         readable = {**files, requests.IMAGE: disks.image}

@@ -45,6 +45,7 @@ def start_server(host: Host) -> None:
     places.marks.mkdir()
     Cgroup.of_home(host.instance).create_parent()
     cgroup.create()
+    cgroup.favour()
     arguments = [str(places.folder.parent), host.instance, *cgroup.join_files]
     inherited = {name: text for name, text in os.environ.items() if name.startswith(_INHERITED)}
     with socket.socket(socket.AF_UNIX) as listener, places.address() as address:

@@ -16,6 +16,7 @@ from aenv_core.cluster.peer import PULSE, TRAITS, Pulse, Traits
 from aenv_core.model.errors import CapacityError, QuotaError, UnavailableError, UnsupportedError
 from aenv_core.model.machine import Cpu, Resources
 from aenv_core.model.node import Placement
+from aenv_core.waiting import WaitingRoom
 
 OLD, NEW = Cpu("model", frozenset({"sse"})), Cpu("model", frozenset({"sse", "avx"}))
 USUAL = Traits("unused:1", 600, 6000, "", "vm", 2, 8, 8192, 100_000, OLD)
@@ -32,7 +33,7 @@ async def make_placer(tmp_path):
 
         await catalog.run(join)
         await (fleet := Fleet(catalog, None, 600)).poll()
-        return Placer(fleet, scheduler or SpreadScheduler())
+        return Placer(fleet, scheduler or SpreadScheduler(), WaitingRoom(0, 0))
 
     async with open_catalog(tmp_path / "catalog.db") as catalog:
         yield make

@@ -94,7 +94,7 @@ async def test_many_commands_that_have_ended_leave_the_agent_small(machine):
         for _ in range(30):
             readers = [await guest.processes.start(Command(["true"])) for _ in range(50)]
             assert {(await read_to_exit(reader))[1] for reader in readers} == {Exit(0)}
-        assert await shell(guest, "grep FDSize /proc/1/status | cut -f2") in ("64\n", "256\n")
+        assert int(await shell(guest, "grep FDSize /proc/1/status | cut -f2")) <= 256
 
 
 async def test_a_stalled_reader_still_gets_the_end_of_a_pipeline(machine):

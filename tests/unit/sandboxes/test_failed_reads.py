@@ -10,6 +10,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from aenv_core.catalog import sandboxes
+from aenv_core.catalog.sandboxes import Books
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Capabilities
 from aenv_core.model.snapshot import IMAGE
@@ -119,7 +120,9 @@ async def running(node):
     ) as roster:
         yield (
             roster,
-            roster.admit(record, template, await node.instances.start(template, RESOURCES)),
+            roster.admit(
+                record, template, await node.instances.start(template, RESOURCES), 1, Books()
+            ),
         )
 
 

@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -16,7 +17,7 @@ async def test_a_busy_guest_that_is_slow_to_measure_gets_a_rest(monkeypatch, cos
         return Reading(5, 1, 1, 1, 2)
 
     instance = SimpleNamespace(id="a", since=95, is_taken_over=False, measure=measure)
-    measured = meter.Meter()
+    measured = meter.Meter(AsyncMock())
     await measured.refresh(instance, Resources(1, 128, 64))
     clock.now += 5
     assert measured.is_due(5) == is_due

@@ -10,9 +10,11 @@ from starlette.responses import PlainTextResponse
 
 from aenv_core.interfaces.frontend import PortTarget
 from aenv_core.model.errors import SetupError
+from aenv_core.operations.metrics import Metrics
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
 from aenv_core.server.listener import listen_on, url_of
+from aenv_core.server.metrics import MetricsPage
 
 
 async def endless(scope, receive, send):
@@ -58,7 +60,9 @@ def serve(scenario):
     async def run():
         routes = {"/api": PlainTextResponse("api"), "/endless": endless, "/slow": slow}
         routes["/unfinished"] = unfinished
-        server = HttpServer(Dispatcher([Routes(routes), Sandboxes()], proxy), "none")
+        server = HttpServer(
+            Dispatcher([Routes(routes), Sandboxes()], proxy, MetricsPage(Metrics())), "none"
+        )
         stop = asyncio.Event()
         with listen_on("127.0.0.1:0") as listener:
             url = url_of(*listener.getsockname())

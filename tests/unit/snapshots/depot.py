@@ -15,6 +15,7 @@ from aenv_core.catalog.sqlite import open_catalog
 from aenv_core.ids import new_id
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
+from aenv_core.model.record import Account, Record
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot, StartSettings
 from aenv_core.snapshots.collector import Collector
@@ -131,7 +132,8 @@ class Depot:
         return sandbox
 
     async def kill(self, sandbox):
-        await self.catalog.run(sandboxes.remove, sandbox.id, sandbox.node)
+        record = replace(Record.of(sandbox, Account()), ended_at=sandbox.started_at)
+        return await self.catalog.run(sandboxes.remove, record)
 
     def path(self, snapshot, role=HEAP):
         return self.library.source.local_path(snapshot.files[role])

@@ -110,17 +110,60 @@ def upgrade() -> None:
         sa.Column("cpus", sa.Integer, nullable=False),
         sa.Column("memory_mb", sa.Integer, nullable=False),
         _text("access_token"),
+        sa.Column("books", sa.JSON, nullable=False),
     )
     op.create_index("ix_sandboxes_node", "sandboxes", ["node"])
     op.create_index("ix_sandboxes_owner", "sandboxes", ["owner"])
     op.create_index("ix_files_image_key", "files", ["image_key"])
     _create_for_collection()
+    _create_for_history()
     _create_for_operators()
 
 
+def _create_for_history() -> None:
+    op.create_table(
+        "records",
+        _key("id"),
+        _text("owner"),
+        _time("ended_at"),
+        _text("task"),
+        _text("fault"),
+        _text("problems"),
+        sa.Column("content", sa.JSON, nullable=False),
+    )
+    record = sa.ForeignKey("records.id", ondelete="CASCADE")
+    op.create_table(
+        "record_labels", sa.Column("record_id", sa.Text, record, primary_key=True), _key("digest")
+    )
+    op.create_table(
+        "events",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("batch", sa.BigInteger),
+        _text("owner"),
+        _time("at"),
+        sa.Column("content", sa.JSON, nullable=False),
+    )
+    feeds = op.create_table(
+        "feeds",
+        _key("name"),
+        sa.Column("batch", sa.BigInteger, nullable=False),
+        sa.Column("event_id", sa.BigInteger, nullable=False),
+        _text("holder"),
+        _time("held_until"),
+    )
+    start = {"batch": 0, "event_id": 0, "holder": "", "held_until": 0}
+    op.bulk_insert(feeds, [{"name": name, **start} for name in ("head", "webhook")])
+    for table, *columns in (
+        ("records", "ended_at"),
+        ("records", "owner", "ended_at", "id"),
+        ("record_labels", "digest"),
+        ("events", "at"),
+        ("events", "batch", "id"),
+    ):
+        op.create_index(f"ix_{table}_{columns[0]}", table, columns)
+
+
 def _create_for_operators() -> None:
-    op.create_table("losses", _key("sandbox_id"), _text("owner"), _text("cause"), _time("at"))
-    op.create_index("ix_losses_at", "losses", ["at"])
     op.create_table(
         "api_keys",
         _key("name"),

@@ -81,13 +81,13 @@ class Api:
     def delete(self, path: str) -> None:
         self._call("DELETE", path, {}, None, None)
 
-    def pages(self, path: str, **query: object) -> list[Json]:
+    def pages(self, path: str, *, most: int | None = None, **query: object) -> list[Json]:
         items: list[Json] = []
         while True:
             page, query["nextToken"] = self._call("GET", path, query, None, self._read_seconds)
             items += page
-            if not query["nextToken"]:
-                return items
+            if not query["nextToken"] or (most and len(items) >= most):
+                return items[:most]
 
     def _call(
         self, method: str, path: str, query: Json, body: bytes | None, seconds: float | None

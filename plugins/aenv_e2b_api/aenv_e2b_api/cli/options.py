@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urlencode
 
 import click
 
@@ -60,6 +62,31 @@ def assignments(
             raise click.BadParameter(f"write NAME=VALUE, not {text!r}")
         values[name] = value if equals else os.environ[name]
     return values
+
+
+def _labels(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"write NAME=VALUE, not {text!r}")
+        if labels.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} is given two values")
+    return labels
+
+
+def label_option(about: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--label", "-l", "labels", multiple=True, metavar="NAME=VALUE", callback=_labels, help=about
+    )
+
+
+def label_query(labels: dict[str, str]) -> str | None:
+    """As E2B's clients write it."""
+    pairs = {quote(os.fsencode(name)): quote(os.fsencode(value)) for name, value in labels.items()}
+    return urlencode(pairs) or None
 
 
 def moment(text: str | None) -> str | None:

@@ -4,7 +4,7 @@ import click
 
 from aenv_core.host.terminal import output_option, print_rows
 from aenv_core.model.errors import AenvError, NotFoundError
-from aenv_e2b_api.cli.api import Api, RefusedError
+from aenv_e2b_api.cli.api import Api, Json, RefusedError
 from aenv_e2b_api.cli.lookup import (
     complete_template,
     find_sandbox,
@@ -12,15 +12,36 @@ from aenv_e2b_api.cli.lookup import (
     sandbox_completer,
     with_template,
 )
-from aenv_e2b_api.cli.options import POSITIVE, moment, timeout_option
+from aenv_e2b_api.cli.options import POSITIVE, label_option, label_query, moment, timeout_option
+
+_run_option = label_option("In place of an id: all that have this label. It can be repeated.")
+
+
+def _is_for_run(named: object, labels: dict[str, str]) -> bool:
+    if bool(named) == bool(labels):
+        raise click.UsageError("Give either SANDBOX or --label.")
+    return bool(labels)
+
+
+def _change_run(action: str, body: Json, done: str) -> None:
+    outcomes = Api.chosen().post(f"/aenv/v1/runs/{action}", body)
+    if not outcomes:
+        click.echo(f"No sandbox with these labels is left to {action}", err=True)
+    for outcome in outcomes:
+        if "error" not in outcome:
+            click.echo(f"{done} {outcome['sandboxID']}")
+    if failed := [outcome for outcome in outcomes if "error" in outcome]:
+        first = f"{failed[0]['sandboxID']}: {failed[0]['error']['message']}"
+        raise AenvError(f"cannot {action} {len(failed)} of {len(outcomes)}, such as {first}")
 
 
 @click.command("list")
+@label_option("Only those with this label. It can be repeated.")
 @output_option
-def list_(output: str) -> None:
+def list_(labels: dict[str, str], output: str) -> None:
     """List the sandboxes, running and paused."""
     print_rows(
-        Api.chosen().pages("/v2/sandboxes", limit=1000),
+        Api.chosen().pages("/v2/sandboxes", limit=1000, metadata=label_query(labels)),
         output,
         {
             "SANDBOX ID": lambda row: row["sandboxID"],
@@ -36,9 +57,13 @@ def list_(output: str) -> None:
 
 
 @click.command()
-@sandbox_argument("running")
-def pause(sandbox: str) -> None:
+@click.argument("sandbox", default="", shell_complete=sandbox_completer("running"))
+@_run_option
+def pause(sandbox: str, labels: dict[str, str]) -> None:
     """Pause a sandbox, with its memory. It stays until it is resumed or deleted."""
+    if _is_for_run(sandbox, labels):
+        _change_run("pause", {"metadata": labels}, "Paused")
+        return
     api = Api.chosen()
     sandbox = find_sandbox(api, sandbox)
     api.post(f"/sandboxes/{sandbox}/pause")
@@ -46,10 +71,14 @@ def pause(sandbox: str) -> None:
 
 
 @click.command()
-@sandbox_argument("paused")
+@click.argument("sandbox", default="", shell_complete=sandbox_completer("paused"))
+@_run_option
 @timeout_option
-def resume(sandbox: str, timeout: int) -> None:
+def resume(sandbox: str, labels: dict[str, str], timeout: int) -> None:
     """Resume a paused sandbox. Of a running one, this only lengthens the life."""
+    if _is_for_run(sandbox, labels):
+        _change_run("resume", {"metadata": labels, "timeout": timeout}, "Resumed")
+        return
     api = Api.chosen()
     sandbox = find_sandbox(api, sandbox)
     api.post(f"/sandboxes/{sandbox}/connect", {"timeout": timeout})
@@ -68,11 +97,13 @@ def timeout(sandbox: str, seconds: int) -> None:
 
 
 @click.command()
-@click.argument(
-    "sandboxes", metavar="SANDBOX...", nargs=-1, required=True, shell_complete=sandbox_completer()
-)
-def delete(sandboxes: tuple[str, ...]) -> None:
+@click.argument("sandboxes", metavar="[SANDBOX]...", nargs=-1, shell_complete=sandbox_completer())
+@_run_option
+def delete(sandboxes: tuple[str, ...], labels: dict[str, str]) -> None:
     """Kill sandboxes. One that cannot be killed does not spare the others."""
+    if _is_for_run(sandboxes, labels):
+        _change_run("kill", {"metadata": labels}, "Deleted sandbox")
+        return
     api = Api.chosen()
     found, failures = [], []
     # All first, so that no prefix comes to mean another sandbox.

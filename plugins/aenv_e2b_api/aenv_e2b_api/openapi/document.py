@@ -17,7 +17,6 @@ from aenv_e2b_api.openapi.parts import (
 from aenv_e2b_api.openapi.sandbox_paths import sandbox_paths
 from aenv_e2b_api.openapi.schemas import Json, Schemas
 from aenv_e2b_api.rest.listing import SandboxQuery
-from aenv_e2b_api.rest.paging import Paging
 from aenv_e2b_api.rest.routes import ROUTES
 from aenv_e2b_api.rest.routing import PARAMETER, Route
 
@@ -61,7 +60,7 @@ def _operation(route: Route, schemas: Schemas) -> Json:
     if route.method == "POST" and route.path.endswith(_REPEATABLE):
         parameters.append(header("Idempotency-Key", "A repeat with this key gets the first reply."))
     reply = content(schemas.of(route.reply)) if route.reply else {}
-    if issubclass(route.query, Paging):
+    if "next_token" in route.query.model_fields:
         next_page = {"description": "Absent on the last page.", "schema": TEXT}
         reply["headers"] = {"X-Next-Token": next_page}
     if issubclass(route.query, SandboxQuery):

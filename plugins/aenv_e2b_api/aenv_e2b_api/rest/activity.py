@@ -95,14 +95,16 @@ async def get_latest_metrics(call: Call, query: SandboxIds) -> LatestMetrics:
 async def get_logs(call: Call, sandbox_id: str, query: LogQuery) -> Log:
     """A sandbox's changes of state, and the start and end of each command."""
     entries = query.select(await call.sandboxes.log(call.owner, sandbox_id))
-    return {"logs": list(map(_entry, entries))}
+    return {"logs": list(map(entry_view, entries))}
 
 
 @route("GET /sandboxes/{sandboxID}/logs")
 async def get_logs_v1(call: Call, sandbox_id: str, query: OlderLogQuery) -> OlderLog:
     """The same log, in its older form."""
     selection = LogQuery(cursor=query.start, limit=query.limit)
-    entries = list(map(_entry, selection.select(await call.sandboxes.log(call.owner, sandbox_id))))
+    entries = list(
+        map(entry_view, selection.select(await call.sandboxes.log(call.owner, sandbox_id)))
+    )
     lines: list[PlainLine] = [{"timestamp": e["timestamp"], "line": e["message"]} for e in entries]
     return {"logs": lines, "logEntries": entries}
 
@@ -121,7 +123,7 @@ def _metric(sample: Sample) -> Metric:
     }
 
 
-def _entry(entry: Entry) -> LogEntry:
+def entry_view(entry: Entry) -> LogEntry:
     return {
         "timestamp": entry.at.isoformat(timespec="milliseconds"),
         "level": entry.level,

@@ -16,7 +16,8 @@ from aenv_e2b_api.rest.routing import PARAMETER, Call, Route, Service
 from aenv_e2b_api.settings import E2BSettings
 
 _OUR_PATH = re.compile(
-    r"/openapi\.json\Z|/aenv/v1/((sandboxes|templates|nodes)/|keys(/|\Z))|(/v[0-9]+|/unstable)?"
+    r"/openapi\.json\Z|/aenv/v1/((sandboxes|templates|nodes|runs)/|(keys|records|events)(/|\Z))"
+    r"|(/v[0-9]+|/unstable)?"
     r"/(sandboxes|sandboxes-cold|templates|default-templates|snapshots|volumes|volumecontent"
     r"|secrets|teams|nodes|admin|api-keys|access-tokens)(/|\Z)"
 )

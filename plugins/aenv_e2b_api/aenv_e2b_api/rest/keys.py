@@ -1,21 +1,19 @@
 """Makes, lists, limits, revokes and rotates API keys."""
 
-import asyncio
-from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field, StrictBool
 from typing_extensions import TypedDict
 
-from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.keys import ApiKey, Limits
+from aenv_e2b_api.exchange import StatusError
 from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.runs import for_each
 from aenv_e2b_api.rest.views import Time, time_or_null
 from aenv_e2b_api.schema import Message
 
 Limit = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
-
-_KILLS_AT_ONCE = 16
 
 
 class NewLimits(Message):
@@ -101,18 +99,10 @@ async def rotate_key(call: Call, name: str) -> KeyWithSecret:
 
 
 async def _kill_all(call: Call, owner: str) -> None:
-    """One that cannot be killed spares no other."""
-    turns = asyncio.Semaphore(_KILLS_AT_ONCE)
-
-    async def kill(sandbox_id: str) -> None:
-        async with turns:
-            with suppress(SandboxNotFoundError):
-                await call.sandboxes.kill(owner, sandbox_id)
-
-    kills = [kill(sandbox.id) for sandbox in await call.sandboxes.list(owner)]
-    for failure in await asyncio.gather(*kills, return_exceptions=True):
-        if failure:
-            raise failure
+    kill = partial(call.sandboxes.kill, owner)
+    for outcome in await for_each(await call.sandboxes.list(owner), kill):
+        if error := outcome.get("error"):
+            raise StatusError(error["code"], error["message"])
 
 
 def _reveal(call: Call, key: ApiKey, secret: str) -> KeyWithSecret:

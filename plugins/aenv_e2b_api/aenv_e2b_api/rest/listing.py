@@ -13,12 +13,18 @@ from aenv_e2b_api.exchange import parse_query
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.paging import Paging
 from aenv_e2b_api.rest.routing import Call, route
-from aenv_e2b_api.schema import Listed, Moment, Positive
+from aenv_e2b_api.schema import Listed, Moment, Positive, Query
 
 
-class SandboxQuery(Paging):
+class LabelQuery(Query):
     metadata: str = ""
     """Pairs as in a query, with each key and value percent-encoded once more."""
+
+    def labels(self) -> dict[str, str]:
+        return {unquote(key): unquote(value) for key, value in parse_query(self.metadata)}
+
+
+class SandboxQuery(LabelQuery, Paging):
     state: Listed[Literal["running", "paused"]] = Field(default_factory=list)
     template: str = ""
     started_after: Moment | None = None
@@ -43,7 +49,7 @@ async def list_sandboxes_v1(call: Call, query: UnlimitedSandboxQuery) -> list[vi
 async def _list(
     call: Call, query: SandboxQuery, states: Sequence[str]
 ) -> list[views.SandboxSummary]:
-    labels = {unquote(key): unquote(value) for key, value in parse_query(query.metadata)}
+    labels = query.labels()
     is_of_template = await _of_template(call, query.template)
     found = [
         sandbox

@@ -4,6 +4,7 @@ Its parameters are a `Call`, the path's parameters, and optionally `query` and `
 """
 
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
@@ -29,6 +30,7 @@ class Service:
     addressing: Addressing
     max_body: int
     replies: Replies = field(default_factory=Replies)
+    event_streams: Counter[str] = field(default_factory=Counter)
 
 
 class Call:
@@ -36,6 +38,7 @@ class Call:
         self.service = service
         self.sandboxes = service.platform.sandboxes
         self.templates = service.platform.templates
+        self.history = service.platform.history
         self.keys = service.platform.keys
         self.nodes = service.platform.nodes
         self.exchange = exchange

@@ -121,7 +121,7 @@ _Noreturn void init_main(void) {
     add_default_route();
     bool building = argument("building", 0);
     mount_disks(building);
+    setpriority(PRIO_PROCESS, 0, -20);  // so that it and the agent are heard above any load
     pid_t agent = start_agent(building);
-    setpriority(PRIO_PROCESS, 0, -20);  // to be heard above any load
     serve_host(control, agent);
 }

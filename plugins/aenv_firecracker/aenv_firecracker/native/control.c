@@ -123,12 +123,16 @@ static int seal(pid_t *agent) {
     return flush();
 }
 
+static uint64_t oom_kills(void) { return read_number("/proc/vmstat", "oom_kill "); }
+
 static int carry_out(const struct request *request, pid_t *agent) {
+    static uint64_t oom_kills_at_wake;
     switch (request->operation) {
     case WAKE:  // after a boot or a restore, before anything else runs
         if (set_clock(request->wall_ns) || reseed(request)) return -1;
         set_mtu(GUEST_LINK, request->mtu);
         abort_outside_connections();
+        oom_kills_at_wake = oom_kills();
         return thaw();
     case THAW:
         if (request->wall_ns - now_ns(CLOCK_REALTIME) > CLOCK_SLACK_NS) set_clock(request->wall_ns);
@@ -147,6 +151,7 @@ static int carry_out(const struct request *request, pid_t *agent) {
         tell(lost_writes());
         tell((read_number("/proc/meminfo", "Active(file):") + read_number("/proc/meminfo", "Inactive(file):")) << 10);
         tell_disk_use();
+        tell(oom_kills() - oom_kills_at_wake);
         return 0;
     case SEAL:
         return seal(agent);

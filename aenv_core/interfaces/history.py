@@ -1,0 +1,29 @@
+"""What has happened to an owner's sandboxes, for as long as the settings keep it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from aenv_core.model.record import Event, Record, RecordQuery, TaskSummary
+
+
+class History(Protocol):
+    """A `limit` is from 1 to `MAX_PAGE`. A token or cursor of another making is invalid."""
+
+    async def records(
+        self, owner: str, query: RecordQuery, limit: int, token: str | None = None
+    ) -> tuple[Sequence[Record], str | None]:
+        """The last ended first, without their logs, and the token of the next page if there is one.
+
+        `Sandboxes.record` gives a single one, also of a sandbox that lives.
+        """
+
+    async def summarize(self, owner: str, query: RecordQuery) -> Sequence[TaskSummary]:
+        """The tasks with the most faults first, and at most `MAX_PAGE`."""
+
+    async def events(
+        self, owner: str, cursor: str | None, limit: int
+    ) -> tuple[Sequence[Event], str]:
+        """Those after the cursor, oldest first, and the cursor to go on from. It does not wait.
+
+        None stands for now, and "0" for the oldest that is kept. No event is ever skipped.
+        """

@@ -1,0 +1,68 @@
+"""Reads records and events, and removes them once they are old."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from aenv_core.catalog import events, records
+from aenv_core.catalog.database import Catalog
+from aenv_core.model.errors import AenvError, InvalidRequestError
+from aenv_core.model.record import MAX_PAGE, Event, Record, RecordQuery, TaskSummary
+from aenv_core.settings.operations import HistorySettings
+
+_MAX_QUERY_LABELS = 16
+_PRUNE_SECONDS = 60
+# Starts wait behind each transaction.
+_REMOVALS_AT_ONCE = 200
+
+logger = logging.getLogger(__name__)
+
+
+def _checked(query: RecordQuery) -> RecordQuery:
+    if len(query.labels) > _MAX_QUERY_LABELS:
+        raise InvalidRequestError(f"a search takes at most {_MAX_QUERY_LABELS} labels")
+    if query.task and not query.task.isprintable():
+        raise InvalidRequestError("a task's name has only printable characters")
+    return query
+
+
+def _page(limit: int) -> int:
+    if not 1 <= limit <= MAX_PAGE:
+        raise InvalidRequestError(f"the limit must be from 1 to {MAX_PAGE}")
+    return limit
+
+
+class CatalogHistory:
+    def __init__(self, catalog: Catalog, reader: Catalog) -> None:
+        """`reader` has a connection of its own, so that a long search holds up no start."""
+        self._catalog = catalog
+        self._reader = reader
+
+    async def records(
+        self, owner: str, query: RecordQuery, limit: int, token: str | None = None
+    ) -> tuple[Sequence[Record], str | None]:
+        return await self._reader.run(records.search, owner, _checked(query), _page(limit), token)
+
+    async def summarize(self, owner: str, query: RecordQuery) -> Sequence[TaskSummary]:
+        return await self._reader.run(records.summarize, owner, _checked(query))
+
+    async def events(
+        self, owner: str | None, cursor: str | None, limit: int
+    ) -> tuple[Sequence[Event], str]:
+        """With no owner, everyone's."""
+        last_batch = await self._catalog.run(events.seal)
+        return await self._reader.run(events.after, owner, cursor, last_batch, _page(limit))
+
+    async def keep_pruning(self, settings: HistorySettings) -> None:
+        retentions = {records.prune: settings.record_seconds, events.prune: settings.event_seconds}
+        while True:
+            await asyncio.sleep(min(_PRUNE_SECONDS, *retentions.values()))
+            try:
+                await self._catalog.run(events.seal)  # so that no reader finds a day's worth to do
+                for prune, seconds in retentions.items():
+                    before = time.time() - seconds
+                    while await self._catalog.run(prune, before, _REMOVALS_AT_ONCE):
+                        pass
+            except AenvError as error:
+                logger.warning("Cannot remove old records: %s", error)

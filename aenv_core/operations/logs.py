@@ -1,0 +1,73 @@
+"""The server's log: lines of text or of JSON, with secrets taken out."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, SecretStr
+
+from aenv_core.settings.schema import Settings
+
+_SECRETS = re.compile(
+    r"e2b_[0-9a-f]{16,}"
+    r"|(?<=://)[^/@\s]{1,2048}(?=@)"
+    r"|(?i:(?<=signature=)|(?<=token=)|(?<=password=)|(?<=credential=))[^&\s'\"]+"
+)
+_MIN_SECRET_CHARACTERS = 8
+_HIDDEN = "***"
+# These report every request, message or step, and some quote signed URLs.
+_TALKATIVE = ("alembic", "httpcore", "httpx", "pyroute2", "stevedore", "uvicorn")
+
+
+def _secrets_in(settings: BaseModel) -> Iterator[str]:
+    for _, value in settings:
+        if isinstance(value, BaseModel):
+            yield from _secrets_in(value)
+        elif isinstance(value, SecretStr) and len(value) >= _MIN_SECRET_CHARACTERS:
+            yield value.get_secret_value()
+
+
+class LogFormatter(logging.Formatter):
+    """A line's `extra={"fields": {...}}` become keys of its JSON."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        self._is_json = settings.log_format == "json"
+        self._secrets = list(_secrets_in(settings))
+
+    def _hide(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, _HIDDEN)
+        return _SECRETS.sub(_HIDDEN, text)
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """A guest's or a user's words can then forge no line, and steer no terminal."""
+        line = super().formatMessage(record)
+        if line.isprintable():
+            return line
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+    def format(self, record: logging.LogRecord) -> str:
+        if not self._is_json:
+            return self._hide(super().format(record))
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps({name: self._hide(str(value)) for name, value in fields.items()})
+
+
+def start_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter(settings))
+    logging.basicConfig(level=settings.log_level.upper(), handlers=[handler])
+    logging.captureWarnings(capture=True)
+    for library in _TALKATIVE:
+        logging.getLogger(library).setLevel(max(logging.WARNING, logging.root.level))

@@ -1,0 +1,87 @@
+"""A server's figures for Prometheus. None names a key, a sandbox or a label."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from aenv_core.model.record import Ending, Problem, Record
+from aenv_core.model.sandbox import LifecycleEvent
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
+
+
+@dataclass(frozen=True, eq=False)
+class _Gauge(Collector):
+    name: str
+    about: str
+    label: str | None
+    read: Callable[[], float | Mapping[str, float]]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(self.name, self.about, labels=[self.label] if self.label else [])
+        if isinstance(values := self.read(), Mapping):
+            for name, value in values.items():
+                family.add_metric([name], value)
+        else:
+            family.add_metric([], values)
+        yield family
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self.requests = self._counter("http_requests", "Replies begun.", "target", "status")
+
+    def _counter(self, name: str, about: str, *labels: str) -> Counter:
+        return Counter(f"aenv_{name}", about, labels, registry=self._registry)
+
+    def gauge(
+        self,
+        name: str,
+        about: str,
+        read: Callable[[], float | Mapping[str, float]],
+        label: str | None = None,
+    ) -> None:
+        """With a label, `read` gives a figure for each of its values."""
+        self._registry.register(_Gauge(f"aenv_{name}", about, label, read))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class NodeMetrics(Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        self._events = self._counter("sandbox_events", "Changes of state.", "kind")
+        self._endings = self._counter("sandbox_endings", "Why sandboxes ended.", "ending")
+        self._problems = self._counter(
+            "sandbox_problems", "Ended sandboxes that had each problem.", "problem", "fault"
+        )
+        self.start_seconds = Histogram(
+            "aenv_sandbox_start_seconds",
+            "From a create until its sandbox runs.",
+            ["started_by"],
+            buckets=_BUCKETS,
+            registry=self._registry,
+        )
+        # From zero, or `increase` would miss the first.
+        for ending in Ending:
+            self._endings.labels(ending)
+        for problem in Problem:
+            self._of(problem)
+
+    def _of(self, problem: Problem) -> Counter:
+        return self._problems.labels(problem, problem.fault)
+
+    def note_event(self, event: LifecycleEvent) -> None:
+        self._events.labels(event.kind.replace(" ", "_")).inc()
+
+    def note_end(self, record: Record) -> None:
+        self._endings.labels(record.ending).inc()
+        for problem in record.problems:
+            self._of(problem).inc()

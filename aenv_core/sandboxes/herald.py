@@ -1,0 +1,41 @@
+"""Tells of sandboxes' changes: their own logs, the server's, the metrics and the observers."""
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from aenv_core.model.record import Record
+from aenv_core.model.sandbox import EventKind, LifecycleEvent, Sandbox
+from aenv_core.operations.metrics import NodeMetrics
+from aenv_core.sandboxes.journal import Journals
+
+logger = logging.getLogger(__name__)
+
+
+class Herald:
+    def __init__(self, metrics: NodeMetrics, notify: Callable[[LifecycleEvent], None]) -> None:
+        self.metrics = metrics
+        self.journals = Journals()
+        self._notify = notify
+
+    def announce(self, kind: EventKind, sandbox: Sandbox, cause: str | None = None) -> None:
+        event = LifecycleEvent(kind, sandbox, datetime.now(UTC), cause)
+        self.journals.note(event)
+        self.metrics.note_event(event)
+        self._notify(event)
+        if kind != "ended":
+            fields = {"event": kind, "sandbox": sandbox.id, "key": sandbox.owner}
+            fields["task"] = sandbox.task
+            logger.info("Sandbox %s %s", sandbox.id, kind, extra={"fields": fields})
+
+    def close(self, record: Record) -> None:
+        """Once its record is final."""
+        self.metrics.note_end(record)
+        fault, problems = record.fault, record.problems
+        fields = {"event": "ended", "sandbox": record.sandbox_id, "key": record.owner}
+        fields |= {"task": record.task, "ending": str(record.ending), "fault": fault}
+        story = "; ".join(dict.fromkeys([str(record.cause), *problems.values()]))
+        level = logging.WARNING if fault == "platform" else logging.INFO
+        logger.log(
+            level, "Sandbox %s ended: %s", record.sandbox_id, story, extra={"fields": fields}
+        )

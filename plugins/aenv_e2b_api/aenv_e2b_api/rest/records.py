@@ -1,0 +1,145 @@
+"""What is known of sandboxes, also after their end."""
+
+from typing import Annotated
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from aenv_core.model.record import MAX_PAGE, Ending, Fault, Problem, Record, RecordQuery
+from aenv_core.model.sandbox import StartedBy
+from aenv_e2b_api.rest.activity import LogEntry, entry_view
+from aenv_e2b_api.rest.listing import LabelQuery
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.views import Time, time_or_null
+from aenv_e2b_api.schema import Listed, Moment, Positive
+
+PageSize = Annotated[Positive, Field(le=MAX_PAGE)]
+
+
+class RecordFilter(LabelQuery):
+    task: str | None = None
+    fault: Listed[Fault] = Field(default_factory=list)
+    problem: Problem | None = None
+    ended_after: Moment | None = None
+    ended_before: Moment | None = None
+
+    def query(self) -> RecordQuery:
+        span = self.ended_after, self.ended_before
+        return RecordQuery(self.labels(), self.task, tuple(self.fault), self.problem, *span)
+
+
+class RecordPage(RecordFilter):
+    limit: PageSize = 100
+    next_token: str = ""
+    """The X-Next-Token header of the page before."""
+
+
+class ProblemDetail(TypedDict):
+    kind: Problem
+    fault: Fault
+    message: str
+
+
+class RecordSummary(TypedDict):
+    sandboxID: str
+    node: str
+    task: str
+    templateID: str
+    alias: str
+    buildID: str
+    metadata: dict[str, str]
+    cpuCount: int
+    memoryMB: int
+    diskSizeMB: int
+    startedAt: Time
+    startedBy: StartedBy
+    endedAt: Time | None
+    ending: Ending | None
+    cause: str | None
+    fault: Fault
+    problems: list[ProblemDetail]
+    startSeconds: float
+    pausedSeconds: float
+    cpuSeconds: float
+    peakMemoryBytes: int
+    peakDiskBytes: int
+    oomKills: int
+    blockedEgress: list[str]
+    serverRestarted: bool
+
+
+class RecordDetail(RecordSummary):
+    log: list[LogEntry]
+
+
+class TaskOutcomes(TypedDict):
+    task: str
+    sandboxes: int
+    faults: dict[str, int]
+    problems: dict[str, int]
+
+
+@route("GET /aenv/v1/records")
+async def list_records(call: Call, query: RecordPage) -> list[RecordSummary]:
+    """Search the records of ended sandboxes, the last ended first."""
+    page = query.query(), query.limit, query.next_token or None
+    found, token = await call.history.records(call.owner, *page)
+    if token:
+        call.headers.append((b"x-next-token", token.encode()))
+    return list(map(_view, found))
+
+
+@route("GET /aenv/v1/records/summary")
+async def summarize_records(call: Call, query: RecordFilter) -> list[TaskOutcomes]:
+    """Count ended sandboxes by task, fault and problem. The worst tasks come first."""
+    summaries = await call.history.summarize(call.owner, query.query())
+    return [
+        {
+            "task": each.task,
+            "sandboxes": each.sandboxes,
+            "faults": {str(fault): count for fault, count in each.faults.items()},
+            "problems": {str(problem): count for problem, count in each.problems.items()},
+        }
+        for each in summaries
+    ]
+
+
+@route("GET /aenv/v1/records/{sandboxID}")
+async def get_record(call: Call, sandbox_id: str) -> RecordDetail:
+    """The record of a sandbox, alive or ended. Drop its episode if `fault` is `platform`."""
+    record = await call.sandboxes.record(call.owner, sandbox_id)
+    return {**_view(record), "log": list(map(entry_view, record.log))}
+
+
+def _view(record: Record) -> RecordSummary:
+    account, size = record.account, record.resources
+    return {
+        "sandboxID": record.sandbox_id,
+        "node": record.node,
+        "task": record.task,
+        "templateID": record.template_id,
+        "alias": record.template_name,
+        "buildID": record.build_id,
+        "metadata": dict(record.labels),
+        "cpuCount": size.cpus,
+        "memoryMB": size.memory_mb,
+        "diskSizeMB": size.disk_mb,
+        "startedAt": record.started_at.isoformat(),
+        "startedBy": record.started_by,
+        "endedAt": time_or_null(record.ended_at),
+        "ending": record.ending,
+        "cause": record.cause,
+        "fault": record.fault,
+        "problems": [
+            {"kind": kind, "fault": kind.fault, "message": message}
+            for kind, message in record.problems.items()
+        ],
+        "startSeconds": round(account.start_seconds, 4),
+        "pausedSeconds": round(account.paused_seconds, 4),
+        "cpuSeconds": round(account.cpu_seconds, 4),
+        "peakMemoryBytes": account.peak_memory_bytes,
+        "peakDiskBytes": account.peak_disk_bytes,
+        "oomKills": account.oom_kills + account.host_oom_kills,
+        "blockedEgress": list(account.blocked),
+        "serverRestarted": account.server_restarted,
+    }

@@ -1,0 +1,86 @@
+"""Pauses, resumes and kills all the sandboxes that have some labels."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NotRequired
+
+from pydantic import Field, StrictBool
+from typing_extensions import TypedDict
+
+from aenv_core.model.errors import AenvError, SandboxNotFoundError
+from aenv_core.model.sandbox import Resumption, Sandbox
+from aenv_e2b_api.errors import Error, api_failure
+from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.schema import Message, Seconds
+
+_AT_ONCE = 16
+
+
+class Run(Message):
+    metadata: dict[str, str] = Field(min_length=1)
+    """A sandbox must have all of these."""
+
+
+class RunPausing(Run):
+    memory: StrictBool = True
+
+
+class RunResuming(Run):
+    timeout: Seconds = 300
+
+
+class Outcome(TypedDict):
+    sandboxID: str
+    error: NotRequired[Error]
+
+
+@route("POST /aenv/v1/runs/pause")
+async def pause_run(call: Call, body: RunPausing) -> list[Outcome]:
+    """Pause the running sandboxes that have these labels."""
+    # One that is on its way to another node would come back by itself.
+    running = [each for each in await _of(call, body) if not each.pause or each.is_displaced]
+    return await for_each(
+        running, lambda each: call.sandboxes.pause(call.owner, each, memory=body.memory)
+    )
+
+
+@route("POST /aenv/v1/runs/resume")
+async def resume_run(call: Call, body: RunResuming) -> list[Outcome]:
+    """Resume the paused sandboxes that have these labels."""
+    paused, request = (
+        [each for each in await _of(call, body) if each.pause],
+        Resumption(body.timeout),
+    )
+    return await for_each(paused, lambda each: call.sandboxes.resume(call.owner, each, request))
+
+
+@route("POST /aenv/v1/runs/kill")
+async def kill_run(call: Call, body: Run) -> list[Outcome]:
+    """Kill the sandboxes that have these labels, running or paused."""
+    return await for_each(await _of(call, body), lambda each: call.sandboxes.kill(call.owner, each))
+
+
+async def _of(call: Call, run: Run) -> list[Sandbox]:
+    owned = await call.sandboxes.list(call.owner)
+    return [each for each in owned if run.metadata.items() <= each.labels.items()]
+
+
+async def for_each(
+    sandboxes: Iterable[Sandbox], change: Callable[[str], Awaitable[object]]
+) -> list[Outcome]:
+    """One that fails spares no other, and one that has ended meanwhile is left out."""
+    waiting = iter(sandboxes)
+    outcomes: list[Outcome] = []
+
+    async def change_some() -> None:
+        for sandbox in waiting:
+            try:
+                await change(sandbox.id)
+                outcomes.append({"sandboxID": sandbox.id})
+            except SandboxNotFoundError:
+                pass
+            except AenvError as error:
+                outcomes.append({"sandboxID": sandbox.id, "error": api_failure(error).body})
+
+    await asyncio.gather(*(change_some() for _ in range(_AT_ONCE)))
+    return outcomes

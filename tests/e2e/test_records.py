@@ -1,0 +1,189 @@
+"""What is known of a sandbox after its end, and whose fault a failure was."""
+
+import json
+import secrets
+from contextlib import suppress
+from urllib.parse import quote, urlencode
+
+import pytest
+from e2b import CommandExitException, Sandbox
+
+from tests.support.client import fork, home_cgroup, output, succeeded
+from tests.support.envd import wait_until
+
+HOG = "python3 -c \"b'x' * (400 << 20)\""
+
+
+def record_of(client, sandbox):
+    return succeeded(client.http.get(f"/aenv/v1/records/{sandbox.sandbox_id}"))
+
+
+def kinds(record):
+    return record["fault"], [problem["kind"] for problem in record["problems"]]
+
+
+def by_labels(**labels):
+    return {"metadata": urlencode({quote(name): quote(value) for name, value in labels.items()})}
+
+
+def run_out_of_memory(sandbox):
+    with pytest.raises(CommandExitException):
+        sandbox.commands.run(HOG)
+
+
+def command(client, *arguments):
+    return client.server.aenv(*arguments, env=client.server.env)
+
+
+def test_an_episode_that_went_well_leaves_its_times_and_peaks(client):
+    sandbox = client.create(metadata={"openenv-tbench2-task": "regex-log"})
+    output(sandbox, "head -c 30M /dev/urandom | tee /tmp/disk > /dev/shm/memory")
+    assert record_of(client, sandbox)["endedAt"] is None
+    output(sandbox, "rm /tmp/disk /dev/shm/memory")
+    client.cycle(sandbox)
+    sandbox.kill()
+
+    record = record_of(client, sandbox)
+    assert (record["task"], record["ending"], kinds(record)) == (
+        "regex-log",
+        "killed",
+        ("none", []),
+    )
+    assert min(record["peakMemoryBytes"], record["peakDiskBytes"]) >= 30 << 20
+    assert min(record[f"{what}Seconds"] for what in ("start", "paused", "cpu")) > 0
+    assert any("head -c 30M" in entry["message"] for entry in record["log"])
+    for unknown in ("nosuch", "a%00b"):
+        assert client.http.get(f"/aenv/v1/records/{unknown}").status_code == 404
+
+
+def test_kills_for_memory_count_once_across_saves_and_not_for_a_fork(client):
+    sandbox = client.create(memory_mb=128)
+    run_out_of_memory(sandbox)
+    client.cycle(sandbox)
+    (child,) = fork(sandbox)
+    run_out_of_memory(sandbox)
+    sandbox.kill()  # before any sample has seen the second
+    record = record_of(client, sandbox)
+    assert (record["oomKills"], kinds(record)) == (2, ("sandbox", ["out_of_memory"]))
+    assert kinds(record_of(client, child)) == ("none", [])
+
+
+def test_a_kill_for_the_hosts_memory_is_the_platforms_fault(client):
+    sandbox, home = client.create(memory_mb=1024), home_cgroup(client.server)
+    home.limit_memory(200 << 20)
+    try:
+        run_out_of_memory(sandbox)
+    finally:
+        home.limit_memory(1 << 50)
+    assert kinds(record_of(client, sandbox)) == ("platform", ["host_out_of_memory"])
+
+
+def test_a_full_disk_a_timeout_and_a_crash_are_told_apart(client):
+    crashed, home = client.create(), home_cgroup(client.server)
+    (machine,) = (home.child(name) for name in home.children() if name.startswith("container-"))
+    small = {"image": "localhost/aenv-base", "diskSizeMB": 64, "timeout": 300}
+    made = succeeded(client.http.post("/sandboxes-cold", json=small))
+    filled = Sandbox.connect(made["sandboxID"], **client.sdk)
+    expired = client.create(timeout=1)
+    with suppress(CommandExitException):
+        filled.commands.run("cat /dev/zero > /tmp/all")
+    filled.kill()
+    machine.kill()
+    wait_until(lambda: not client.listed())
+    records = [record_of(client, each) for each in (filled, expired, crashed)]
+    assert [(each["ending"], *kinds(each)) for each in records] == [
+        ("killed", "sandbox", ["disk_full"]),
+        ("timeout", "sandbox", ["timeout"]),
+        ("crashed", "platform", ["crashed"]),
+    ]
+
+
+def test_records_are_searched_by_label_and_counted_by_task(client):
+    odd = f"a&b=c %41 \0 <b>{'long' * 2000}{secrets.token_hex()}"
+    sandboxes = [
+        client.create(metadata={"run": odd, "task": task}, memory_mb=128)
+        for task in ("good", "good", "bad\n")
+    ]
+    client.create(metadata={"run": "other"}).kill()
+    run_out_of_memory(sandboxes[2])
+    for sandbox in sandboxes:
+        sandbox.kill()
+
+    def search(path="", **query):
+        return client.http.get(f"/aenv/v1/records{path}", params=by_labels(run=odd) | query)
+
+    first = search(limit=2)
+    second = search(limit=2, nextToken=first.headers["x-next-token"])
+    found = [record["sandboxID"] for record in first.json() + second.json()]
+    assert found == [sandbox.sandbox_id for sandbox in reversed(sandboxes)]
+    assert "x-next-token" not in second.headers
+    for query, count in (
+        ({"fault": "platform,sandbox"}, 1),
+        ({"problem": "out_of_memory"}, 1),
+        ({"problem": "host_out_of_memory"}, 0),
+        ({"task": "good"}, 2),
+        ({"endedAfter": first.json()[1]["endedAt"]}, 2),
+        ({"endedBefore": first.json()[1]["endedAt"]}, 1),
+    ):
+        assert len(search(**query).json()) == count, query
+    assert search("/summary").json() == [
+        {
+            "task": "bad\ufffd",
+            "sandboxes": 1,
+            "faults": {"sandbox": 1},
+            "problems": {"out_of_memory": 1},
+        },
+        {"task": "good", "sandboxes": 2, "faults": {"none": 2}, "problems": {}},
+    ]
+    for wrong in ({"nextToken": "x"}, {"limit": 1001}, {"fault": "mine"}, {"task": "\0"}):
+        assert search(**wrong).status_code == 400, wrong
+
+
+def test_a_whole_run_is_listed_paused_resumed_and_killed_by_label(client):
+    name = "x&y=\u00e9 %41" + secrets.token_hex()
+    run = f"run={name}"
+    ours = {client.create(metadata={"run": name}).sandbox_id for _ in range(3)}
+    other = client.create(metadata={"run": "other"})
+
+    def states():
+        listed = json.loads(command(client, "list", "-l", run).stdout)
+        return {row["sandboxID"]: row["state"] for row in listed}
+
+    assert command(client, "pause", "-l", run).stdout.count("Paused") == 3
+    assert states() == dict.fromkeys(ours, "paused")
+    assert command(client, "resume", "-l", run).stdout.count("Resumed") == 3
+    assert states() == dict.fromkeys(ours, "running")
+    for wrong in ([], ["-l", "run"], ["-l", run, other.sandbox_id], ["-l", run, "-l", "run=2"]):
+        assert command(client, "delete", *wrong).returncode == 2
+    assert client.http.post("/aenv/v1/runs/kill", json={"metadata": {}}).status_code == 400
+    assert command(client, "delete", "-l", run).returncode == 0
+    assert client.listed() == {other.sandbox_id}
+
+    listed = json.loads(command(client, "record", "list", "-l", run, "--since", "600").stdout)
+    assert {row["sandboxID"] for row in listed} == ours
+    summary = command(client, "record", "summary", "-l", run, "-o", "table").stdout
+    assert summary.splitlines()[1].split() == ["base", "3", "0", "0", "-"]
+    assert "it was killed" in command(client, "record", "show", min(ours), "-o", "table").stdout
+
+
+def test_records_outlast_the_server_until_their_retention_passes(make_client):
+    client = make_client()
+    ended, living, lost = (client.create(memory_mb=128) for _ in range(3))
+    ended.kill()
+    for sandbox in (living, lost):
+        run_out_of_memory(sandbox)
+        record_of(client, sandbox)
+        sandbox.set_timeout(300)  # behind the write of what was found
+    client.server.kill()
+    client.server.start()
+    record = record_of(client, living)
+    assert (record["oomKills"], record["serverRestarted"]) == (1, True)
+    assert "it was killed" in client.http.get(f"/v2/sandboxes/{ended.sandbox_id}/logs").text
+    living.kill()
+
+    client.server.kill()
+    home_cgroup(client.server).remove()  # as a reboot does
+    client.server.settings["AENV_HISTORY__RECORD_SECONDS"] = "3"
+    client.server.start()
+    assert kinds(record_of(client, lost)) == ("platform", ["node_lost", "out_of_memory"])
+    wait_until(lambda: not client.http.get("/aenv/v1/records").json())

@@ -96,6 +96,8 @@ class _Service:
         server = await self._open_frontends(stack, node)
         heartbeat = Heartbeat(cluster, membership, node)
         desk = Desk(seat.name, node, heartbeat, server.app)
+        if settings.sandboxes.on_stop != "keep":  # once the door has closed
+            stack.push_async_callback(heartbeat.save_sandboxes)
         await enter(
             open_door(listener, mutual_tls(cluster, server_side=True), desk, server.websocket)
         )

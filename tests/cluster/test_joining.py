@@ -1,5 +1,9 @@
 """Who may join a cluster, how a single server's user moves to one, and how a node leaves."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
 import pytest
 from e2b import Sandbox, Template
 
@@ -48,8 +52,32 @@ def test_a_single_server_moves_over_by_a_rebuild(make_cluster):
     assert {cluster.node_of(each) for each in packed} == {cluster.node_of(sandbox)}
 
 
-def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(make_cluster):
-    cluster = make_cluster(1, 1, env=SOON_LOST)
+@pytest.fixture(scope="module")
+def cluster(open_cluster):
+    """The last test removes its node."""
+    with open_cluster(1, 1, SOON_LOST) as cluster:
+        yield cluster
+
+
+def test_a_node_that_is_slow_to_save_as_it_stops_is_not_lost(cluster):
+    client, node = Client(cluster.gateways[0]), cluster.nodes["node-0"]
+    node.stop()
+    node.settings["AENV_SANDBOXES__ON_STOP"] = "save"
+    cluster.start()
+    del node.settings["AENV_SANDBOXES__ON_STOP"]
+    sandbox = client.create()
+    state = client.hold_state(sandbox)
+    with ThreadPoolExecutor(1) as thread, psycopg.connect(cluster.catalog_url) as db:
+        db.execute("LOCK TABLE snapshot_files IN SHARE MODE")  # no save can be recorded
+        stopping = thread.submit(node.stop)
+        time.sleep(8)
+        standing = cluster.states()[node.name]
+    cluster.start()
+    assert (stopping.result(), standing, client.ask(sandbox)) == (0, "silent", state)
+    sandbox.kill()
+
+
+def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(cluster):
     client, node = Client(cluster.gateways[0]), cluster.nodes["node-0"]
     second = cluster.make_node("second", {"AENV_CLUSTER__NODE_NAME": node.name})
     assert "set cluster.node_name" in _refusal(second)

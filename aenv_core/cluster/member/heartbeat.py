@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 
 from aenv_core.catalog import nodes
@@ -141,6 +141,19 @@ class Heartbeat:
             except Exception:
                 logger.exception("A heartbeat failed")
             await asyncio.sleep(due - now())
+
+    async def save_sandboxes(self) -> None:
+        """After `running`. Were the node lost meanwhile, so would those be that wait their turn."""
+
+        async def keep_reporting() -> None:
+            while True:
+                await asyncio.sleep(self._settings.heartbeat_seconds)
+                with suppress(AenvError):
+                    await self._record()
+
+        async with aclosing(Tasks()) as tasks:
+            tasks.spawn(keep_reporting())
+            await self._node.sandboxes.moving.save_all()
 
     @asynccontextmanager
     async def running(self, *, drains_at_end: bool) -> AsyncIterator[None]:

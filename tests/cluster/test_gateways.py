@@ -224,6 +224,11 @@ def test_a_drain_moves_everything_and_a_caller_notices_nothing(cluster, one, oth
             assert one.ask(busy, "change")["changes"] == (changes := changes + 1)
     assert draining.result().returncode == 0, draining.result().stderr
     assert cluster.states()[node.name] == "drained"
+    node.disconnect()  # switched off, it does not close the connections that gateways keep
+    try:
+        assert one.http.get(f"/sandboxes/{idle.sandbox_id}", timeout=60).is_success
+    finally:
+        node.reconnect()
     node.lose_power()
 
     cluster.wait_until(lambda: len(other.http.get("/sandboxes").json()) == 2)  # unasked

@@ -85,6 +85,11 @@ class RemoteNode:
         return self.pulse.is_serving and not (self.row.is_lost or self.is_late or self._is_refusing)
 
     @property
+    def may_have_left(self) -> bool:
+        """So a call could hang there, or be refused, for a sandbox that has moved on."""
+        return self.row.is_lost or self.is_late or self.pulse.is_drained
+
+    @property
     def is_open(self) -> bool:
         """To new sandboxes and builds."""
         return self.is_up and self.row.mode == self.pulse.mode == NodeMode.ACTIVE

@@ -80,7 +80,7 @@ class Routes:
         """Do it on the sandbox's node. It is done again only where it cannot have begun."""
         route = self._known.get(sandbox_id)
         node = self._fleet.nodes.get(route.node) if route else None
-        if route and node and owner in (None, route.owner) and not node.row.is_lost:
+        if route and node and owner in (None, route.owner) and not node.may_have_left:
             self._known.move_to_end(sandbox_id)
         else:
             route, node = await self._look_up(sandbox_id, owner, SandboxNotFoundError(sandbox_id))

@@ -77,6 +77,21 @@ def test_a_node_that_is_slow_to_save_as_it_stops_is_not_lost(cluster):
     sandbox.kill()
 
 
+def test_a_call_ends_if_its_node_reports_but_is_out_of_the_gateways_reach(cluster):
+    client, node = Client(cluster.gateways[0]), cluster.nodes["node-0"]
+    sandbox = client.create()
+    node.network.run(
+        "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; "
+        "add rule ip cut in tcp dport 8001 drop'"
+    )
+    try:
+        reply = client.http.get(f"/sandboxes/{sandbox.sandbox_id}", timeout=30)
+    finally:
+        node.network.run("nft delete table ip cut")
+    assert (reply.status_code, sandbox.kill()) == (503, True)
+    cluster.wait_until(lambda: cluster.states() == {node.name: "ready"})
+
+
 def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(cluster):
     client, node = Client(cluster.gateways[0]), cluster.nodes["node-0"]
     second = cluster.make_node("second", {"AENV_CLUSTER__NODE_NAME": node.name})

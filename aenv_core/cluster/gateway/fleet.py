@@ -31,6 +31,7 @@ class Fleet:
         self._asked_at = float("-inf")
         self._polling = asyncio.Lock()
         self._suspects: set[str] = set()
+        self._watched: set[str] = set()
         self._tasks = Tasks()
 
     async def aclose(self) -> None:
@@ -87,6 +88,10 @@ class Fleet:
         if node.is_late and not row.is_lost and row.name not in self._suspects:
             self._suspects.add(row.name)
             self._tasks.spawn(self._judge(node))
+        if node.link.is_busy and row.name not in self._watched:
+            self._watched.add(row.name)
+            watch = self._tasks.spawn(node.watch_link())
+            watch.add_done_callback(lambda _: self._watched.discard(row.name))
         return None
 
     def _index(self, name: str, earlier: frozenset[str], now: frozenset[str]) -> None:

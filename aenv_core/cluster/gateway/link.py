@@ -47,6 +47,10 @@ class Link:
         self._idle: deque[tuple[Wire, float]] = deque()
         self._busy: set[Wire] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy)
+
     @contextmanager
     def unsent(self) -> Iterator[None]:
         """For the steps that come before a request."""

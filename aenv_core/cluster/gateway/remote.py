@@ -4,7 +4,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aenv_core.catalog.nodes import NodeRow
@@ -161,6 +161,22 @@ class RemoteNode:
                     limit.reschedule(0)
             return False
         return True
+
+    async def watch_link(self) -> None:
+        """Heartbeats go by way of the catalog, so they do not show that this gateway is cut off."""
+        await asyncio.sleep(patience := self.traits.lost_seconds / 4)
+        try:
+            async with asyncio.timeout(self.traits.lost_seconds):
+                while self.link.is_busy:
+                    with suppress(UnavailableError, TimeoutError):
+                        async with asyncio.timeout(patience):
+                            return await self.call(Peer.ping)
+                    self.link.close_idle(0)
+                    await asyncio.sleep(self.traits.heartbeat_seconds)
+        except TimeoutError:
+            if not self.is_late:  # or it is about to be lost, which is the better cause
+                self.link.cut(f"node {self.name} does not answer this gateway")
+        return None
 
     async def call(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs

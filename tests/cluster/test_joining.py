@@ -113,6 +113,8 @@ def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(clu
     assert client.post(kept, "connect").status_code == 503
     unstored = client.http.post("/sandboxes", json={"templateID": snapshot.snapshot_id})
     assert (unstored.status_code, "lost with its node" in unstored.text) == (404, True)
+    metrics = client.http.get("/sandboxes/metrics", params={"sandbox_ids": kept.sandbox_id})
+    assert metrics.json() == {"sandboxes": {}}
     assert dropped.kill()
 
     cluster.start()

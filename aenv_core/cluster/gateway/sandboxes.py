@@ -173,7 +173,10 @@ class ClusterSandboxes:
         return await self._on_its_node(Sandboxes.set_retention, owner, sandbox_id, seconds)
 
     async def samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
-        return await self._on_its_node(Sandboxes.samples, owner, sandbox_id)
+        try:
+            return await self._on_its_node(Sandboxes.samples, owner, sandbox_id)
+        except StrandedError:  # or it would fail a request for several
+            return []
 
     async def log(self, owner: str, sandbox_id: str) -> Sequence[Entry]:
         try:

@@ -52,6 +52,8 @@ class Resident:
         """How many requests from gateways are being served."""
         self.departure: asyncio.Task[None] | None = None
         """Set while it is being handed to another node."""
+        self.refusal: AenvError | None = None
+        """The error behind its pause's problem."""
         self.expiry: asyncio.TimerHandle | None = None
         self._errand: asyncio.Task[None] | None = None
         self._last_saved: str | None = None

@@ -180,6 +180,7 @@ class Tiers:
     async def note_problem(self, resident: Resident, error: AenvError) -> None:
         """Within an operation."""
         if pause := resident.record.pause:
+            resident.refusal = error
             # Shown even where the same full disk keeps it out of the catalog.
             resident.record = replace(resident.record, pause=replace(pause, problem=str(error)))
             with suppress(AenvError):

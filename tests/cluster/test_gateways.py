@@ -9,6 +9,7 @@ import pytest
 from e2b import RateLimitException, Sandbox, Template
 
 from tests.support.client import (
+    STATE_PORT,
     WEB_PORT,
     Client,
     fork,
@@ -188,16 +189,21 @@ def test_a_gateway_holds_a_create_until_another_has_made_room(cluster, one):
 
 
 def test_a_paused_sandbox_resumes_elsewhere_if_its_node_is_full(cluster, one, other):
-    node = cluster.nodes["node-0"]
+    node, waking = cluster.nodes["node-0"], {"on_timeout": "pause", "auto_resume": True}
     with cluster.only_on(node):
-        sandbox = one.create()
-        state = one.hold_state(sandbox)
-        one.pause(sandbox, "local")
+        sandbox = one.create(lifecycle=waking)
+        state, snapshot = one.hold_state(sandbox), sandbox.create_snapshot()
+        woken, rolled_back = fork(sandbox, 2)
+        for each in (sandbox, woken, rolled_back):
+            one.pause(each, "local")
         for _ in range(SLOTS):
             one.create()
         assert other.post(sandbox, "connect").status_code == 429
+        assert other.get(woken, STATE_PORT, "/show").status_code == 429
     assert other.post(sandbox, "connect").status_code == 201
-    assert (cluster.node_of(sandbox) is node, one.ask(sandbox)) == (False, state)
+    other.rollback(rolled_back, snapshot)
+    for each in (sandbox, woken, rolled_back):
+        assert (one.ask(each), cluster.node_of(each) is node) == (state, False)
 
 
 def test_frozen_sandboxes_give_way_as_on_a_single_server(cluster, one):

@@ -70,7 +70,7 @@ def secure(authority):
     with TlsServer(NO_POOL | settings) as server:
         server.url = f"https://localhost:{server.port}"
         yield server
-        assert "Traceback" not in server.log()
+        assert "Traceback" not in server.log(), server.log()
 
 
 def run_episode(server, port, authority, folder):

@@ -89,12 +89,11 @@ class Placer:
         owner: str,
         placement: Placement,
         start: Callable[[RemoteNode], Awaitable[T]],
-        avoiding: Collection[str] = (),
     ) -> T:
         """While no node has room, it waits for a little."""
 
         async def see_room() -> None:
-            is_full = not self._best(placement, avoiding)
+            is_full = not self._best(placement, ())
             if is_full and isinstance(shortage := self.shortage(placement), CapacityError):
                 raise shortage
 
@@ -103,7 +102,7 @@ class Placer:
         while True:
             await self._waiting.admit(owner, see_room, deadline)
             try:
-                return await self.place(placement, start, avoiding)
+                return await self.place(placement, start)
             except QuotaError:
                 raise
             except CapacityError:  # the nodes know better than their reports
@@ -118,9 +117,8 @@ class Placer:
         self,
         placement: Placement,
         start: Callable[[RemoteNode], Awaitable[T]],
-        avoiding: Iterable[str] = (),
     ) -> T:
-        tried = set(avoiding)
+        tried: set[str] = set()
         refusal: AenvError | None = None
         await self._fleet.require_up()
         for _ in range(_MAX_TRIES):

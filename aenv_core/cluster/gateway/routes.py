@@ -23,7 +23,11 @@ from aenv_core.cluster.wire import BrokenError
 from aenv_core.flights import Flights
 from aenv_core.model.errors import (
     AenvError,
+    CapacityError,
+    ConflictError,
+    DiskFullError,
     InvalidRequestError,
+    QuotaError,
     SandboxNotFoundError,
     UnavailableError,
 )
@@ -107,6 +111,35 @@ class Routes:
                 if route == tried:
                     raise
 
+    async def reach_with_room(
+        self,
+        sandbox_id: str,
+        owner: str | None,
+        work: Callable[[RemoteNode], Awaitable[T]],
+        needs: Callable[[Placement], Placement] = lambda saved: saved,
+    ) -> T:
+        """For work that starts a paused sandbox. If its node is full, it moves to another."""
+
+        async def move_to(node: RemoteNode) -> T:
+            if not (route := self._known.get(sandbox_id)) or route.node != node.name:
+                with suppress(ConflictError):  # somebody else has resumed it
+                    await self.reach(
+                        sandbox_id, owner, lambda holder: holder.call(Peer.let_go, sandbox_id)
+                    )
+                await node.call(Peer.take_in, sandbox_id)
+            return await self.reach(sandbox_id, owner, work)
+
+        try:
+            return await self.reach(sandbox_id, owner, work)
+        except QuotaError:
+            raise
+        except (CapacityError, DiskFullError):
+            placed = await self.locate(sandbox_id, owner)
+            if not placed or not placed.sandbox.pause:
+                raise
+        placement = needs(await self._placement(placed))
+        return await self._placer.place_in_turn(placed.sandbox.owner, placement, move_to)
+
     async def _look_up(
         self, sandbox_id: str, owner: str | None, if_unknown: AenvError
     ) -> tuple[_Route, RemoteNode]:
@@ -126,7 +159,7 @@ class Routes:
                 raise StrandedError(sandbox, cause)
         raise if_unknown
 
-    async def placement(self, placed: PlacedSandbox) -> Placement:
+    async def _placement(self, placed: PlacedSandbox) -> Placement:
         snapshot = await self._catalog.run(snapshots.get_snapshot, placed.snapshot_id)
         return placement_of(snapshot, placed.sandbox.resources)
 
@@ -137,7 +170,7 @@ class Routes:
         async def take_in(node: RemoteNode) -> None:
             await node.call(Peer.take_in, placed.sandbox.id)
 
-        placement = await self.placement(placed)
+        placement = await self._placement(placed)
         if placed.sandbox.is_displaced:
             return await self._placer.place(placement, take_in)
         # While it is paused it needs no room. A resume without its memory needs no like CPU.

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,14 +13,10 @@ from aenv_core.cluster.gateway.origins import Origins
 from aenv_core.cluster.gateway.placing import REFUSALS, Placer, placement_of
 from aenv_core.cluster.gateway.remote import RemoteNode
 from aenv_core.cluster.gateway.routes import Routes, StrandedError
-from aenv_core.cluster.peer import Peer
 from aenv_core.interfaces.platform import RunningSandbox, Sandboxes
 from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import (
     AenvError,
-    CapacityError,
-    ConflictError,
-    DiskFullError,
     InvalidRequestError,
     QuotaError,
     SandboxNotFoundError,
@@ -122,27 +117,15 @@ class ClusterSandboxes:
     async def resume(
         self, owner: str, sandbox_id: str, request: Resumption
     ) -> tuple[Sandbox, bool]:
-        async def move_to(node: RemoteNode) -> tuple[Sandbox, bool]:
-            with suppress(ConflictError):  # somebody else has resumed it
-                await self._routes.reach(
-                    sandbox_id, owner, lambda holder: holder.call(Peer.let_go, sandbox_id)
-                )
-            await node.call(Peer.take_in, sandbox_id)
-            return await self._on_its_node(Sandboxes.resume, owner, sandbox_id, request)
+        def needs(saved: Placement) -> Placement:
+            cpu = saved.cpu if request.memory else None
+            return replace(saved, resources=_sized(saved.resources, request), cpu=cpu)
 
-        try:
-            return await self._on_its_node(Sandboxes.resume, owner, sandbox_id, request)
-        except QuotaError:
-            raise
-        except (CapacityError, DiskFullError):
-            placed = await self._routes.locate(sandbox_id, owner)
-            if not placed or not placed.sandbox.pause:
-                raise
-        placement = await self._routes.placement(placed)
-        resources, cpu = _sized(placement.resources, request), placement.cpu
-        placement = replace(placement, resources=resources, cpu=cpu if request.memory else None)
-        return await self._placer.place_in_turn(
-            owner, placement, move_to, avoiding=[placed.sandbox.node]
+        return await self._routes.reach_with_room(
+            sandbox_id,
+            owner,
+            lambda node: node.call(Sandboxes.resume, owner, sandbox_id, request),
+            needs,
         )
 
     async def fork(
@@ -161,7 +144,7 @@ class ClusterSandboxes:
                 await self._origins.store(origin)
             return await node.call(Sandboxes.rollback, owner, sandbox_id, origin.reference)
 
-        return await self._routes.reach(sandbox_id, owner, roll_back)
+        return await self._routes.reach_with_room(sandbox_id, owner, roll_back)
 
     async def set_timeout(
         self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False

@@ -75,7 +75,7 @@ class Traffic:
             return
         try:
             sandbox_id = claim.sandbox_id if isinstance(claim, PortTarget) else await claim.locate()
-            await self._routes.reach(
+            await self._routes.reach_with_room(
                 sandbox_id,
                 None,
                 lambda node: _forward(node, sandbox_id, scope, first, receive, send),

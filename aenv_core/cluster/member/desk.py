@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message
 
 from aenv_core.cluster.codec import decode, encode
 from aenv_core.cluster.member.heartbeat import Heartbeat
@@ -17,7 +17,7 @@ from aenv_core.cluster.scopes import unpack_scope
 from aenv_core.cluster.wire import TICKET_BYTES, BrokenError, Wire
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.platform import Sandboxes, Templates
-from aenv_core.model.errors import AenvError, UnavailableError, UnsupportedError
+from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, UnsupportedError
 from aenv_core.node import Node
 
 _TICKET_SECONDS = 60
@@ -142,8 +142,17 @@ class Desk:
         return await request.send_piece(b"", more=False)
 
     async def _pass_on(self, request: Request) -> None:
-        sandboxes = self._node.sandboxes
-        with sandboxes.moving.visiting(await sandboxes.custody.find(request.head["sandbox"])):
-            if request.head["asks_first"]:
+        sandboxes, has_more = self._node.sandboxes, request.head["asks_first"]
+        resident = await sandboxes.custody.find(request.head["sandbox"])
+
+        async def send(message: Message) -> None:
+            """If it cannot wake here, the gateway moves it, and repeats a short request."""
+            is_refused = message.get("status") == 429 and not resident.instance
+            if is_refused and not has_more and type(resident.refusal) is CapacityError:
+                raise CapacityError(str(resident.refusal))
+            await request.send(message)
+
+        with sandboxes.moving.visiting(resident):
+            if has_more:
                 request.reply({"is_interim": True})
-            await self._app(unpack_scope(request.head["scope"]), request.receive, request.send)
+            await self._app(unpack_scope(request.head["scope"]), request.receive, send)

@@ -54,7 +54,7 @@ class Exchange:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._replying = False
+        self.is_replying = False
         self._writable = True
 
     async def run(self, converse: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -63,7 +63,7 @@ class Exchange:
             await self._run(converse)
         except AenvError as error:
             # Otherwise the reply is left unfinished, and the server drops the connection.
-            if not self._replying:
+            if not self.is_replying:
                 scope = {**self._scope, "type": "http"}
                 await self._target.refuse(error)(scope, self._receive, self._send)
 
@@ -113,7 +113,7 @@ class Exchange:
         reply = head or await self.upstream.read_head()
         drop = [b"content-length"] if reply.status_code in (204, 304) else []
         kept = headers.end_to_end(list(reply.headers), drop)
-        self._replying = True
+        self.is_replying = True
         await self._send(
             {"type": "http.response.start", "status": reply.status_code, "headers": kept}
         )

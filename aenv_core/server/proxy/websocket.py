@@ -125,6 +125,7 @@ class WebSocketHandshake(asyncio.Protocol):
                 # The connection then closes: a client's next request is not the sandbox's to see.
                 await exchange.pass_reply(head)
             else:
+                exchange.is_replying = True
                 await self._hand_over(head, exchange.upstream.unread, exchange.upstream.socket)
 
         await exchange.run(converse)

@@ -8,11 +8,13 @@ scratch=$(mktemp -d /var/tmp/aenv-cgroup.XXXXXX)
 own=$top/${scratch##*/}
 trap 'find "$own" -depth -type d -delete; rm -rf "$scratch"' EXIT
 mkdir "$own"
-echo +cpu +cpuset +memory +pids | tee $top/cgroup.subtree_control >"$own/cgroup.subtree_control"
+for group in $top "$own"; do
+    echo +cpu +cpuset +memory +pids >"$group/cgroup.subtree_control"
+done
 
 # Runs a command as PID 1 in the cgroup $1. Docker gives it a cgroup namespace, and Kubernetes none.
 contain() (
-    local group=$own/$1 inside=: options=(--mount --pid --fork --mount-proc --net)
+    local group=$own/$1 inside=: options=(--net)
     if [[ $1 == docker* ]]; then
         options+=(--cgroup) inside="umount $top; mount -t cgroup2 cgroup2 $top"
     fi
@@ -22,9 +24,9 @@ contain() (
     mkdir -p "$group" "$AENV_CACHE_PATH/criu"
     cp "$criu"/criu-* "$AENV_CACHE_PATH/criu"
     echo 1 >"$group/memory.oom.group"
-    echo 0 >"$group/cgroup.procs"
-    # The shell stays, as tini does, to reap.
-    exec unshare "${options[@]}" bash -c "set -e; $inside"'; "$@"; exit' bash "$@"
+    # The last shell stays, as tini does, to reap.
+    exec unshare --mount --pid --fork --mount-proc sh -ec 'echo 0 >"$0/cgroup.procs"; exec "$@"' "$group" \
+        unshare "${options[@]}" bash -c "set -e; ip link set lo up; $inside"'; "$@"; exit' bash "$@"
 )
 
 for engine in docker kubernetes; do

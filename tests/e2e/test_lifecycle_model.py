@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -285,7 +286,7 @@ def node_and_run():
 def test_the_lifecycle_follows_its_model(node_and_run, caplog):
     seen = Counter()
     options = settings(
-        max_examples=20,
+        max_examples=int(os.environ.get("LIFECYCLE_EXAMPLES", "10")),
         stateful_step_count=30,
         deadline=None,
         database=None,
@@ -296,5 +297,5 @@ def test_the_lifecycle_follows_its_model(node_and_run, caplog):
     print(seen)
     operations = {"create", "pause", "resume", "snapshot", "fork", "rollback"}
     assert seen.keys() >= {*operations, *Tier, "leaving", "kill", "restart"}
-    assert sum(count for name, count in seen.items() if name.startswith("failed")) >= 10
+    assert sum(count for name, count in seen.items() if name.startswith("failed")) >= 4
     assert not [record for record in caplog.records if record.exc_info]

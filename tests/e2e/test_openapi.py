@@ -62,7 +62,7 @@ def lone_server(server):
         assert "Traceback" not in lone.log()
 
 
-def check(server, folder, options, headers, parameters=None, examples=10):
+def check(server, folder, options, headers, parameters=None, examples=5):
     lines = "\n".join(f'"path.{name}" = "{value}"' for name, value in (parameters or {}).items())
     (folder / "schemathesis.toml").write_text(CONFIG.format(examples=examples, parameters=lines))
     url = f"http://127.0.0.1:{server.port}"

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,17 @@ _POLL_SECONDS = 0.1
 _REQUEST_SECONDS = 600
 
 Log = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A template that another program has named and described."""
+
+    name: str
+    cpus: int | None
+    memory_mb: int | None
+    request: Mapping[str, object]
+    """For E2B's route that starts a build."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,9 @@ class Templates:
             skip_cache=self.rebuild,
         )
         return await self._ensure(name, start, log)
+
+    async def from_plan(self, plan: Plan, log: Log) -> Built:
+        return await self._ensure(plan.name, partial(self._start_plan, plan), log)
 
     async def _ensure(self, name: str, start: Callable[[], BuildInfo], log: Log) -> Built:
         if not self.rebuild and (built := await self._find(name)):
@@ -98,24 +112,34 @@ class Templates:
 
     def _start_dockerfile(self, recipe: Recipe) -> BuildInfo:
         """The SDK has no call for this."""
-        name, url, key = recipe.name, self.server.url, {"X-API-Key": self.server.key}
+        name = recipe.name
         with httpx.Client(timeout=_REQUEST_SECONDS) as http:
-
-            def call(method: str, path: str, body: object = None) -> Any:
-                return _checked(http.request(method, url + path, json=body, headers=key))
-
-            wanted = {"name": name, "cpuCount": recipe.cpus, "memoryMB": recipe.memory_mb}
-            build_id = call("POST", "/v3/templates", wanted)["buildID"]
+            build_id = self._reserve(http, recipe)
             if context := recipe.context:
-                place = call("GET", f"/templates/{name}/files/{context.digest}")
+                place = self._call(http, "GET", f"/templates/{name}/files/{context.digest}")
                 if not place["present"]:
                     with tempfile.TemporaryFile() as tar:
                         context.write_tar(tar)
                         tar.seek(0)
                         _checked(http.put(place["url"], content=tar))
             request = {**recipe.request, "force": self.rebuild}
-            call("POST", f"/aenv/v1/templates/{name}/builds/{build_id}", request)
+            self._call(http, "POST", f"/aenv/v1/templates/{name}/builds/{build_id}", request)
         return _info(name, build_id)
+
+    def _start_plan(self, plan: Plan) -> BuildInfo:
+        with httpx.Client(timeout=_REQUEST_SECONDS) as http:
+            build_id = self._reserve(http, plan)
+            request = {**plan.request, "force": self.rebuild}
+            self._call(http, "POST", f"/v2/templates/{plan.name}/builds/{build_id}", request)
+        return _info(plan.name, build_id)
+
+    def _reserve(self, http: httpx.Client, template: Recipe | Plan) -> str:
+        wanted = {"name": template.name, "cpuCount": template.cpus, "memoryMB": template.memory_mb}
+        return str(self._call(http, "POST", "/v3/templates", wanted)["buildID"])
+
+    def _call(self, http: httpx.Client, method: str, path: str, body: object = None) -> Any:
+        key = {"X-API-Key": self.server.key}
+        return _checked(http.request(method, self.server.url + path, json=body, headers=key))
 
 
 def _info(name: str, build_id: str) -> BuildInfo:

@@ -12,6 +12,7 @@ import click
 from aenv_core.host.terminal import output_option
 from aenv_tasks.building import Templates
 from aenv_tasks.connection import connect
+from aenv_tasks.miles import Miles
 from aenv_tasks.progress import Progress
 from aenv_tasks.report import print_builds, print_checks, print_warnings
 from aenv_tasks.runner import Outcome, Runner
@@ -65,9 +66,23 @@ def tasks() -> None:
 
 @tasks.command()
 @_shared_parameters
-def build(output: str, **options: Any) -> None:
+@click.option(
+    "--miles",
+    metavar="CHECKOUT",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Build instead the templates that this checkout of Miles looks up. It runs its code.",
+)
+@click.option(
+    "--miles-python",
+    metavar="PYTHON",
+    help="The Python that has Miles' e2b and tbench2_env.  [default: python3]",
+)
+def build(output: str, miles: Path | None, miles_python: str | None, **options: Any) -> None:
     """Build the template of every task in DIR."""
-    outcomes = _run(**options, check=False)
+    if miles_python and not miles:
+        raise click.UsageError("--miles-python needs --miles")
+    trainer = Miles(miles, miles_python or "python3") if miles else None
+    outcomes = _run(**options, check=False, miles=trainer)
     print_builds(outcomes, output)
     if any(outcome.error for outcome in outcomes):
         sys.exit(_EXIT_ERROR)
@@ -89,7 +104,14 @@ def check(output: str, **options: Any) -> None:
 
 
 def _run(
-    folder: Path, jobs: int, rebuild: bool, harbor: bool, logs: Path | None, *, check: bool
+    folder: Path,
+    jobs: int,
+    rebuild: bool,
+    harbor: bool,
+    logs: Path | None,
+    *,
+    check: bool,
+    miles: Miles | None = None,
 ) -> list[Outcome]:
     found = find_tasks(folder)
     if not found:
@@ -100,8 +122,9 @@ def _run(
         logs.mkdir(parents=True, exist_ok=True)
     progress = Progress(len(found))
     runner = Runner(templates, progress, jobs=jobs, harbor=harbor, logs=logs)
+    work = runner.run_plans(miles.plans(found, server)) if miles else runner.run(found, check=check)
     with progress.shown():
-        outcomes = asyncio.run(_until_signalled(runner.run(found, check=check)))
+        outcomes = asyncio.run(_until_signalled(work))
     print_warnings(outcomes)
     return outcomes
 

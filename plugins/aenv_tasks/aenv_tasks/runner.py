@@ -10,7 +10,7 @@ from pathlib import Path
 
 from e2b import AsyncSandbox, SandboxNotFoundException, SandboxNotRunningException
 
-from aenv_tasks.building import Built, Log, Templates
+from aenv_tasks.building import Built, Log, Plan, Templates
 from aenv_tasks.cancelling import cancellable
 from aenv_tasks.config import resolve_env
 from aenv_tasks.diagnosis import Score, closing_lines, find_broken
@@ -19,9 +19,12 @@ from aenv_tasks.errors import TaskError, describe
 from aenv_tasks.harbor import differences, sdk_template
 from aenv_tasks.journal import Journal
 from aenv_tasks.lease import LEASE_SECONDS, leased
+from aenv_tasks.miles import BUILD_SECONDS
 from aenv_tasks.progress import Progress
 from aenv_tasks.recipe import Recipe, make_recipe
 from aenv_tasks.task import Task, load_task
+
+_Build = Callable[[Log], Awaitable[Built]]
 
 
 @dataclass
@@ -81,6 +84,23 @@ class Runner:
                 group.create_task(self._handle(folders[outcome.task], outcome, check))
         return outcomes
 
+    async def run_plans(self, plans: Mapping[str, Plan | TaskError]) -> list[Outcome]:
+        outcomes = [Outcome(name) for name in plans]
+        async with asyncio.TaskGroup() as group:
+            for outcome in outcomes:
+                group.create_task(self._handle_plan(plans[outcome.task], outcome))
+        return outcomes
+
+    async def _handle_plan(self, plan: Plan | TaskError, outcome: Outcome) -> None:
+        if isinstance(plan, TaskError):
+            outcome.errors.append(describe(plan))
+        else:
+            async with self._job(outcome, "build") as journal:
+                build = partial(self._templates.from_plan, plan)
+                outcome.built = await _build(build, journal, BUILD_SECONDS, "Miles' own limit")
+                outcome.warnings += (f"build: {warning}" for warning in outcome.built.warnings)
+        self._progress.advance()
+
     async def _handle(self, folder: Path, outcome: Outcome, check: bool) -> None:
         try:
             task = await asyncio.to_thread(load_task, outcome.task, folder, outcome.warnings.append)
@@ -92,7 +112,7 @@ class Runner:
         else:
             async with self._job(outcome, "build") as journal:
                 build = partial(self._templates.from_dockerfile, recipe)
-                outcome.built = await self._build(task, build, journal)
+                outcome.built = await _build_task(task, build, journal)
             if built := outcome.built:
                 outcome.warnings += (f"build: {warning}" for warning in built.warnings)
                 scores: dict[str, Score] = {}
@@ -123,33 +143,12 @@ class Runner:
         async with self._job(outcome, "harbor") as journal:
             try:
                 build = partial(self._templates.from_sdk, sdk_template(task), recipe)
-                await self._build(task, build, journal)
+                await _build_task(task, build, journal)
             except Exception as error:
                 journal.warn(f"Harbor's E2B environment cannot build it: {describe(error)}")
             else:
                 for difference in differences(task, built.log_start):
                     journal.warn(f"differs in Harbor's E2B environment: {difference}")
-
-    async def _build(
-        self, task: Task, build: Callable[[Log], Awaitable[Built]], journal: Journal
-    ) -> Built:
-        lines: list[str] = []
-
-        def log(line: str) -> None:
-            lines.append(f"{line}\n")
-            journal.doing(line)
-
-        limit = task.config.environment.build_timeout_sec
-        try:
-            async with asyncio.timeout(limit) as deadline:
-                return await cancellable(build(log))
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise TaskError(f"timed out after {limit:g} s (build_timeout_sec)") from None
-        finally:
-            if lines:
-                await journal.keep("build", "".join(lines))
 
     async def _score(
         self,
@@ -182,6 +181,30 @@ class Runner:
             envs=resolve_env(environment.env, os.environ),
             allow_internet_access=environment.network_mode == "public",
         )
+
+
+async def _build_task(task: Task, build: _Build, journal: Journal) -> Built:
+    limit = task.config.environment.build_timeout_sec
+    return await _build(build, journal, limit, "build_timeout_sec")
+
+
+async def _build(build: _Build, journal: Journal, limit: float, limit_name: str) -> Built:
+    lines: list[str] = []
+
+    def log(line: str) -> None:
+        lines.append(f"{line}\n")
+        journal.doing(line)
+
+    try:
+        async with asyncio.timeout(limit) as deadline:
+            return await cancellable(build(log))
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise TaskError(f"timed out after {limit:g} s ({limit_name})") from None
+    finally:
+        if lines:
+            await journal.keep("build", "".join(lines))
 
 
 def _require(task: Task, script: str) -> None:

@@ -99,7 +99,11 @@ class _Selector:
 
     def frontends(self) -> list[Offer[Platform, Frontend]]:
         wanted_by = self._sources.describe(("backends", "frontends"))
-        names = dict.fromkeys(self._settings.backends.frontends)
+        names = dict.fromkeys(
+            entry.removesuffix("?")
+            for entry in self._settings.backends.frontends
+            if not entry.endswith("?") or entry[:-1] in self.registry.installed.names
+        )
         return [self.offer("frontend", name, wanted_by) for name in names]
 
     def observer(self, name: str) -> str:

@@ -26,7 +26,8 @@ class BackendSettings(Section):
     block_storage: str = "local"
     snapshot_store: str = "filesystem"
     scheduler: str = "spread"
-    frontends: list[str] = ["e2b"]
+    frontends: list[str] = ["e2b", "console?"]
+    """A name that ends in `?` is left out if no such plugin is installed."""
     observers: list[str] = []
 
 

@@ -51,6 +51,13 @@ def test_the_chosen_plugin_alone_answers_for_its_role(install, select):
     assert selection.vmms[0].provider.priority == 7
 
 
+def test_a_frontend_with_a_question_mark_need_not_be_installed(install, select):
+    install("mine", "@hookimpl\ndef aenv_frontend(): return provider()")
+    chosen = '[backends]\nvmm = "idle"\nfrontends = ["absent{}", "mine?", "mine"]'
+    assert [offer.name for offer in select(chosen.format("?")).frontends] == ["mine"]
+    assert "'absent', which is not installed" in refusal(select, chosen.format(""))
+
+
 def test_missing(select):
     line = refusal(select, WITH_MINE)
     assert "backends.scheduler (in " in line

@@ -1,0 +1,130 @@
+"""What the page reads. Every route takes the key, and none changes anything."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aenv_console import shapes
+from aenv_console.queries import Query
+from aenv_console.replies import refusal, reply
+from aenv_console.shapes import Json
+from aenv_core.interfaces.platform import Platform
+from aenv_core.model.activity import Sample
+from aenv_core.model.errors import AenvError, PermissionDeniedError
+from aenv_core.model.record import Problem
+
+_RECORDS = 50
+_SANDBOXES = 20  # each is measured for the reply
+_TEMPLATES = 100
+_BUILDS = 20
+_LOG_LINES = 1000
+_SAMPLES_IN_A_LIST = 60
+_MEASURING_SECONDS = 3
+
+Route = Callable[..., Awaitable[Json]]
+
+
+class Api:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._lists: dict[str, Route] = {
+            "key": self._key,
+            "summary": self._summary,
+            "records": self._records,
+            "sandboxes": self._sandboxes,
+            "nodes": self._nodes,
+            "templates": self._templates,
+        }
+        self._items: dict[str, Route] = {
+            "sandboxes": self._sandbox,
+            "templates": self._template,
+            "builds": self._build,
+        }
+
+    def find(self, path: str) -> ASGIApp | None:
+        match path.split("/")[2:]:
+            case ["api", kind] if kind in self._lists:
+                return partial(self._serve, self._lists[kind])
+            case ["api", kind, name] if kind in self._items and name.isprintable():
+                return partial(self._serve, partial(self._items[kind], name))
+        return None
+
+    async def _serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        try:
+            owner = await self._platform.authenticate(request.headers.get("x-api-key", ""))
+            response = reply(await route(owner, Query.of(request)))
+        except AenvError as error:
+            response = refusal(error)
+        await response(scope, receive, send)
+
+    async def _key(self, owner: str, query: Query) -> Json:
+        try:
+            await self._platform.nodes.list(owner)
+        except PermissionDeniedError:
+            return {"name": owner, "sees_nodes": False}
+        return {"name": owner, "sees_nodes": True}
+
+    async def _summary(self, owner: str, query: Query) -> Json:
+        tasks = await self._platform.history.summarize(owner, query.for_records())
+        return {"tasks": tasks, "fault_of": {problem: problem.fault for problem in Problem}}
+
+    async def _records(self, owner: str, query: Query) -> Json:
+        records, token = await self._platform.history.records(
+            owner, query.for_records(), _RECORDS, query.token
+        )
+        return {"records": [shapes.of_record(record) for record in records], "token": token}
+
+    async def _sandboxes(self, owner: str, query: Query) -> Json:
+        found = [
+            sandbox
+            for sandbox in await self._platform.sandboxes.list(owner)
+            if query.labels.items() <= sandbox.labels.items()
+        ]
+        page = found[query.offset : query.offset + _SANDBOXES]
+        histories = await asyncio.gather(*(self._samples(owner, each.id) for each in page))
+        rows = [
+            shapes.of_sandbox(sandbox) | {"samples": samples[-_SAMPLES_IN_A_LIST:]}
+            for sandbox, samples in zip(page, histories, strict=True)
+        ]
+        return {"sandboxes": rows, "total": len(found), "page_size": _SANDBOXES}
+
+    async def _samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
+        """One that has just ended, or whose node is silent, must not hold up the page."""
+        with suppress(AenvError, TimeoutError):
+            async with asyncio.timeout(_MEASURING_SECONDS):
+                return await self._platform.sandboxes.samples(owner, sandbox_id)
+        return ()
+
+    async def _sandbox(self, sandbox_id: str, owner: str, query: Query) -> Json:
+        sandboxes = self._platform.sandboxes
+        record = await sandboxes.record(owner, sandbox_id)
+        shown: Json = {"record": shapes.of_record(record), "log": record.log, "live": None}
+        with suppress(AenvError):  # the record alone is still worth showing
+            if not record.ended_at:
+                live = shapes.of_sandbox(await sandboxes.get(owner, sandbox_id))
+                shown["live"] = live | {"samples": await self._samples(owner, sandbox_id)}
+            shown["log"] = (await sandboxes.log(owner, sandbox_id))[-_LOG_LINES:]
+        return shown
+
+    async def _nodes(self, owner: str, query: Query) -> Json:
+        return {"nodes": [shapes.of_node(node) for node in await self._platform.nodes.list(owner)]}
+
+    async def _templates(self, owner: str, query: Query) -> Json:
+        found = await self._platform.templates.list(owner)
+        page = found[query.offset : query.offset + _TEMPLATES]
+        rows = [shapes.of_template(overview, 1) for overview in page]
+        return {"templates": rows, "total": len(found), "page_size": _TEMPLATES}
+
+    async def _template(self, template: str, owner: str, query: Query) -> Json:
+        return shapes.of_template(await self._platform.templates.overview(owner, template), _BUILDS)
+
+    async def _build(self, build_id: str, owner: str, query: Query) -> Json:
+        # In this order, a build that reads as over has no more lines to come.
+        build = await self._platform.templates.get_build(owner, build_id)
+        lines = await self._platform.templates.logs(owner, build_id, query.offset, _LOG_LINES)
+        return shapes.of_build(build) | {"lines": lines}

@@ -1,0 +1,57 @@
+"""The pages and scripts. They hold no data, so they take no key."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from starlette.responses import Response
+
+from aenv_console.replies import HEADERS
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+_PAGE = HEADERS | {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; frame-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "cross-origin-opener-policy": "same-origin",
+}
+# xterm.js is not our code, reads what sandboxes print, and needs inline styles. So it runs in a
+# frame with no origin and no network, out of the key's reach.
+_SCREEN = HEADERS | {
+    "content-security-policy": (
+        "sandbox allow-scripts; default-src 'none'; script-src 'self'; "
+        "style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'self'"
+    ),
+    "x-frame-options": "SAMEORIGIN",
+    "access-control-allow-origin": "*",  # or a frame with no origin could load no module
+}
+
+
+def load_assets() -> dict[str, Response]:
+    """By path. No request ever names a file."""
+    contents = {
+        file.relative_to(_STATIC).as_posix(): file.read_bytes()
+        for file in _STATIC.rglob("*")
+        if file.suffix in _TYPES
+    }
+    bundle = files("trame_xterm") / "module" / "serve"
+    contents["screen/xterm.js"] = (bundle / "trame-xterm.umd.js").read_bytes()
+    contents["screen/xterm.css"] = (bundle / "style.css").read_bytes()
+    assets = {
+        f"/console/{name}": Response(
+            content,
+            headers=_SCREEN if name.startswith("screen/") else _PAGE,
+            media_type=_TYPES[Path(name).suffix],
+        )
+        for name, content in contents.items()
+    }
+    return assets | dict.fromkeys(("/console", "/console/"), assets["/console/index.html"])

@@ -1,0 +1,55 @@
+"""Claims the console's requests."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from pydantic import BaseModel, PositiveInt
+from starlette.types import ASGIApp, Scope
+
+from aenv_console.api import Api
+from aenv_console.assets import load_assets
+from aenv_console.replies import refusal
+from aenv_console.terminals import Terminals
+from aenv_core.interfaces.frontend import Frontend, SandboxCall
+from aenv_core.interfaces.platform import Platform
+from aenv_core.interfaces.provider import Provider
+from aenv_core.model.errors import NotFoundError
+
+
+class ConsoleSettings(BaseModel):
+    max_terminals_per_key: PositiveInt = 16
+
+
+class Console:
+    def __init__(
+        self, settings: ConsoleSettings, platform: Platform, assets: Mapping[str, ASGIApp]
+    ) -> None:
+        self._assets = assets
+        self._api = Api(platform)
+        self._terminals = Terminals(platform, settings.max_terminals_per_key)
+
+    def for_sandbox(self, scope: Scope) -> SandboxCall | None:
+        if scope["path"].startswith("/console/terminals/"):
+            return self._terminals.claim(scope)
+        return None
+
+    def for_api(self, scope: Scope) -> ASGIApp | None:
+        path = scope["path"]
+        if path != "/console" and not path.startswith("/console/"):
+            return None
+        if scope["method"] in ("GET", "HEAD") and (
+            app := self._assets.get(path) or self._api.find(path)
+        ):
+            return app
+        return refusal(NotFoundError(f"there is no route {scope['method']} {path}"))
+
+
+@asynccontextmanager
+async def _open(settings: ConsoleSettings, platform: Platform) -> AsyncIterator[Frontend]:
+    yield Console(settings, platform, await asyncio.to_thread(load_assets))
+
+
+PROVIDER: Provider[ConsoleSettings, Platform, Frontend] = Provider(
+    api_version=1, settings=ConsoleSettings, open=_open
+)

@@ -1,0 +1,48 @@
+"""What the page is told. Fields are listed, since a sandbox also holds tokens and variables."""
+
+from aenv_core.model.node import NodeStatus
+from aenv_core.model.record import Record
+from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.template import Build, Overview
+
+Json = dict[str, object]
+
+
+def _pick(source: object, names: str) -> Json:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def of_record(record: Record) -> Json:
+    problems = [
+        {"name": problem, "fault": problem.fault, "text": text}
+        for problem, text in record.problems.items()
+    ]
+    return {
+        **_pick(record, "sandbox_id node task template_name labels resources account fault"),
+        **_pick(record, "started_at started_by ended_at ending cause"),
+        "problems": problems,
+    }
+
+
+def of_sandbox(sandbox: Sandbox) -> Json:
+    return _pick(sandbox, "id node state task resources started_at deadline")
+
+
+def of_node(node: NodeStatus) -> Json:
+    return {
+        **_pick(node, "state address version seen_at paused builds problem"),
+        **_pick(node.report, "id vmm sandboxes max_sandboxes cpus busy_cpus"),
+        **_pick(node.report, "memory_mb free_memory_mb disk_mb free_disk_mb"),
+    }
+
+
+def of_build(build: Build) -> Json:
+    return _pick(build, "id state resources tags created_at finished_at failure")
+
+
+def of_template(overview: Overview, max_builds: int) -> Json:
+    return {
+        **_pick(overview.template, "id name"),
+        **_pick(overview, "starts last_started_at"),
+        "builds": [of_build(build) for build in overview.builds[:max_builds]],
+    }

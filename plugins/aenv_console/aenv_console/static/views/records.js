@@ -1,0 +1,41 @@
+// The records behind a figure of the failures.
+
+import { link } from "../address.js";
+import { h } from "../dom.js";
+import { filters, withPeriod } from "../filters.js";
+import { bytes, duration, moment } from "../format.js";
+import { badge, empty, heading, sandboxLink, table } from "../parts.js";
+
+const problems = (record) =>
+  h(
+    "span",
+    { class: "badges" },
+    record.problems.map(({ name, fault }) => badge(name, fault)),
+  );
+
+const COLUMNS = [
+  ["Sandbox", (record) => sandboxLink(record.sandbox_id)],
+  ["Task", (record) => record.task, "name"],
+  ["Problems", problems],
+  ["Ending", (record) => record.cause, "name"],
+  ["Ended", (record) => moment(record.ended_at)],
+  ["Lived", (record) => duration(record.ended_at - record.started_at), "figure"],
+  ["Peak memory", (record) => bytes(record.account.peak_memory_bytes), "figure"],
+];
+
+export async function records(visit) {
+  const query = withPeriod(visit.query);
+  const { records, token } = await visit.read(["records"], query);
+  const page = (text, token) => h("a", { href: link(visit.parts, query, { token }) }, text);
+  return [
+    heading("Records"),
+    filters(visit, query),
+    records.length ? table("Records", COLUMNS, records) : empty("No record matches."),
+    h(
+      "p",
+      { class: "pager" },
+      query.has("token") && page("Newest", null),
+      token && page("Older", token),
+    ),
+  ];
+}

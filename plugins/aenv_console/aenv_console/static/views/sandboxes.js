@@ -1,0 +1,28 @@
+// The sandboxes that run or are paused.
+
+import { h, redraw } from "../dom.js";
+import { filters } from "../filters.js";
+import { moment } from "../format.js";
+import { badge, empty, heading, pager, sandboxLink, table } from "../parts.js";
+import { MEASURES, sparkline } from "../plots.js";
+
+const COLUMNS = [
+  ["Sandbox", (sandbox) => sandboxLink(sandbox.id)],
+  ["Task", (sandbox) => sandbox.task, "name"],
+  ["State", (sandbox) => badge(sandbox.state)],
+  ...MEASURES.map((measure) => [measure.name, (sandbox) => sparkline(measure, sandbox.samples)]),
+  ["Started", (sandbox) => moment(sandbox.started_at)],
+];
+
+export async function sandboxes(visit) {
+  const list = h("div");
+  await visit.poll(async () => {
+    const page = await visit.read(["sandboxes"], visit.query);
+    const rows = page.sandboxes;
+    const shown = rows.length
+      ? table("Sandboxes", COLUMNS, rows)
+      : empty("No live sandbox matches.");
+    redraw(list, shown, pager(visit, page));
+  });
+  return [heading("Sandboxes"), filters(visit, visit.query), list];
+}

@@ -1,0 +1,202 @@
+"""The console in Chromium."""
+
+import re
+import shlex
+from urllib.parse import quote
+
+import pytest
+from e2b import BuildException, CommandExitException, Template
+from playwright.sync_api import expect
+
+from tests.support.client import output, succeeded
+from tests.support.envd import wait_until
+
+MARKUP = "<img src=x onerror=alert(1)><em>&amp;\"'</em>"
+
+
+def row(page, text):
+    return page.get_by_role("row").filter(has_text=text)
+
+
+def link(within, name):
+    return within.get_by_role("link", name=name, exact=True)
+
+
+def expect_no_markup(page):
+    expect(page.locator("main img, main em")).to_have_count(0)
+
+
+def open_terminal(visit, sandbox):
+    page = visit(f"sandboxes/{sandbox.sandbox_id}")
+    link(page, "Terminal").click()
+    screen = page.frame_locator("iframe").locator(".xterm-rows")
+    expect(screen).to_contain_text("$")
+    return page, screen
+
+
+def type_line(page, line):
+    page.keyboard.insert_text(line)
+    page.keyboard.press("Enter")
+
+
+@pytest.fixture(scope="module")
+def ended(client):
+    """A run in which one sandbox met its memory limit, one timed out, and one did well."""
+    run = {"run": "7", "note": MARKUP}
+    late = client.create(metadata=run | {"task": "late"}, timeout=1)
+    hog = client.create(metadata=run | {"task": MARKUP})
+    with pytest.raises(CommandExitException):
+        hog.commands.run(f"tail /dev/zero # {MARKUP}")
+    hog.kill()
+    client.create(metadata=run | {"task": MARKUP}).kill()
+    client.create(metadata={"run": "8", "task": "elsewhere"}).kill()
+    wait_until(lambda: late.sandbox_id not in client.listed())
+    return hog
+
+
+def test_a_wrong_key_is_refused_and_the_right_one_is_kept_only_in_memory(visit, client):
+    page = visit(key="e2b_wrong")
+    expect(page.get_by_role("alert")).to_contain_text("key")
+    expect(page.get_by_role("navigation")).to_be_hidden()
+
+    page.keyboard.insert_text(client.server.api_key)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Failures")).to_be_visible()
+    expect(page.get_by_role("alert")).to_be_empty()
+    assert page.context.storage_state(indexed_db=True) == {"cookies": [], "origins": []}
+    assert page.evaluate("[sessionStorage.length, window.name, key.value]") == [0, "", ""]
+    assert client.server.api_key not in page.url + page.content()
+
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_failures_lead_from_task_and_cause_to_a_record_with_its_log(visit, ended):
+    page = visit()
+    expect(row(page, "elsewhere")).to_be_visible()
+    page.get_by_label("Label").fill("run=7")
+    page.keyboard.press("Enter")
+    expect(row(page, "elsewhere")).to_have_count(0)
+    expect(page.get_by_label("Label", exact=True)).to_be_focused()
+    hogs = [MARKUP, "2", "0", "1", "50%", "out of memory 1"]
+    expect(row(page, MARKUP).get_by_role("cell")).to_have_text(hogs)
+    lates = ["late", "1", "0", "1", "100%", "timeout 1"]
+    expect(row(page, "late").get_by_role("cell")).to_have_text(lates)
+    expect(page.get_by_role("link", name="Sandbox faults")).to_contain_text("2 67%")
+    expect_no_markup(page)
+
+    link(page, "out of memory 1").press("Enter")
+    expect(page.get_by_role("table", name="Records").locator("tbody tr")).to_have_count(1)
+    expect_no_markup(page)
+    link(page, ended.sandbox_id).press("Enter")
+    expect(page.get_by_label("Problems")).to_contain_text("processes killed at its limit")
+    expect(page.get_by_label("Log")).to_contain_text("tail /dev/zero # <img src=x")
+    expect_no_markup(page)
+
+    link(page, f"note={MARKUP}").click()
+    expect(page.get_by_role("link", name="Ended")).to_contain_text("3")
+    expect(link(page, f"Remove note={MARKUP}")).to_be_visible()
+    expect_no_markup(page)
+
+
+def test_the_period_narrows_the_failures_and_a_bad_address_is_explained(visit, client, ended):
+    recent = "/console/api/summary?since=1&label=run=7"
+    wait_until(lambda: not succeeded(client.http.get(recent))["tasks"])
+    page = visit("failures?since=1&label=run%3D7")
+    expect(page.get_by_text("No sandbox that matches")).to_be_visible()
+    page.get_by_label("Ended in").select_option("All time")
+    expect(row(page, "late")).to_be_visible()
+
+    page.goto(f"/console#/records?problem={quote(MARKUP)}")
+    expect(page.get_by_role("alert")).to_contain_text("Problem: Input should be")
+
+
+def test_a_live_sandbox_has_plots_that_follow_its_use(visit, sandbox):
+    page = visit("sandboxes")
+    expect(row(page, sandbox.sandbox_id).locator("polyline")).to_have_count(3)
+    link(page, sandbox.sandbox_id).click()
+    expect(page.get_by_role("figure")).to_have_count(3)
+
+    program = "held = b'x' * (200 << 20)\nwhile True: pass"
+    load = f"head -c 100M /dev/zero > large; python3 -c {shlex.quote(program)}"
+    sandbox.commands.run(load, background=True)
+    figures = {"Memory": r"Memory 2\d\d MiB", "Disk": r"Disk 1\d\d MiB", "CPU": r"CPU [1-9]"}
+    for name, figure in figures.items():
+        plot = page.get_by_role("figure", name=name)
+        expect(plot).to_contain_text(re.compile(figure))
+        heights = re.findall(r",([\d.]+)", plot.locator("polyline").get_attribute("points"))
+        assert len(set(heights)) > 1
+
+
+def test_nodes_are_shown_to_an_admin(visit, sandbox):
+    page = visit()
+    link(page, "Nodes").press("Enter")
+    expect(row(page, "container")).to_contain_text(re.compile(r"ready1 of \d+.* busy.* free"))
+
+
+def test_a_failed_build_shows_its_log_as_text(visit, client):
+    steps = Template().from_template("base").run_cmd(f"echo said {shlex.quote(MARKUP)}; exit 3")
+    with pytest.raises(BuildException):
+        client.build(steps, "broken")
+    page = visit("templates")
+    expect(row(page, "broken")).to_contain_text("failed")
+    link(page, "broken").click()
+    expect(page.get_by_text("The build failed at step 1.")).to_be_visible()
+    expect(page.get_by_label("Build log")).to_contain_text(f"said {MARKUP}")
+    expect_no_markup(page)
+
+
+def test_the_terminal_takes_keys_follows_its_size_and_ends_with_its_page(visit, sandbox):
+    page, screen = open_terminal(visit, sandbox)
+    page.keyboard.type("echo $((6 * 7)) $$ > pid; cat pid\n")
+    expect(screen).to_contain_text("42 ")
+    type_line(page, f"printf 'h\\303\\251llo %s\\n' {shlex.quote(MARKUP)}")
+    expect(screen).to_contain_text(f"héllo {MARKUP}")
+    expect(screen.locator("img, em")).to_have_count(0)
+
+    type_line(page, "yes flood$((1 + 1))")
+    expect(screen).to_contain_text("flood2")
+    page.keyboard.press("Control+c")
+    type_line(page, "echo calm$((1 + 2))")
+    expect(screen).to_contain_text("calm3")
+
+    width = "stty size < /proc/$(cut -d' ' -f2 pid)/fd/0 | cut -d' ' -f2"
+    assert int(output(sandbox, width)) > 100
+    page.set_viewport_size({"width": 600, "height": 600})
+    wait_until(lambda: int(output(sandbox, width)) < 80)
+
+    assert page.frames[1].evaluate("origin") == "null"
+    page.keyboard.press("Shift+Tab")
+    expect(link(page, sandbox.sandbox_id)).to_be_focused()
+    assert len(sandbox.commands.list()) == 1
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("figure")).to_have_count(3)
+    wait_until(lambda: not sandbox.commands.list())
+
+
+def test_a_terminal_says_why_it_closed(visit, sandbox):
+    page, screen = open_terminal(visit, sandbox)
+    type_line(page, "echo first$((0 + 1)); exit 5")
+    expect(page.get_by_role("status")).to_have_text("Closed: exited with 5")
+    expect(screen).to_contain_text("first1")
+    page.get_by_role("button", name="New shell").click()
+    expect(page.get_by_role("status")).to_have_text("Connected")
+    sandbox.kill()
+    expect(page.get_by_role("status")).to_contain_text("killed")
+
+
+def test_another_key_sees_nothing(visit, other_key, ended, sandbox):
+    page = visit(key=other_key)
+    expect(page.get_by_text("No sandbox that matches")).to_be_visible()
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
+        ["Failures", "Sandboxes", "Templates"]
+    )
+    link(page, "Sandboxes").click()
+    expect(page.get_by_text("No live sandbox")).to_be_visible()
+    for hidden in (ended, sandbox):
+        page.goto(f"/console#/sandboxes/{hidden.sandbox_id}")
+        expect(page.get_by_role("alert")).to_contain_text(f"{hidden.sandbox_id} was not found")
+    page.goto(f"/console#/sandboxes/{sandbox.sandbox_id}/terminal")
+    expect(page.get_by_role("status")).to_contain_text("was not found")
+    page.goto("/console#/nodes")
+    expect(page.get_by_role("alert")).to_contain_text("admin")

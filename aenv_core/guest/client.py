@@ -76,7 +76,7 @@ class Guest:
             text(file.path) + wire.blob(file.content) + U32.pack(file.keep_rest) for file in files
         )
         with Helper(self.channel, "settle", "0", fields) as helper:
-            return bool(await helper.records())
+            return bool(await helper.finish())
 
     async def pack(self, names: Sequence[tuple[str, str]], limit_mb: int) -> AsyncGenerator[bytes]:
         """Each file, or each folder's contents, under a new name, for another guest's `unpack`.

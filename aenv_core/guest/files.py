@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel
-from aenv_core.guest.helpers import Helper
+from aenv_core.guest.helpers import Answer, Helper
 from aenv_core.guest.wire import PAIR, U32, U64, Fields, ProtocolError, text
 from aenv_core.model.errors import NotFoundError
 from aenv_core.model.guest import ChangeKind, FileChange, FileInfo
@@ -40,10 +40,12 @@ class GuestWatch:
     def __init__(self, helper: Helper) -> None:
         self._helper = helper
         self._changes: list[FileChange] = []
+        self._answer = Answer()
         self._markers_due = 1  # the first says that the watch is in place
         self._polling = asyncio.Lock()
 
     def _note(self, record: Fields) -> None:
+        self._answer.count(record)
         kind, name = record.u32(), record.text()
         if kind == _MARKER:
             self._markers_due -= 1
@@ -54,7 +56,7 @@ class GuestWatch:
             self._changes.append(FileChange(ChangeKind(kind), name, info))
 
     def _take(self) -> list[FileChange]:
-        changes, self._changes = self._changes, []
+        changes, self._changes, self._answer = self._changes, [], Answer()
         return changes
 
     async def catch_up(self) -> None:
@@ -99,7 +101,7 @@ class GuestFiles:
 
     async def list_dir(self, path: str, depth: int, user: str | None = None) -> Sequence[FileInfo]:
         with self._helper("list", user, text(path) + U32.pack(min(depth, _MAX_DEPTH))) as helper:
-            return [_info(record) for record in await helper.records()]
+            return await helper.records(_info)
 
     async def unpack(
         self,
@@ -117,13 +119,14 @@ class GuestFiles:
         how = PAIR.pack(keep_owners | update_folders << 1 | (mode is not None) << 2, mode or 0)
         with self._helper("unpack", user, how, wire.WITH_STDIN | wire.BULK) as helper:
             await helper.feed(archive)
-            await helper.records()
+            await helper.finish()
 
     async def match(self, pattern: str) -> Sequence[tuple[str, int]]:
         """The paths that fit, byte for byte, with the modes of what they lead to."""
         with self._helper("match", "0", text(pattern)) as helper:
-            records = await helper.records()
-        return [(each.blob().decode(errors="surrogateescape"), each.u32()) for each in records]
+            return await helper.records(
+                lambda each: (each.blob().decode(errors="surrogateescape"), each.u32())
+            )
 
     async def make_dir(self, path: str, user: str | None = None) -> FileInfo:
         return await self._describe("mkdir", user, text(path))
@@ -133,7 +136,7 @@ class GuestFiles:
 
     async def remove(self, path: str, user: str | None = None) -> None:
         with self._helper("remove", user, text(path)) as helper:
-            await helper.records()
+            await helper.finish()
 
     async def write(
         self,

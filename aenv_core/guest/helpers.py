@@ -3,9 +3,9 @@
 import errno
 import functools
 import signal
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import Self, TypeVar
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
@@ -14,7 +14,9 @@ from aenv_core.guest.wire import U32, Fields, Frame, ProtocolError
 from aenv_core.model import errors
 from aenv_core.model.guest import Exit
 
-MAX_REPLY = 64 << 20
+T = TypeVar("T")
+
+MAX_REPLY, MAX_RECORDS = 64 << 20, 500_000
 _MAX_MESSAGE = 4096
 
 _ERRORS: dict[int, type[errors.AenvError]] = {
@@ -34,6 +36,21 @@ _CAUSES = {
     errno.ENXIO: "is not a regular file",
     errno.EOVERFLOW: "changed faster than its watcher read, so events were lost",
 }
+
+
+class Answer:
+    """Counts records that the server holds at once."""
+
+    def __init__(self) -> None:
+        self._records = self._bytes = 0
+
+    def count(self, record: Fields) -> None:
+        self._records += 1
+        self._bytes += record.size
+        if self._records > MAX_RECORDS or self._bytes > MAX_REPLY:
+            raise errors.InvalidRequestError(
+                f"the answer exceeds {MAX_RECORDS} entries or {MAX_REPLY >> 20} MiB"
+            )
 
 
 class Helper:
@@ -104,15 +121,25 @@ class Helper:
             self._buffer += data
         return record
 
-    async def records(self) -> list[Fields]:
-        """All that remain, once the helper has succeeded."""
-        while data := await self._receive():
+    async def records(self, parse: Callable[[Fields], T]) -> list[T]:
+        """All that remain, once the helper has succeeded. Each is parsed as it arrives."""
+        answer, parsed = Answer(), []
+        while True:
+            while record := self.buffered_record():
+                answer.count(record)
+                parsed.append(parse(record))
+            if not (data := await self._receive()):
+                break
             self._buffer += data
-            if len(self._buffer) > MAX_REPLY:
-                raise errors.InvalidRequestError(f"the answer exceeds {MAX_REPLY >> 20} MiB")
-        return list(iter(self.buffered_record, None))
+        if self._buffer:
+            raise ProtocolError("a record that is cut short")
+        return parsed
+
+    async def finish(self) -> int:
+        """Waits for success, and says how many records remained."""
+        return len(await self.records(lambda _: None))
 
     async def only_record(self) -> Fields:
         record = await self.record()
-        await self.records()
+        await self.finish()
         return record

@@ -3,7 +3,7 @@
 import errno
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
@@ -91,8 +91,8 @@ class GuestProcesses:
 
     async def running(self) -> Sequence[ProcessInfo]:
         with Helper(self._channel, "processes", "0") as helper:
-            records = await helper.records()
-        return [ProcessInfo(record.u32(), record.text()) for record in reversed(records)]
+            newest_first = await helper.records(lambda each: ProcessInfo(each.u32(), each.text()))
+        return newest_first[::-1]
 
     async def write(self, pid: int, data: bytes) -> None:
         await (await self._running(pid)).write(data)
@@ -115,12 +115,19 @@ class GuestProcesses:
 
 def check_variables(env: Mapping[str, str]) -> None:
     """Refuse now what would make every later command fail."""
-    sizes = {name: len(_variable(name, value)) for name, value in env.items()}
-    for name, size in sizes.items():
+    checked_variables(env.items())
+
+
+def checked_variables(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    env, total = {}, 0
+    for name, value in pairs:
+        total += (size := len(_variable(name, value)))
         if size > _MAX_VARIABLE:
             raise InvalidRequestError(f"the variable {name[:80]} exceeds {_MAX_VARIABLE >> 10} KiB")
-    if sum(sizes.values()) > _MAX_VARIABLES:
-        raise InvalidRequestError(f"the variables exceed {_MAX_VARIABLES >> 20} MiB in all")
+        if total > _MAX_VARIABLES:
+            raise InvalidRequestError(f"the variables exceed {_MAX_VARIABLES >> 20} MiB in all")
+        env[name] = value
+    return env
 
 
 def _variable(name: str, value: str) -> bytes:

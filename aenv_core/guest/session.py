@@ -76,6 +76,8 @@ class Session(asyncio.Protocol):
             self._lose(ProtocolError("no acknowledgements"))
         elif self._greeted and self._transport and not self._transport.is_closing():
             self._transport.writelines((header, payload))
+            if self._transport.get_write_buffer_size() > _MAX_UNACKNOWLEDGED:
+                self._lose(ProtocolError("acknowledgements of what it has not read"))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

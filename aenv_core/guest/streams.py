@@ -21,6 +21,8 @@ from aenv_core.model.guest import Exit, Output
 MAX_READER_LAG = 32 << 20
 # Smaller pieces of output are joined, or their overhead would dwarf them.
 _SMALL = 1024
+# Past this many unread pieces, joining goes before the order between stdout and stderr.
+_MANY = 1024
 
 Source = Literal["stdout", "stderr", "terminal"]
 Explain = Callable[[int, int], AenvError]
@@ -164,10 +166,13 @@ class Reader:
         self._lag += len(data)
         if self._lag > MAX_READER_LAG:
             self._unread.clear()
-        elif self._unread and self._unread[-1][0] == source and len(self._unread[-1][1]) < _SMALL:
-            self._unread[-1] = (source, self._unread[-1][1] + data)
+            return
+        unread = self._unread
+        at = -2 if len(unread) > _MANY and unread[-1][0] != source else -1
+        if unread and unread[at][0] == source and len(unread[at][1]) < _SMALL:
+            unread[at] = (source, unread[at][1] + data)
         else:
-            self._unread.append((source, data))
+            unread.append((source, data))
 
     async def read(self) -> Output | Exit:
         stream = self._stream

@@ -92,6 +92,10 @@ class Fields:
         self._at = 0
 
     @property
+    def size(self) -> int:
+        return len(self._data)
+
+    @property
     def remain(self) -> bool:
         return self._at < len(self._data)
 

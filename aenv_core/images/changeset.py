@@ -21,21 +21,27 @@ NODE_TYPES = {
     tarfile.BLKTYPE: stat.S_IFBLK,
     tarfile.FIFOTYPE: stat.S_IFIFO,
 }
+MAX_ENTRIES = 5_000_000
+"""In all the layers of an image."""
 MAX_ID = 2**32 - 2
 MAX_TIME = 2**31 - 1  # mke2fs keeps 32 bits.
 
 
 class Changeset:
-    def __init__(self, stream: TarStream) -> None:
+    def __init__(self, stream: TarStream, max_entries: int) -> None:
+        self.entries_left = max_entries
         self.dropped_xattrs: set[str] = set()
         self._stream = stream
         self._written = {"/"}
         """This layer's paths and their parents, which its own whiteouts don't touch."""
+        self._own_folders: set[str] = set()
+        """Those in which nothing of a lower layer is left."""
         self._folder_times: dict[str, float] = {}
         self._real_folders: dict[str, str] = {}
 
     def apply(self) -> None:
         for entry in self._stream.entries():
+            self._count_entry()
             try:
                 self._apply(entry)
             except DAMAGE:  # One of these is an OSError too.
@@ -48,6 +54,11 @@ class Changeset:
         for folder, time in self._folder_times.items():
             if _is_folder(folder) and os.path.realpath(folder) == folder:
                 os.utime(folder, (time, time))
+
+    def _count_entry(self) -> None:
+        self.entries_left -= 1
+        if self.entries_left < 0:
+            raise ImageError(f"the image has more than {MAX_ENTRIES} entries")
 
     def _apply(self, entry: tarfile.TarInfo) -> None:
         written_folder, name = os.path.split(_absolute(entry.name))
@@ -76,6 +87,7 @@ class Changeset:
         if folder not in self._written:
             self._make_folder(os.path.dirname(folder))
             if not os.path.lexists(folder):
+                self._count_entry()
                 os.mkdir(folder)
                 self._set_metadata(folder, _implied_folder())
             self._written.add(folder)
@@ -92,16 +104,17 @@ class Changeset:
     def _hide_lower(self, path: str) -> None:
         if path not in self._written:
             self._remove(path)
-        elif _is_folder(path):
+        elif path not in self._own_folders and _is_folder(path):
+            self._own_folders.add(path)
             for name in os.listdir(path):
                 self._hide_lower(os.path.join(path, name))
 
     def _remove(self, path: str) -> None:
         mode = os.lstat(path).st_mode
         if stat.S_ISDIR(mode):
+            for folder, folders, files in os.walk(path) if path in self._written else ():
+                self._written.difference_update(f"{folder}/{name}" for name in folders + files)
             shutil.rmtree(path)
-            if path in self._written:
-                self._written -= {old for old in self._written if old.startswith(f"{path}/")}
         else:
             os.unlink(path)
         if not stat.S_ISREG(mode):

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import math
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from aenv_core.model.errors import ImageError
 
 CHUNK_BYTES = 1 << 20
 MAX_ZSTD_WINDOW = 1 << 30
+MAX_PATH_BYTES, MAX_PATH_DEPTH = 4096, 256
+# One entry's headers together, with the map of a sparse file.
+_MAX_HEADERS_BYTES = 4 << 20
 DAMAGE = (
     tarfile.TarError,
     EOFError,
@@ -27,12 +31,23 @@ DAMAGE = (
 """What reading raises when the data is not what it should be."""
 
 
+class _Bzip2File(bz2.BZ2File):
+    def read(self, size: int | None = -1) -> bytes:
+        """bz2 has no error of its own for damage."""
+        try:
+            return super().read(size)
+        except OSError as error:
+            if error.errno is None:
+                raise tarfile.ReadError(str(error)) from error
+            raise
+
+
 def decompressed(file: io.BufferedReader) -> IO[bytes]:
     """Goes by the content, as Docker does: media types are often wrong."""
     start = file.peek(10)[:10]
     magic = start[:4]
     if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
-        return cast(IO[bytes], bz2.BZ2File(file))
+        return cast(IO[bytes], _Bzip2File(file))
     if start.startswith(b"\xfd7zXZ\0"):
         return cast(IO[bytes], lzma.LZMAFile(file))
     if magic.startswith(b"\x1f\x8b\x08"):
@@ -107,6 +122,21 @@ class TarStream:
         return data
 
 
+class _Headers:
+    """Stands for an archive's file while tarfile reads one entry's headers into memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._left = _MAX_HEADERS_BYTES
+        self.tell = file.tell
+
+    def read(self, size: int) -> bytes:
+        self._left -= size
+        if self._left < 0:
+            raise tarfile.ReadError("a header is too large")
+        return self._file.read(size)
+
+
 class StrictTarInfo(tarfile.TarInfo):
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
@@ -114,14 +144,38 @@ class StrictTarInfo(tarfile.TarInfo):
         header = super().frombuf(buf, encoding, errors)
         if header.type in b"LKxgX" and header.size > CHUNK_BYTES:
             raise tarfile.ReadError("a header is too large")
+        if header.size < 0:
+            raise tarfile.ReadError("a size is negative")
         return header
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         """tarfile takes a damaged header for the end of the archive, and says nothing."""
+        file = archive.fileobj
+        if not isinstance(file, _Headers):  # extended headers come back here
+            archive.fileobj = cast(IO[bytes], _Headers(cast(IO[bytes], file)))
         try:
-            return super().fromtarfile(archive)
-        except (tarfile.HeaderError, ValueError) as error:
+            entry = super().fromtarfile(archive)
+        except (tarfile.HeaderError, ValueError, IndexError, RecursionError) as error:
             if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
                 raise
             raise tarfile.ReadError(f"a header is damaged ({error})") from error
+        finally:
+            archive.fileobj = file
+        _check_entry(entry, archive.offset)
+        return entry
+
+
+def _encoded_length(path: str) -> int:
+    return len(path.encode(errors="surrogateescape"))
+
+
+def _check_entry(entry: tarfile.TarInfo, next_offset: int) -> None:
+    regions = cast(list[tuple[int, int]], entry.sparse or [])
+    sizes = [entry.size, next_offset - entry.offset_data, *(n for each in regions for n in each)]
+    if not all(0 <= size < 1 << 63 for size in sizes) or not math.isfinite(entry.mtime):
+        raise tarfile.ReadError("a size or a time is out of range")
+    if max(map(_encoded_length, (entry.name, entry.linkname))) > MAX_PATH_BYTES:
+        raise tarfile.ReadError(f"a path is longer than {MAX_PATH_BYTES} bytes")
+    if entry.name.count("/") >= MAX_PATH_DEPTH:
+        raise tarfile.ReadError(f"a path has more than {MAX_PATH_DEPTH} parts")

@@ -12,7 +12,7 @@ import resource
 import sys
 from typing import Literal, TypedDict
 
-from aenv_core.images.changeset import Changeset
+from aenv_core.images.changeset import MAX_ENTRIES, Changeset
 from aenv_core.images.digests import short
 from aenv_core.images.failures import one_line
 from aenv_core.images.tarstream import DAMAGE, TarStream
@@ -30,6 +30,7 @@ class Unpacker:
     def __init__(self, blobs: int, max_bytes: int) -> None:
         self._blobs = blobs
         self._bytes_left = max_bytes
+        self._entries_left = MAX_ENTRIES
 
     def unpack(self, digest: str, diff_id: str) -> Reply:
         subject = f"layer {short(digest)}"
@@ -48,10 +49,11 @@ class Unpacker:
     def _apply(self, digest: str, diff_id: str, subject: str) -> str:
         with open(os.open(digest, os.O_RDONLY, dir_fd=self._blobs), "rb") as file:
             stream = TarStream(file, diff_id, self._bytes_left)
-            changeset = Changeset(stream)
+            changeset = Changeset(stream, self._entries_left)
             changeset.apply()
             stream.verify(f"the content of {subject}")
         self._bytes_left -= stream.size
+        self._entries_left = changeset.entries_left
         if dropped := one_line(", ".join(sorted(changeset.dropped_xattrs))):
             return f"Unpacked {subject}, without its attributes {dropped}"
         return f"Unpacked {subject}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aenv_core.guest.client import Guest
-from aenv_core.guest.processes import DEFAULT_PATH, check_variables
+from aenv_core.guest.processes import DEFAULT_PATH, check_variables, checked_variables
 from aenv_core.model.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
 from aenv_core.model.recipe import Copy, Run, SetEnv, SetUser, SetWorkdir, Step
 from aenv_core.model.snapshot import StartSettings
@@ -72,7 +72,9 @@ def change_of(
     env = {"PATH": DEFAULT_PATH, **start.env}
     match step:
         case SetEnv():
-            values = {**start.env, **{name: expand(value, env) for name, value in step.variables}}
+            # Checked one by one, since a few words can expand to gigabytes.
+            expanded_values = ((name, expand(value, env)) for name, value in step.variables)
+            values = {**start.env, **checked_variables(expanded_values)}
             check_variables(values)
             return Change(replace(start, env=values))
         case SetWorkdir():

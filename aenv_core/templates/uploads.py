@@ -9,35 +9,68 @@ import shutil
 import tarfile
 import threading
 import time
-import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_core.durable import sync
 from aenv_core.ids import new_id
-from aenv_core.images.tarstream import StrictTarInfo
+from aenv_core.images.failures import one_line
+from aenv_core.images.tarstream import DAMAGE, StrictTarInfo, decompressed
 from aenv_core.model.errors import DiskFullError, InvalidRequestError, NotFoundError
 
 _DIGEST = re.compile(r"[0-9a-f]{16,128}")
-_MAX_MEMBERS = 2_000_000
+# A build holds these in memory.
+_MAX_MEMBERS, _MAX_DESCRIPTIONS = 1_000_000, 256 << 20
 _KEPT_SECONDS = 24 * 3600
 _COLLECT_SECONDS = 3600
 
 
-def _check_tar(path: Path) -> None:
+def _check_size(size: int, max_mb: int) -> None:
+    if size > max_mb << 20:
+        raise InvalidRequestError(f"the upload exceeds templates.max_upload_mb ({max_mb})")
+
+
+def _decompress(path: Path, max_mb: int) -> None:
+    """Builds read files in any order, and each step back would decompress from the start."""
+    with path.open("rb") as packed:
+        if (content := decompressed(packed)) is packed:
+            return
+        path.unlink()
+        with path.open("xb") as plain:
+            while data := content.read(1 << 20):
+                _check_size(plain.tell() + len(data), max_mb)
+                plain.write(data)
+
+
+def _check_members(path: Path, max_mb: int) -> None:
+    count = size = characters = 0
+    with tarfile.open(path, "r:", tarinfo=StrictTarInfo) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
+            count += 1
+            size += member.size  # of a sparse file too
+            characters += len(member.name) + len(member.linkname) + len(member.sparse or ()) * 16
+            characters += sum(len(name) + len(text) for name, text in member.pax_headers.items())
+            _check_size(size, max_mb)
+            if count > _MAX_MEMBERS:
+                raise InvalidRequestError(f"the upload holds over {_MAX_MEMBERS} files")
+            if characters > _MAX_DESCRIPTIONS:
+                raise InvalidRequestError(
+                    f"the upload's names and attributes exceed {_MAX_DESCRIPTIONS >> 20} MiB"
+                )
+
+
+def _prepare(path: Path, max_mb: int) -> None:
     """A damaged one would fail every later build of the same files."""
     try:
-        with tarfile.open(path, tarinfo=StrictTarInfo) as archive:
-            for count, _ in enumerate(archive):
-                if count >= _MAX_MEMBERS:
-                    raise InvalidRequestError(f"the upload holds over {_MAX_MEMBERS} files")
-            assert archive.fileobj
-            while archive.fileobj.read(1 << 20):  # gzip's checksum is at the very end
-                pass
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        cause = str(error).partition("\n")[0].rstrip(":")
-        raise InvalidRequestError(f"the upload is not a whole tar file: {cause}") from None
+        _decompress(path, max_mb)
+        _check_members(path, max_mb)
+    except (*DAMAGE, OSError, ValueError) as error:
+        # The last two also come of a seek past what a file can hold.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise InvalidRequestError(f"the upload is not a usable tar: {one_line(error)}") from None
 
 
 class Uploads:
@@ -90,12 +123,9 @@ class Uploads:
             with await asyncio.to_thread(draft.open, "wb") as file:
                 async for chunk in tar:
                     size += len(chunk)
-                    if size > self._max_mb << 20:
-                        raise InvalidRequestError(
-                            f"the upload exceeds templates.max_upload_mb ({self._max_mb})"
-                        )
+                    _check_size(size, self._max_mb)
                     await asyncio.to_thread(file.write, chunk)
-            await asyncio.to_thread(_check_tar, draft)
+            await asyncio.to_thread(_prepare, draft, self._max_mb)
             await asyncio.to_thread(sync, draft)
             await asyncio.to_thread(draft.replace, path)
         except OSError as error:

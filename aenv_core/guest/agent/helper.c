@@ -101,7 +101,8 @@ void emit_info(const char *path) {
 
 void make_parents(const struct user *user, const char *path) {
     char *parent = strdup(path);
-    for (char *slash = parent; (slash = strchr(slash + 1, '/')); *slash = '/') {
+    if (!parent) fail(path);
+    for (char *slash = parent; *parent && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = 0;
         if (mkdir(parent, 0755) ? errno != EEXIST : chown(parent, user->uid, user->gid)) fail(parent);
     }

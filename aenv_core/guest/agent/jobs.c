@@ -158,6 +158,7 @@ static void start(uint32_t stream, struct cursor payload) {
     struct spawn_request request;
     request.flags = take_u32(&payload);
     uint64_t timeout_ms = take_u64(&payload);
+    if (timeout_ms > INT64_MAX / 2) timeout_ms = 0;  // as good as none, and would overflow
     request.rows = take_u32(&payload);
     request.columns = take_u32(&payload);
     request.user = take_text(&payload);

@@ -25,8 +25,10 @@ static void offer_to_oom_killer(void) {
 static _Noreturn void run_command(const struct user *user, uint32_t flags, struct cursor *fields) {
     char *cwd = take_text(fields);
     uint32_t count = take_u32(fields);
+    errno = EINVAL;
+    if (!count || count > (size_t)(fields->end - fields->at) / sizeof(uint32_t)) report(FAILED_EXEC);
     char **argv = calloc((size_t)count + 1, sizeof *argv);
-    if (!argv || !count) report(FAILED_EXEC);
+    if (!argv) report(FAILED_EXEC);
     for (uint32_t i = 0; i < count; i++) argv[i] = take_text(fields);
     clearenv();
     setenv("HOME", user->home, 1);

@@ -49,6 +49,25 @@ Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_digits_only)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_digits_only)]
 
 _MAX_PROBLEMS = 5
+# Each becomes an object, and perhaps an error, a hundred times the size of its text.
+_MAX_VALUES = 100_000
+
+
+def _marks(text: bytes) -> int:
+    return text.count(b",") + text.count(b"[") + text.count(b"{")
+
+
+def _check_values(payload: bytes | str) -> None:
+    """Counts without parsing: a comma or a bracket outside a string begins each value."""
+    if len(payload) <= _MAX_VALUES:
+        return
+    text = payload.encode(errors="replace") if isinstance(payload, str) else payload
+    if _marks(text) <= _MAX_VALUES:
+        return
+    most_quotes = 4 * _MAX_VALUES  # for a name and a string each
+    parts = text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes)
+    if _marks(b"".join(parts[::2])) > _MAX_VALUES:
+        raise InvalidRequestError(f"the request holds more than {_MAX_VALUES} JSON values")
 
 
 class Message(BaseModel):
@@ -74,6 +93,7 @@ class Message(BaseModel):
 
     @classmethod
     def parse(cls, payload: bytes | str) -> Self:
+        _check_values(payload)
         try:
             return cls.model_validate_json(payload or "{}")
         except ValidationError as error:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from aenv_core.model.errors import UnauthenticatedError
 from aenv_e2b_api.exchange import whole_number
 
+_MAX_EXPIRY_LENGTH = 64
+
 
 def find_signer(query: Mapping[str, str], method: str, tokens: Mapping[str, str]) -> str:
     """The id of the sandbox whose token signed this download or upload."""
@@ -17,9 +19,12 @@ def find_signer(query: Mapping[str, str], method: str, tokens: Mapping[str, str]
     expiry = query.get("signature_expiration")
     before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
     after = "" if expiry is None else f":{expiry}"
-    for sandbox_id, token in tokens.items():
-        digest = hashlib.sha256(f"{before}{token}{after}".encode()).digest()
-        expected = b"v1_" + base64.b64encode(digest).rstrip(b"=")
+    # Anyone can ask, so the work for each sandbox must not grow with the request.
+    start = hashlib.sha256(before.encode())
+    for sandbox_id, token in tokens.items() if len(after) <= _MAX_EXPIRY_LENGTH else ():
+        digest = start.copy()
+        digest.update(f"{token}{after}".encode())
+        expected = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
         if token and hmac.compare_digest(given, expected):
             if expiry is not None and whole_number("signature_expiration", expiry) < time.time():
                 raise UnauthenticatedError("signature is already expired")

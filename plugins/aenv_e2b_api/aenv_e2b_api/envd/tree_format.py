@@ -10,6 +10,8 @@ from aenv_core.model.guest import TreeEntry
 from aenv_e2b_api.envd import framing
 
 TREE_PATH = "/aenv/v1/tree"
+# Room for two paths of 4 KiB, with every byte escaped.
+_MAX_ENTRY_BYTES = 64 << 10
 
 
 def frame_of(part: TreeEntry | bytes) -> bytes:
@@ -22,6 +24,8 @@ def frame_of(part: TreeEntry | bytes) -> bytes:
 def part_of(payload: bytes) -> TreeEntry | bytes:
     if payload.startswith(b"D"):
         return payload[1:]
+    if len(payload) > _MAX_ENTRY_BYTES:
+        raise InvalidRequestError(f"an entry of the tree exceeds {_MAX_ENTRY_BYTES >> 10} KiB")
     try:
         entry = TreeEntry(**json.loads(payload.removeprefix(b"E")))
     except (ValueError, TypeError, RecursionError):

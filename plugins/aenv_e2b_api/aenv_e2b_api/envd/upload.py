@@ -10,6 +10,7 @@ from aenv_e2b_api.envd.entries import XATTR_PREFIX, file_name, metadata, xattrs_
 from aenv_e2b_api.envd.multipart import FormReader
 from aenv_e2b_api.exchange import Exchange, StatusError
 
+_MAX_FILES = 100_000
 _INFLATE_STEP = 256 << 10
 _GZIP = 16 + zlib.MAX_WBITS
 
@@ -36,6 +37,8 @@ async def upload(exchange: Exchange, files: Files, path: str | None, user: str |
         case "multipart/form-data":
             form = FormReader(exchange.header(b"content-type"), body)
             while (name := await form.next_file()) is not None:
+                if len(written) >= _MAX_FILES:
+                    raise InvalidRequestError(f"a form holds at most {_MAX_FILES} files")
                 if path and written:
                     raise InvalidRequestError("with the query parameter 'path', send only one file")
                 if not (target := path or name):

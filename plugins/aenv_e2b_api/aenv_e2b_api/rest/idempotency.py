@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from aenv_core.model.errors import ConflictError
+from aenv_core.model.errors import ConflictError, InvalidRequestError
 
 T = TypeVar("T")
 
 _KEPT_KEYS = 30_000
+_MAX_KEY_LENGTH = 1024
 
 
 @dataclass
@@ -34,7 +35,9 @@ class Replies:
         work: Callable[[], Awaitable[T]],
         still_holds: Callable[[T], Awaitable[bool]] | None = None,
     ) -> T:
-        """`key` includes the owner and the kind of work."""
+        """`key` is the owner, the kind of work and the header."""
+        if len(key[-1]) > _MAX_KEY_LENGTH:
+            raise InvalidRequestError(f"the Idempotency-Key exceeds {_MAX_KEY_LENGTH} characters")
         digest = hashlib.sha256(request).digest()
         while earlier := self._attempts.get(key):
             await earlier.settled.wait()

@@ -4,7 +4,7 @@ import os
 import textwrap
 
 import pytest
-from e2b import CommandExitException, Sandbox, Template
+from e2b import CommandExitException, NotFoundException, Sandbox, Template
 
 from tests.support.envd import wait_until
 
@@ -41,6 +41,24 @@ def test_writes_are_private(sandbox):
         assert run(other, "ls /mine /dev/shm/mine /etc/debian_version || true") == (
             "/etc/debian_version"
         )
+
+
+def test_no_path_leads_to_the_hosts_files(sandbox, server, tmp_path):
+    canary = tmp_path / "canary"
+    canary.write_text("the host's")
+    run(sandbox, f"ln -s {canary} /absolute; ln -s ../../..{canary} /relative")
+    ways = ["/absolute", "/relative", f"/../../..{canary}", f"/proc/self/root{canary}"]
+    for way in ways:
+        with pytest.raises(NotFoundException):
+            sandbox.files.read(way, user="root")
+    readable = f"for way in {' '.join(ways)} /proc/*/root{canary}; do cat $way; done; true"
+    assert run(sandbox, readable) == ""
+    assert run(sandbox, f"find /dev -type b; ls -d {server.home} || true") == ""
+
+    sandbox.files.write(f"/../../..{canary}", "the sandbox's", user="root")
+    assert (run(sandbox, "cat /absolute"), canary.read_text()) == ("the sandbox's", "the host's")
+    sandbox.files.remove(f"/../../..{canary}", user="root")
+    assert canary.exists()
 
 
 def test_the_filter_refuses_what_docker_refuses(sandbox):

@@ -1,5 +1,6 @@
 """Hands a connection to a process that outlives the server."""
 
+import os
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -9,29 +10,38 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 
 
-def spawn_relay(host: Host, a: socket.socket, b: socket.socket) -> None:
+def spawn_relay(host: Host, a: socket.socket, b: socket.socket, opening: bytes = b"") -> None:
     """Have bytes copied both ways until both have ended. Blocks for some milliseconds.
 
-    The caller still closes its own sockets.
+    `a` is first sent `opening`, and only once the relay no longer depends on the caller. The caller
+    still closes its own sockets.
     """
     relays = Cgroup.of_home(host.instance).child("relays")
     relays.create()
     relays.favour()
-    spawn_plain_relay(host, a, b, relays.join_files)
+    spawn_plain_relay(host, a, b, opening, relays.join_files)
 
 
 def spawn_plain_relay(
-    host: Host, a: socket.socket, b: socket.socket, join_files: Sequence[str] = ()
+    host: Host,
+    a: socket.socket,
+    b: socket.socket,
+    opening: bytes = b"",
+    join_files: Sequence[str] = (),
 ) -> None:
     """By default it stays in the caller's cgroup, and then needs no root."""
-    result = subprocess.run(
-        [host.agent, "relay", *join_files],
-        stdin=a.fileno(),
-        stdout=b.fileno(),
-        stderr=subprocess.PIPE,
-        env={},
-        start_new_session=True,
-        check=False,
-    )
+    with open(os.memfd_create("opening"), "wb") as file:
+        file.write(opening)
+        file.flush()
+        result = subprocess.run(
+            [host.agent, "relay", *join_files],
+            stdin=a.fileno(),
+            stdout=b.fileno(),
+            stderr=subprocess.PIPE,
+            pass_fds=[file.fileno()],
+            env={"OPENING_FD": str(file.fileno())},
+            start_new_session=True,
+            check=False,
+        )
     if result.returncode:
         raise AenvError(f"cannot start a relay: {result.stderr.decode(errors='replace').strip()}")

@@ -4,6 +4,7 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 
 enum { ACCEPT_MS = 10000, HALF_CLOSED_IDLE_MS = 600000 };
@@ -79,7 +80,17 @@ void help_forward(const struct user *user, struct cursor *fields) {
     _exit(0);
 }
 
-// Joins the cgroups, detaches, and relays between stdin and stdout.
+static bool send_opening(int file, int to) {
+    for (off_t offset = 0;;) {
+        ssize_t count = sendfile(to, file, &offset, 1 << 20);
+        if (!count) return !close(file);
+        if (count < 0 && errno != EAGAIN) return false;
+        if (count < 0 && poll(&(struct pollfd){to, POLLOUT, 0}, 1, HALF_CLOSED_IDLE_MS) <= 0) return false;
+    }
+}
+
+// Joins the cgroups, detaches, and relays between stdin and stdout. Stdin's peer first gets the
+// file that OPENING_FD names.
 int relay_main(char **cgroup_files) {
     for (; *cgroup_files; cgroup_files++) {
         int fd = open(*cgroup_files, O_WRONLY);
@@ -91,6 +102,8 @@ int relay_main(char **cgroup_files) {
     close(2);
     // It handles a guest's bytes, and needs no rights for that.
     if (chdir("/") || (!geteuid() && (setgid(65534) || setuid(65534)))) return 1;
+    const char *opening = getenv("OPENING_FD");
+    if (opening && !send_opening(atoi(opening), 0)) return 1;
     relay(0, 1);
     return 0;
 }

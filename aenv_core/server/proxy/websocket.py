@@ -25,8 +25,8 @@ from aenv_core.model.errors import AenvError
 from aenv_core.server.proxy import headers
 from aenv_core.server.proxy.exchange import Enter, Exchange, race
 
-Relay = Callable[[socket.socket, socket.socket], None]
-"""Has another process copy between them. It blocks."""
+Relay = Callable[[socket.socket, socket.socket, bytes], None]
+"""Has another process send the bytes to the first, and then copy between them. It blocks."""
 
 logger = logging.getLogger(__name__)
 
@@ -176,14 +176,15 @@ class WebSocketHandshake(asyncio.Protocol):
         with socket.socket(fileno=descriptor) as client:
             client.setblocking(False)
             try:
-                await loop.sock_sendall(client, self._http.send(reply) + unread)
                 await loop.sock_sendall(upstream, self._early)
+                # The relay sends the 101, so a socket that is open no longer needs this server.
+                opening = self._http.send(reply) + unread
                 # The thread uses sockets that are closed on the way out.
-                await to_completion(asyncio.to_thread(self._relay, client, upstream))
+                await to_completion(asyncio.to_thread(self._relay, client, upstream, opening))
             except ConnectionError:
                 return
             except AenvError as error:
-                logger.error("A WebSocket was dropped: %s", error)
+                logger.error("A WebSocket was not opened: %s", error)
 
     @property
     def _is_tls(self) -> bool:

@@ -42,6 +42,8 @@ T = TypeVar("T")
 
 _CLOSING_SECONDS = 10
 _RETRY_SECONDS = 10
+# A catalog that is away must not keep a killed machine running.
+_RECORDING_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -297,7 +299,7 @@ class Roster:
             resident.expiry = asyncio.get_running_loop().call_later(left, self._expire, resident)
 
     def _strike_off(
-        self, resident: Resident, cause: str, last_look: asyncio.Task[None] | None = None
+        self, resident: Resident, cause: str, stop_after: asyncio.Task[None] | None = None
     ) -> None:
         del self._residents[resident.record.id]
         self._count(resident, operator.sub)
@@ -309,7 +311,7 @@ class Roster:
         error = SandboxNotFoundError(resident.record.id, cause)
         resident.stop_running(error)
         if resident.instance:
-            self._instances.end(resident.instance, error, last_look)
+            self._instances.end(resident.instance, error, stop_after)
 
     def end(self, resident: Resident, ending: Ending, cause: str) -> None:
         """At once, whatever operation is under way. Its record follows."""
@@ -325,8 +327,13 @@ class Roster:
             await self._forget(final)
             return final
 
-        self._strike_off(resident, cause, last_look)
-        self._closing[record.sandbox_id] = self.operations.spawn(close())
+        async def until_recorded() -> None:
+            """A row that a crash left without its machine would be reported lost."""
+            await asyncio.wait([last_look])
+            await asyncio.wait([closing], timeout=_RECORDING_SECONDS)
+
+        closing = self._closing[record.sandbox_id] = self.operations.spawn(close())
+        self._strike_off(resident, cause, self.operations.spawn(until_recorded()))
         self.herald.announce("ended", resident.record, cause)
 
     def _end_as_recorded(self, resident: Resident, ending: Ending, cause: str) -> None:

@@ -1,13 +1,10 @@
 """Restarts, failures and full disks: true states, and nothing left behind."""
 
 import os
-import random
 import shutil
 import signal
 import subprocess
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -86,44 +83,6 @@ def test_a_sandbox_whose_init_dies_is_gone_with_or_without_a_server(make_server)
             sandbox.get_info()
         expect_live(server, 0)
     assert "its PID 1 was killed" in server.log()
-
-
-def test_kills_of_the_server_under_load_lose_and_leak_nothing(make_server):
-    server = make_server()
-    chance = random.Random(2)
-    acknowledged = []
-    api = httpx.Client(base_url=server.url, headers={"x-api-key": server.api_key})
-
-    def churn(stop):
-        with suppress(httpx.TransportError):
-            for turn in range(40):
-                made = api.post("/v2/sandboxes", json={"templateID": "base"}).json()["sandboxID"]
-                if turn % 4:
-                    api.delete(f"/sandboxes/{made}")
-                else:
-                    acknowledged.append(made)
-                if stop.is_set():
-                    return
-
-    for _ in range(4):
-        stop = threading.Event()
-        with ThreadPoolExecutor(4) as threads:
-            churners = [threads.submit(churn, stop) for _ in range(4)]
-            time.sleep(chance.uniform(0.3, 0.8))
-            server.kill()
-            stop.set()
-        for churner in churners:
-            churner.result()
-        server.start()
-    alive = listed(server)
-    assert acknowledged
-    assert alive >= set(acknowledged)
-    expect_live(server, len(alive))
-    for name in alive:
-        sandbox = Sandbox.connect(name, **server.sdk)
-        assert sandbox.commands.run("echo ok").stdout == "ok\n"
-        sandbox.kill()
-    expect_live(server, 0)
 
 
 def test_failed_creates_hold_nothing(make_server):

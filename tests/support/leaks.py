@@ -9,37 +9,38 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
 _HELPERS = {"blocks", "gate", "relays", "savers"}
+_SPARE_SLOTS = 64
 
 
-def home_cgroup(home):
+def home_cgroup(home: Path) -> Cgroup:
     return Cgroup.of_home(hashlib.sha256(os.fsencode(home)).hexdigest()[:8])
 
 
-def init_pids(home):
+def init_pids(home: Path) -> list[int]:
     """The PID 1 of each of its sandboxes, as the host numbers them."""
     parent = home_cgroup(home)
     pids = []
     for name in parent.children() - _HELPERS:
         child = parent.child(name)
-        for pid in _read(Path(child.v1.get("pids", child.v2), "cgroup.procs")).split():
+        for pid in _read(f"{child.v1.get('pids', child.v2)}/cgroup.procs").split():
             if _read(f"/proc/{pid}/status").partition("NSpid:")[2].split("\n")[0].endswith("\t1"):
                 pids.append(int(pid))
     return pids
 
 
-def _read(path):
+def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text()
     except OSError:  # it has just gone
         return ""
 
 
-def _loop_files(home):
+def _loop_files(home: Path) -> list[str]:
     served = (_read(path) for path in Path("/sys/block").glob("loop*/loop/backing_file"))
     return [file.strip() for file in served if file.startswith(str(home))]
 
 
-def per_sandbox(home):
+def per_sandbox(home: Path) -> dict[str, int]:
     """Counts that each live sandbox raises by one."""
     return {
         "cgroups": len(home_cgroup(home).children() - _HELPERS),
@@ -49,23 +50,39 @@ def per_sandbox(home):
     }
 
 
-def block_servers(home):
+def holdings(home: Path) -> dict[str, int]:
+    """Counts that come back to what they were, once all sandboxes and snapshots have gone.
+
+    Without a warm pool. The addresses that the network may keep as spares do not count.
+    """
+    parent = home_cgroup(home)
+    groups = (parent.child(name) for name in parent.children() - {"blocks", "gate"})
+    return per_sandbox(home) | {
+        "processes": sum(len(_read(f"{group.freezer}/cgroup.procs").split()) for group in groups),
+        "mounts": len(mounts(home)),
+        "addresses": max(len(links(home)) - _SPARE_SLOTS, 0),
+        "snapshots' files": len(os.listdir(home / "volume/files")),
+        "stored blobs": sum(len(names) for _, _, names in os.walk(home / "store")),
+    }
+
+
+def block_servers(home: Path) -> list[int]:
     try:
         return home_cgroup(home).child("blocks").processes()
     except FileNotFoundError:
         return []
 
 
-def links(home):
+def links(home: Path) -> list[str]:
     prefix = "aenv" + hashlib.sha256(os.fsencode(home)).hexdigest()[:8]
     return [name for _, name in socket.if_nameindex() if name.startswith(prefix)]
 
 
-def mounts(home):
+def mounts(home: Path) -> list[Path]:
     return [mount.point for mount in current_mounts() if mount.point.is_relative_to(home)]
 
 
-def remains(home):
+def remains(home: Path) -> list[str | Path]:
     """All that a teardown must remove."""
     cgroup = home_cgroup(home)
     folders = [*cgroup.v1.values(), cgroup.v2]

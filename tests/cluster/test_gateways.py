@@ -22,6 +22,8 @@ from tests.support.client import (
     succeeded,
     websocket,
 )
+from tests.support.console import SIZE, console_terminal, terminal_path
+from tests.support.envd import wait_until
 
 SLOTS = 4
 
@@ -320,3 +322,21 @@ def test_nodes_and_gateways_need_the_same_secret(cluster, one):
         cluster.gateways.remove(stranger)
         refused = Client(stranger).http.get(f"/sandboxes/{sandbox.sandbox_id}")
     assert (refused.status_code, "cluster.secret" in refused.text) == (503, True)
+
+
+def test_the_console_and_its_terminal_work_through_either_gateway(one, other):
+    sandbox = one.create()
+    key = succeeded(one.http.post("/aenv/v1/keys", json={"name": "onlooker"}))["key"]
+    refused = one.http.post(terminal_path(sandbox), json=SIZE, headers={"x-api-key": key})
+    assert refused.status_code == 404
+    with console_terminal(one.http, sandbox) as terminal:
+        terminal.http = other.http
+        assert "42" in terminal.last_words("echo $((6 * 7))")
+    with console_terminal(one.http, sandbox):
+        assert sandbox.commands.list()
+    wait_until(lambda: not sandbox.commands.list())
+
+    assert len(succeeded(other.http.get("/console/api/nodes"))["nodes"]) == 3
+    shown = succeeded(other.http.get(f"/console/api/sandboxes/{sandbox.sandbox_id}"))
+    assert shown["live"]["samples"]
+    assert any("bash" in line["message"] for line in shown["log"])

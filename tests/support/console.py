@@ -29,4 +29,5 @@ def terminal_path(sandbox):
 def console_terminal(http, sandbox):
     with http.stream("POST", terminal_path(sandbox), json=SIZE) as reply:
         assert reply.is_success, reply.read()
-        yield Terminal(http, terminal_path(sandbox), reply.iter_lines())
+        lines = reply.iter_lines()  # held here, since dropping it closes the connection
+        yield Terminal(http, terminal_path(sandbox), lines)

@@ -61,7 +61,8 @@ class Terminals:
         self._shells: dict[tuple[str, str], Shell] = {}
 
     def claim(self, scope: Scope) -> SandboxCall | None:
-        sandbox_id, *rest = scope["path"].split("/")[3:]
+        path: str = scope["path"]
+        sandbox_id, *rest = path.split("/")[3:]
         if scope["method"] != "POST" or not sandbox_id.isalnum():
             return None
         action: _Action

@@ -161,7 +161,7 @@ class Trainer:
         with self.timings.of("launch"):
             await self.run(sandbox, _LAUNCH, PROGRAM.read_text(), background=True)
             pause = 0.1
-            async with asyncio.timeout(_HEALTH_SECONDS):
+            async with asyncio.timeout(_HEALTH_SECONDS * self._patience):
                 while not await self.is_healthy(sandbox):
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, _POLL_SECONDS)

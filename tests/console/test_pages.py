@@ -8,7 +8,7 @@ import pytest
 from e2b import BuildException, CommandExitException, Template
 from playwright.sync_api import expect
 
-from tests.support.client import output, succeeded
+from tests.support.client import home_cgroup, output, succeeded
 from tests.support.envd import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)><em>&amp;\"'</em>"
@@ -41,8 +41,13 @@ def type_line(page, line):
 
 @pytest.fixture(scope="module")
 def ended(client):
-    """A run in which one sandbox met its memory limit, one timed out, and one did well."""
+    """A run whose sandboxes crashed, timed out, met their memory limit and did well."""
     run = {"run": "7", "note": MARKUP}
+    home = home_cgroup(client.server)
+    earlier = set(home.children())
+    crashed = client.create(metadata=run | {"task": "unlucky"})
+    (machine,) = (name for name in set(home.children()) - earlier if name.startswith("container-"))
+    home.child(machine).kill()
     late = client.create(metadata=run | {"task": "late"}, timeout=1)
     hog = client.create(metadata=run | {"task": MARKUP})
     with pytest.raises(CommandExitException):
@@ -50,7 +55,7 @@ def ended(client):
     hog.kill()
     client.create(metadata=run | {"task": MARKUP}).kill()
     client.create(metadata={"run": "8", "task": "elsewhere"}).kill()
-    wait_until(lambda: late.sandbox_id not in client.listed())
+    wait_until(lambda: not {late.sandbox_id, crashed.sandbox_id} & client.listed())
     return hog
 
 
@@ -82,7 +87,10 @@ def test_failures_lead_from_task_and_cause_to_a_record_with_its_log(visit, ended
     expect(row(page, MARKUP).get_by_role("cell")).to_have_text(hogs)
     lates = ["late", "1", "0", "1", "100%", "timeout 1"]
     expect(row(page, "late").get_by_role("cell")).to_have_text(lates)
-    expect(page.get_by_role("link", name="Sandbox faults")).to_contain_text("2 67%")
+    worst = ["unlucky", "1", "1", "0", "100%", "crashed 1"]
+    expect(page.locator("tbody tr").first.get_by_role("cell")).to_have_text(worst)
+    expect(page.get_by_role("link", name="Platform faults")).to_contain_text("1 25%")
+    expect(page.get_by_role("link", name="Sandbox faults")).to_contain_text("2 50%")
     expect_no_markup(page)
 
     link(page, "out of memory 1").press("Enter")
@@ -94,7 +102,7 @@ def test_failures_lead_from_task_and_cause_to_a_record_with_its_log(visit, ended
     expect_no_markup(page)
 
     link(page, f"note={MARKUP}").click()
-    expect(page.get_by_role("link", name="Ended")).to_contain_text("3")
+    expect(page.get_by_role("link", name="Ended").locator("strong")).to_have_text("4")
     expect(link(page, f"Remove note={MARKUP}")).to_be_visible()
     expect_no_markup(page)
 

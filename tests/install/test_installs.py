@@ -98,6 +98,7 @@ def test_chosen_plugins_from_a_git_url_on_a_host_with_no_compiler(environment, r
     with environment.server(PATH=path) as server:
         assert episode(server, repository / "examples/tasks/sum-orders") == (0, 1)
         assert re.search(r"apt install .*gcc", server.aenv("doctor").stdout)
+        assert httpx.get(f"{server.url}/console").status_code == 404
         assert "tasks" not in server.aenv("--help").stdout.split("Commands:")[1].split()
 
 

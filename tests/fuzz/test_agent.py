@@ -147,7 +147,7 @@ def test_the_jail_shows_nothing_of_the_host(folder):
 
 
 def test_damaged_requests(folder, outcomes):
-    for batch in batches(400, 200):
+    for batch in batches(400, 50):
         with sanitized.running(folder) as agent:
             for number in batch:
                 with case(number) as chance, greeted(agent, number + 1) as connection:

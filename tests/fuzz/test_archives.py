@@ -124,6 +124,7 @@ def unpacker(root, blobs):
         worker.stdin.flush()
         return json.loads(worker.stdout.readline())
 
+    root.mkdir()
     command = [
         sys.executable,
         "-P",
@@ -146,11 +147,13 @@ def unpacker(root, blobs):
             assert status_kb(Path(f"/proc/{worker.pid}/status").read_text(), "VmHWM") < 200 << 10
         finally:
             worker.kill()
+            worker.wait()
+            subprocess.run(["rm", "-rf", "--one-file-system", root], check=True)
 
 
 def test_layers(tmp_path, outcomes):
     root, blobs, canary = (tmp_path / name for name in ("root", "blobs", "canary"))
-    for folder in root, blobs, canary:
+    for folder in blobs, canary:
         folder.mkdir()
     (canary / "a").write_text("untouched")
     before = state_of(canary)
@@ -166,10 +169,9 @@ def test_layers(tmp_path, outcomes):
                     # The worker reports by its repr an error that nobody expected.
                     assert not re.match(r"cannot unpack layer \w*: \w+\(", reply["message"]), reply
                     assert state_of(canary) == before
-    assert sorted(os.listdir(tmp_path)) == ["blobs", "canary", "root"]
+    assert sorted(os.listdir(tmp_path)) == ["blobs", "canary"]
     assert os.listdir(blobs) == ["sha256:0"]
     assert outcomes.keys() == {"unpacked", "corrupt", "failed"}
-    subprocess.run(["rm", "-rf", "--one-file-system", root], check=True)
 
 
 def as_builds_read_it(tar):

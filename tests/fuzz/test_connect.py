@@ -1,5 +1,6 @@
 """Connect's framing, its messages and the bodies of uploads, from a client that has gone wrong."""
 
+import asyncio
 import gzip
 import json
 from types import SimpleNamespace
@@ -44,6 +45,7 @@ ODD_VALUES = [*ODD_TEXTS, *WIDE_EDGES, None, True, -1, 0.5, 1e400, [], {}, [[Non
 
 
 async def arriving(chunks):
+    await asyncio.sleep(0)  # the loop then closes the generators that earlier cases have left
     for chunk in chunks:
         yield chunk
 
@@ -107,6 +109,7 @@ async def call(method, headers, chunks):
         await rpc.serve(method, exchange, sandbox, LIMIT * 4)
     except Exception as error:
         await report(exchange, error, sandbox_failure)
+    await asyncio.sleep(0)  # the loop then drops the call's timer
     assert not sent[-1].get("more_body")
     return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
 
@@ -129,11 +132,11 @@ async def test_damaged_calls(outcomes, peak_mib):
             if status == 200 and not method.request:
                 code = list(unframe([reply]))[-1].get("error", {}).get("code", "done")
             else:
-                code = json.loads(reply)["code"]
+                code = json.loads(reply).get("code", "done")
             assert code not in ("internal", 500), reply
             outcomes[code] += 1
     assert outcomes.keys() >= {"invalid_argument", "unavailable"}
-    assert peak_mib() < 16
+    assert peak_mib() < 8
 
 
 def test_damaged_entries_of_a_tree(outcomes):
@@ -148,7 +151,8 @@ def test_damaged_entries_of_a_tree(outcomes):
     assert outcomes.keys() >= {"TreeEntry", "refused"}
 
 
-async def test_damaged_forms(outcomes, peak_mib):
+async def test_damaged_forms(outcomes, peak_mib, caplog):
+    caplog.set_level("ERROR", "python_multipart")
     kind = "multipart/form-data; boundary=edge"
     files = [("file", ("a/b", b"one\r\n--edg")), ("file", ('ü"', bytes(1000)))]
     form = httpx.Request("POST", "http://aenv.test", files=files, headers={"content-type": kind})

@@ -103,12 +103,12 @@ def scaled(scale: float, usual: int) -> int:
     return max(2, round(usual * scale))
 
 
-def wait_until(condition: Callable[[], bool]) -> None:
+def wait_until(condition: Callable[[], bool], interval: float = 0.005) -> None:
     deadline = time.monotonic() + _WAIT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the server did not come to rest")
-        time.sleep(0.005)
+        time.sleep(interval)
 
 
 def expect(got: object, wanted: object) -> None:

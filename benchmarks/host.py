@@ -21,6 +21,15 @@ def available_mib() -> float:
     return int(words[words.index("MemAvailable:") + 1]) / 1024
 
 
+def resident_mib(pid: int, field: str) -> float:
+    words = Path(f"/proc/{pid}/status").read_text().split()
+    return int(words[words.index(f"{field}:") + 1]) / 1024
+
+
+def reset_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
 def settled_available_mib(limit_seconds: float) -> float:
     """The kernel is slow to count freed pages as available."""
     deadline, now = time.monotonic() + limit_seconds, available_mib()

@@ -14,6 +14,7 @@ from e2b import Template
 
 from benchmarks.bench import Bench, in_turns, milliseconds
 from benchmarks.clients import TEMPLATE, PlainClient, SdkClient
+from benchmarks.host import reset_peak, resident_mib
 from benchmarks.report import Row
 
 _MIB = 1 << 20
@@ -68,18 +69,13 @@ def _plain_copy(path: Path, block: bytes | None) -> float:
     return rate
 
 
-def _resident_mib(pid: int, field: str) -> float:
-    words = Path(f"/proc/{pid}/status").read_text().split()
-    return int(words[words.index(f"{field}:") + 1]) / 1024
-
-
 def transfer(bench: Bench) -> Iterator[Row]:
     bench.build(_ROOMY, Template().from_template(TEMPLATE), memory_mb=4096)  # caches the file
     bench.rest()
     block, host_file = os.urandom(_MIB), bench.folder / "large"
     plain, sdk = PlainClient(bench.server), SdkClient(bench.server)
-    Path(f"/proc/{bench.server.pid}/clear_refs").write_text("5")  # resets the peak
-    before = _resident_mib(bench.server.pid, "VmRSS")
+    reset_peak(bench.server.pid)
+    before = resident_mib(bench.server.pid, "VmRSS")
 
     def rested(measure: Callable[[], float]) -> float:
         bench.require_room()
@@ -113,5 +109,5 @@ def transfer(bench: Bench) -> Iterator[Row]:
             target = 0.25 if name == "HTTP" else None
             yield Row(f"{direction} 1 GiB, {name}", ours, "plain copy", theirs, "MiB/s", target)
         client.kill()
-    peak = _resident_mib(bench.server.pid, "VmHWM")
+    peak = resident_mib(bench.server.pid, "VmHWM")
     yield Row("Server's peak memory in those", [peak], "before them", [before], "MiB")

@@ -257,6 +257,6 @@ async def test_crashes_under_load_drop_no_socket_lose_nothing_and_leak_nothing(c
 
     with suppress(AssertionError):
         wait_until(lambda: leaks.holdings(home) == baseline)
-    assert leaks.holdings(home) == baseline
+    assert leaks.holdings(home) == baseline, [p for p in home.glob("store/**/*") if p.is_file()]
     assert unit.processes() == [crashing.pid]
     assert "Traceback" not in crashing.log()

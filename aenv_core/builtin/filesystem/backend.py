@@ -36,8 +36,9 @@ class FilesystemSettings(BaseModel):
 
 
 class FilesystemStore:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, is_shared: bool = True) -> None:
         self._root = root
+        self._is_shared = is_shared
         self._drafts = root / ".drafts"
         self._disk = DiskThreads("the snapshot store", _THREADS)
         self._synced_folders: set[Path] = set()
@@ -113,7 +114,8 @@ class FilesystemStore:
         make_folder(self._drafts)
         for draft in self._drafts.iterdir():
             with suppress(FileNotFoundError):
-                if time.time() - draft.stat().st_mtime > _ABANDONED_DRAFT_SECONDS:
+                age = time.time() - draft.stat().st_mtime
+                if age > _ABANDONED_DRAFT_SECONDS or not self._is_shared:
                     draft.unlink()
 
     def _write(self, data: bytes, path: Path) -> None:
@@ -174,7 +176,8 @@ def _entries(folder: Path) -> list[str]:
 
 @asynccontextmanager
 async def _open(settings: FilesystemSettings, host: Host) -> AsyncIterator[SnapshotStore]:
-    async with aclosing(FilesystemStore(settings.path or host.home / "store")) as store:
+    store = FilesystemStore(settings.path or host.home / "store", is_shared=bool(settings.path))
+    async with aclosing(store):
         await store.prepare()
         yield store
 

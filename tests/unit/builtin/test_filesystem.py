@@ -77,15 +77,16 @@ async def test_a_full_disk_leaves_nothing(open_store, small_disk):
         assert await keys(store) == ["fits"]
 
 
-async def test_opening_removes_only_abandoned_drafts(open_store, tmp_path):
+@pytest.mark.parametrize("is_shared", [True, False])
+async def test_opening_removes_only_abandoned_drafts(open_store, tmp_path, is_shared):
     drafts = tmp_path / "store/.drafts"
     drafts.mkdir(parents=True)
     (drafts / "new").touch()
     (drafts / "old").touch()
     os.utime(drafts / "old", (0, 0))
-    async with open_store() as store:
+    async with open_store(path=tmp_path / "store" if is_shared else None) as store:
         assert await keys(store) == []
-    assert os.listdir(drafts) == ["new"]
+    assert os.listdir(drafts) == (["new"] if is_shared else [])
 
 
 async def test_an_unusable_folder_names_the_setting(open_store):

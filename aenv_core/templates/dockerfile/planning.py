@@ -15,6 +15,7 @@ from e2b_dockerfile_utils import (
 
 from aenv_core.guest.processes import check_variables
 from aenv_core.images import Image
+from aenv_core.images.tarstream import MAX_PATH_BYTES
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 from aenv_core.model.snapshot import StartSettings
 from aenv_core.templates.dockerfile.actions import (
@@ -30,7 +31,7 @@ from aenv_core.templates.dockerfile.actions import (
 from aenv_core.templates.dockerfile.context import Context, Selection
 from aenv_core.templates.dockerfile.rules import flag, parse_mode, refuse_remote
 from aenv_core.templates.dockerfile.stages import Dockerfile, Stage
-from aenv_core.templates.dockerfile.words import Words, at_line
+from aenv_core.templates.dockerfile.words import Growth, Words, at_line
 
 PROXY_ARGUMENT = re.compile("(HTTPS?|FTP|NO|ALL)_PROXY", re.IGNORECASE)
 """These reach RUN with no ARG."""
@@ -94,6 +95,7 @@ class Planner:
     """The request's values for ARG."""
     context: Context
     warn: Callable[[str], None]
+    growth: Growth = field(default_factory=Growth)
 
     def plan(self, stage: Stage, settings: Settings) -> Plan:
         steps: list[Step] = []
@@ -103,7 +105,7 @@ class Planner:
             settings = replace(settings, cmd=())
         for each in stage.instructions:
             with at_line(each.start_line):
-                words = Words(self.dockerfile.escape, settings.variables)
+                words = Words(self.dockerfile.escape, settings.variables, self.growth)
                 settings = self._settings_after(each, settings, words)
                 if action := self._action(each, stage, settings, words):
                     steps.append((each, action))
@@ -122,7 +124,10 @@ class Planner:
             case "ARG":
                 return replace(old, arguments=self._arguments_after(each, old))
             case "WORKDIR":
-                return replace(old, workdir=_absolute(old.workdir, words.expand(each.args[0])))
+                workdir = _absolute(old.workdir, words.expand(each.args[0]))
+                if len(workdir) > MAX_PATH_BYTES:
+                    raise InvalidRequestError(f"a path is longer than {MAX_PATH_BYTES} bytes")
+                return replace(old, workdir=workdir)
             case "USER":
                 return replace(old, user=words.expand(each.args[0]) or "root")
             case "SHELL":
@@ -137,14 +142,15 @@ class Planner:
         return old
 
     def _arguments_after(self, each: DockerfileInstruction, old: Settings) -> dict[str, str]:
-        arguments = dict(old.arguments)
+        arguments, variables = dict(old.arguments), old.variables
+        words = Words(self.dockerfile.escape, variables, self.growth)
         for word in each.args:
-            name, default = Words(self.dockerfile.escape, {**old.env, **arguments}).declare(word)
+            name, default = words.declare(word)
             if default is None:
                 default = self.dockerfile.arguments.get(name)
             if (value := self.given.get(name, default)) is not None:
-                arguments[name] = value
-            check_variables(arguments)
+                arguments[name] = variables[name] = value
+        check_variables(arguments)
         return arguments
 
     def _action(

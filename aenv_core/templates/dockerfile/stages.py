@@ -21,7 +21,7 @@ from aenv_core.templates.dockerfile.words import Words, at_line
 Origin = int | str
 """A stage's index, or an image's name."""
 
-_MAX_INSTRUCTIONS = 1000
+_MAX_INSTRUCTIONS, _MAX_WORDS = 1000, 20_000
 _STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(\S.*?)\s*", re.IGNORECASE)
 _DOCKERS_SYNTAX = re.compile(r"(\S+/)?docker/dockerfile(-upstream)?([:@].*)?")
@@ -87,7 +87,7 @@ def parse(request: FromDockerfile) -> Dockerfile:
                 for name, default in map(words.declare, each.args):
                     if (value := request.arguments.get(name, default)) is not None:
                         arguments[name] = value
-                    check_variables(arguments)
+                check_variables(arguments)
             else:
                 raise InvalidRequestError(f"{each.name} comes before the first FROM")
 
@@ -119,6 +119,10 @@ def _syntax(text: str) -> DockerfileAst:
             raise InvalidRequestError(cause) from None
     if len(tree.instructions) > _MAX_INSTRUCTIONS:
         raise InvalidRequestError(f"a Dockerfile has at most {_MAX_INSTRUCTIONS} instructions")
+    if sum(len(each.args) for each in tree.instructions) > _MAX_WORDS:
+        raise InvalidRequestError(
+            f"a Dockerfile's instructions have at most {_MAX_WORDS} arguments"
+        )
     return tree
 
 

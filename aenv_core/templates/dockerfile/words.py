@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from e2b_dockerfile_utils import ShellLex
 
 from aenv_core.model.errors import AenvError, InvalidRequestError, UnsupportedError
 
-_MAX_EXPANDED = 256 << 20
+# What one word could come to at worst, and what variables may really add to a Dockerfile.
+_MAX_EXPANDED, _MAX_ADDED = 32 << 20, 2 << 20
 
 
 @contextmanager
@@ -20,15 +21,30 @@ def at_line(line: int | None) -> Iterator[None]:
         raise kind(f"Dockerfile line {line}: {error}") from error
 
 
+class Growth:
+    """Counts what variables add to the words of one Dockerfile."""
+
+    def __init__(self) -> None:
+        self._added = 0
+
+    def add(self, count: int) -> None:
+        self._added += max(count, 0)
+        if self._added > _MAX_ADDED:
+            raise InvalidRequestError(
+                f"variables add over {_MAX_ADDED >> 20} MiB to the Dockerfile"
+            )
+
+
 @dataclass(frozen=True)
 class Words:
     escape: str
     variables: Mapping[str, str] | None = None
     """With None, references to variables stay as they are written."""
+    growth: Growth = field(default_factory=Growth)
 
     def expand(self, text: str, *, keep_quotes: bool = False) -> str:
-        longest = max(map(len, (self.variables or {}).values()), default=0)
-        if text.count("$") * longest > _MAX_EXPANDED:
+        values = self.variables.values() if self.variables and "$" in text else ()
+        if text.count("$") * max(map(len, values), default=0) > _MAX_EXPANDED:
             raise InvalidRequestError("it refers to too many variables")
         lexer = ShellLex(
             self.escape,
@@ -37,10 +53,12 @@ class Words:
             skip_unset_env=self.variables is None,
         )
         try:
-            return lexer.process_word(text)
+            word = lexer.process_word(text)
         except ValueError as error:
             cause = str(error).removeprefix(f"failed to process {text!r}: ")
             raise InvalidRequestError(f"cannot read {text[:80]!r}: {cause}") from None
+        self.growth.add(len(word) - len(text))
+        return word
 
     def declare(self, word: str) -> tuple[str, str | None]:
         """The name and the default in one word of an ARG."""

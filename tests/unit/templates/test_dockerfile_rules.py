@@ -107,6 +107,21 @@ def test_only_dockers_own_syntax_is_read():
         plan("\ufeff# escape=`\r\n#Syntax = some/frontend\r\nFROM a")
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("ENV" + " B=$A" * 200, "variables add over 2 MiB"),
+        ("USER $A\n" * 200, "variables add over 2 MiB"),
+        ("ARG" + " B" * 20_000, "at most 20000 arguments"),
+        ("WORKDIR $A", "longer than 4096 bytes"),
+    ],
+    ids=["one line", "many lines", "words", "a path"],
+)
+def test_a_short_text_cannot_stand_for_a_huge_one(lines, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        plan(f"FROM a\nARG A\n{lines}", A="x" * 100_000)
+
+
 def test_variables_cannot_grow_without_bound():
     with pytest.raises(InvalidRequestError, match="exceeds 128 KiB"):
         plan("FROM a\nARG A=x\n" + "ARG A=$A$A\n" * 60)

@@ -62,7 +62,7 @@ class Account:
     paused_seconds: float = 0
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
-    """The highest sample, without the cache."""
+    """The highest sample, without the cache. After a kill at its limit, that limit."""
     peak_disk_bytes: int = 0
     oom_kills: int = 0
     """Of processes, at its own memory limit."""

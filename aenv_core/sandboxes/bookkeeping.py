@@ -20,9 +20,10 @@ def task_of(labels: Mapping[str, str], names: Sequence[str], template_name: str)
     return "".join(char if char.isprintable() else "\ufffd" for char in task)
 
 
-def with_reading(books: Books, machine_id: str, reading: Reading) -> Books:
+def with_reading(books: Books, machine_id: str, reading: Reading, memory_mb: int) -> Books:
     counted = books if books.machine_id == machine_id else Books()
     account, total = books.account, reading.disk_total_bytes
+    memory_bytes = memory_mb << 20 if reading.oom_kills else reading.memory_bytes
     spare = min(total * _SPARE_DISK_SHARE, _SPARE_DISK_BYTES)
     account = replace(
         account,
@@ -31,7 +32,7 @@ def with_reading(books: Books, machine_id: str, reading: Reading) -> Books:
         host_oom_kills=(
             account.host_oom_kills + max(reading.host_oom_kills - counted.host_oom_kills, 0)
         ),
-        peak_memory_bytes=max(account.peak_memory_bytes, reading.memory_bytes),
+        peak_memory_bytes=max(account.peak_memory_bytes, memory_bytes),
         peak_disk_bytes=max(account.peak_disk_bytes, reading.disk_bytes),
         disk_was_full=account.disk_was_full or total - reading.disk_bytes < spare,
     )

@@ -248,7 +248,8 @@ class Roster:
         if resident.instance is not instance:
             return
         if reading:
-            resident.books = bookkeeping.with_reading(resident.books, instance.id, reading)
+            limit = resident.record.resources.memory_mb
+            resident.books = bookkeeping.with_reading(resident.books, instance.id, reading, limit)
         blocked = await self._instances.network.blocked(instance.slot)
         resident.books = bookkeeping.with_blocked(resident.books, blocked)
         if bookkeeping.troubles(resident.books.account) != known and not resident.has_ended:

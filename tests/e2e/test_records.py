@@ -65,6 +65,7 @@ def test_kills_for_memory_count_once_across_saves_and_not_for_a_fork(client):
     sandbox.kill()  # before any sample has seen the second
     record = record_of(client, sandbox)
     assert (record["oomKills"], kinds(record)) == (2, ("sandbox", ["out_of_memory"]))
+    assert record["peakMemoryBytes"] >= 128 << 20
     assert kinds(record_of(client, child)) == ("none", [])
 
 

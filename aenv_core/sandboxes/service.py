@@ -2,18 +2,13 @@
 
 import asyncio
 import logging
-import secrets
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
-from typing import Protocol
 
 from aenv_core.catalog.database import Catalog
-from aenv_core.guest.processes import check_variables
-from aenv_core.ids import new_id
 from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import (
     AenvError,
@@ -25,22 +20,19 @@ from aenv_core.model.errors import (
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
 from aenv_core.model.node import NodeMode, NodeReport
-from aenv_core.model.recipe import FromImage
 from aenv_core.model.record import Ending, Record
 from aenv_core.model.sandbox import (
     MAX_FORKS,
     Resumption,
     Sandbox,
     SandboxRequest,
-    SandboxState,
     Tier,
 )
-from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
 from aenv_core.sandboxes.admission import Admission
-from aenv_core.sandboxes.bookkeeping import task_of
 from aenv_core.sandboxes.branching import Branching
 from aenv_core.sandboxes.capture import Capture
+from aenv_core.sandboxes.creating import Creating, Origins, check_retention, lifetime_of
 from aenv_core.sandboxes.custody import Custody
 from aenv_core.sandboxes.herald import Herald
 from aenv_core.sandboxes.instance import Instance
@@ -60,45 +52,11 @@ from aenv_core.snapshots.library import Library
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.templates.names import split_snapshot_name
 
-_MAX_LABELS, _MAX_LABEL_CHARACTERS = 256, 65536
 # A sandbox that wakes has its first timeout again, and at least this.
 _MIN_WAKING_SECONDS = 300
 _EXPIRY_RETRY_SECONDS = 1
-_MAX_RETENTION_SECONDS = 100 * 366 * 24 * 3600
 
 logger = logging.getLogger(__name__)
-
-
-def _check_labels(labels: Mapping[str, str]) -> None:
-    if len(labels) > _MAX_LABELS:
-        raise InvalidRequestError(f"the metadata exceeds {_MAX_LABELS} entries")
-    if sum(len(key) + len(value) + 1 for key, value in labels.items()) > _MAX_LABEL_CHARACTERS:
-        raise InvalidRequestError(f"the metadata exceeds {_MAX_LABEL_CHARACTERS} characters")
-
-
-def _check_retention(seconds: float | None) -> None:
-    if seconds is not None and not 1 <= seconds <= _MAX_RETENTION_SECONDS:
-        raise InvalidRequestError(
-            f"the retention must be from 1 to {_MAX_RETENTION_SECONDS} seconds"
-        )
-
-
-class Origins(Protocol):
-    async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]: ...
-
-    async def from_image(
-        self, owner: str, image: FromImage, resources: Resources, held: ExitStack
-    ) -> tuple[Build, Snapshot]: ...
-
-    def count_start(self, template_id: str) -> None: ...
-
-    async def fitted(
-        self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
-    ) -> Snapshot: ...
-
-    async def keep_snapshot(
-        self, name: str, tag: str, sandbox: Sandbox, snapshot: Snapshot
-    ) -> Build: ...
 
 
 class SandboxService:
@@ -118,7 +76,6 @@ class SandboxService:
     ) -> None:
         self._settings = settings
         self._node = node
-        self._library = library
         self._instances = instances
         self._admission = admission
         self._origins = origins
@@ -126,6 +83,7 @@ class SandboxService:
         self._tiers = Tiers(settings, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
         self._switching = Switching(roster, instances, capture, self._supply, self._tiers)
+        self._creating = Creating(settings, node, roster, library, admission, self._supply, origins)
         self._branching = Branching(roster, library, capture, self._supply)
         self.custody = Custody(node, roster, library, instances, self._tiers, self._switching)
         self.moving = Moving(roster, self.custody, self._tiers, self._switching)
@@ -162,71 +120,8 @@ class SandboxService:
             raise CapacityError(f"node {self._node} is {self.mode}")
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
-        began = time.monotonic()
         self.require_uncordoned()
-        lifetime = self._lifetime(request.timeout_seconds)
-        check_variables(request.env)
-        _check_labels(request.labels)
-        _check_retention(request.lifecycle.retention_seconds)
-        with ExitStack() as held:
-            build, snapshot, resources = await self._origin(owner, request, held)
-            await self._roster.require_quota(owner, resources)
-            task = task_of(request.labels, self._settings.history.task_labels, build.template.name)
-            turn = self._supply.turn(owner)
-            supplied = self._supply.instance(turn, snapshot, resources, request.egress, pooled=True)
-            async with supplied as instance:
-                now = datetime.now(UTC)
-                sandbox = Sandbox(
-                    id=new_id(),
-                    owner=owner,
-                    node=self._node,
-                    state=SandboxState.RUNNING,
-                    template_id=build.template.id,
-                    template_name=build.template.name,
-                    build_id=build.id,
-                    resources=resources,
-                    labels=dict(request.labels),
-                    env=dict(request.env),
-                    egress=request.egress,
-                    access_token=secrets.token_hex(32),
-                    started_at=now,
-                    expires_at=now + lifetime,
-                    timeout_seconds=request.timeout_seconds,
-                    lifecycle=request.lifecycle,
-                    started_by=instance.started_by,
-                    ingress=request.ingress,
-                    traffic_token=secrets.token_hex(32),
-                    task=task,
-                )
-                await self._roster.add(sandbox, instance, seconds := time.monotonic() - began)
-        self._roster.herald.metrics.start_seconds.labels(sandbox.started_by).observe(seconds)
-        if build.id:
-            self._origins.count_start(build.template.id)
-        if build.snapshot_id:
-            self._library.note_at_hand(build.snapshot_id)
-        return sandbox
-
-    async def _origin(
-        self, owner: str, request: SandboxRequest, held: ExitStack
-    ) -> tuple[Build, Snapshot, Resources]:
-        size = request.cpus, request.memory_mb, request.disk_mb
-        if isinstance(request.template, FromImage):
-            resources = self._admission.shape(None, *size)
-            build, snapshot = await self._origins.from_image(
-                owner, request.template, resources, held
-            )
-        elif request.disk_mb is not None:
-            raise InvalidRequestError("a sandbox has the disk size of its template")
-        else:
-            build, snapshot = await self._origins.resolve(owner, request.template)
-            resources = self._admission.shape(build.resources, *size)
-        return build, await self._origins.fitted(owner, snapshot, resources, held), resources
-
-    def _lifetime(self, seconds: float) -> timedelta:
-        longest = self._settings.sandboxes.max_timeout_seconds
-        if not 0 <= seconds <= longest:
-            raise InvalidRequestError(f"the timeout must be from 0 to {longest} seconds")
-        return timedelta(seconds=seconds)
+        return await self._creating.create(owner, request)
 
     def _waking_lifetime(self, sandbox: Sandbox) -> timedelta:
         seconds = max(sandbox.timeout_seconds, _MIN_WAKING_SECONDS)
@@ -267,12 +162,12 @@ class SandboxService:
     async def set_timeout(
         self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False
     ) -> Sandbox:
-        lifetime = self._lifetime(seconds)
+        lifetime = lifetime_of(self._settings, seconds)
         resident = await self._find(sandbox_id, owner)
         return await self._roster.set_expiry(resident, lifetime, only_extend=only_extend)
 
     async def set_retention(self, owner: str, sandbox_id: str, seconds: float | None) -> Sandbox:
-        _check_retention(seconds)
+        check_retention(seconds)
         return await self._switching.set_retention(await self._find(sandbox_id, owner), seconds)
 
     async def samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
@@ -362,7 +257,7 @@ class SandboxService:
     async def resume(
         self, owner: str, sandbox_id: str, request: Resumption
     ) -> tuple[Sandbox, bool]:
-        lifetime = self._lifetime(request.timeout_seconds)
+        lifetime = lifetime_of(self._settings, request.timeout_seconds)
         resident = await self._find(sandbox_id, owner)
         if not resident.instance:
             self.require_uncordoned()
@@ -383,7 +278,7 @@ class SandboxService:
     ) -> Sequence[Sandbox | AenvError]:
         if not 1 <= count <= MAX_FORKS:
             raise InvalidRequestError(f"a fork has from 1 to {MAX_FORKS} children, not {count}")
-        lifetime = self._lifetime(timeout_seconds)
+        lifetime = lifetime_of(self._settings, timeout_seconds)
         return await self._branching.fork(await self._find(sandbox_id, owner), count, lifetime)
 
     async def rollback(self, owner: str, sandbox_id: str, snapshot: str) -> Sandbox:

@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 _MAX_HEAD_BYTES = 64 * 1024
 _TOO_LARGE = 431, "the request's URL and headers are over 64 KiB"
+_HEAD_SECONDS = 120.0
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -20,6 +21,31 @@ class HttpProtocol(HttpToolsProtocol):
     _held_bytes = 0
     """Read since the parser last gave a whole head or a piece of a body."""
 
+    _is_in_head = False
+    _impatience: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # uvicorn closes an idle connection only after its first reply.
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_head()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._is_in_head = True
+        super().on_message_begin()
+
+    def _end_head(self) -> None:
+        self._is_in_head = False
+        if self._impatience:
+            self._impatience.cancel()
+            self._impatience = None
+
     def data_received(self, data: bytes) -> None:
         while data:
             self._reading = data
@@ -28,8 +54,16 @@ class HttpProtocol(HttpToolsProtocol):
             data, self._reading, self._replay = self._replay, b"", b""
         if self._held_bytes > _MAX_HEAD_BYTES:
             self._refuse(*_TOO_LARGE)
+        elif self._is_in_head and not self._impatience and not self._is_serving():
+            late = f"the request's URL and headers took over {_HEAD_SECONDS:g} seconds"
+            self._impatience = self.loop.call_later(_HEAD_SECONDS, self._refuse, 408, late)
+
+    def _is_serving(self) -> bool:
+        """A head that is pipelined behind a request may not be read until that has ended."""
+        return bool(self.cycle and not self.cycle.response_complete)
 
     def on_headers_complete(self) -> None:
+        self._end_head()
         # The reads may hold a body too, so only the head's own size decides.
         if self._held_bytes > _MAX_HEAD_BYTES:
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)

@@ -98,6 +98,20 @@ def test_sandboxes_come_first_then_health_then_routes(method, path, to, status, 
     serve(scenario)
 
 
+def test_a_head_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr("aenv_core.server.proxy.protocol._HEAD_SECONDS", 0.05)
+
+    async def scenario(client, server, stop):
+        reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+        writer.write(b"GET /api HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\napi")
+        writer.write(b"GET /api HTTP/1.1\r\n")
+        assert (await reader.read()).startswith(b"HTTP/1.1 408")
+        writer.close()
+
+    serve(scenario)
+
+
 def test_accepted_sockets_do_not_delay_small_writes():
     async def scenario(client, server, stop):
         await client.get("/health")

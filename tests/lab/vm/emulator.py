@@ -1,6 +1,7 @@
 """Runs a command in QEMU's software emulation, whose emulated SVM gives it a working KVM."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.lab.vm import power
 from tests.lab.vm.parts import Parts
 
 _MEMORY = "8G"
@@ -27,7 +29,7 @@ _FOR_SPEED = "mitigations=off norandmaps"
 # QEMU does not see virtiofsd's writes, and would run its translation of a page's earlier code.
 _FOR_THE_SHARE = "init_on_alloc=1"
 # The serial ports are the kernel's console, the command's output, pulse and exit status, and the
-# tests that have passed.
+# tests that have passed, or a test's notes for the next boot.
 _SCRIPT = """\
 run() (
     set -e
@@ -50,7 +52,7 @@ echo b >/proc/sysrq-trigger
 """
 
 
-def _script(parts, command, passed):
+def _script(parts, command, passed, notes):
     settings = {
         "FIRECRACKER": parts.programs / "firecracker",
         "JAILER": parts.programs / "jailer",
@@ -64,6 +66,7 @@ def _script(parts, command, passed):
     environment["PYTHONUNBUFFERED"] = "1"
     # For progress.py, which is not imported since this also runs where pytest is absent.
     environment |= {"LAB_RECORD": "/dev/ttyS3", "LAB_PASSED": passed}
+    environment |= {power.PORT: "/dev/ttyS3", power.NOTES: notes}
     return _SCRIPT.format(
         environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
         modules=shlex.quote(str(parts.kernel / "lib/modules")),
@@ -106,14 +109,19 @@ def run(commands):
         while time.monotonic() < deadline and any(qemu.poll() is None for qemu, _ in labs):
             time.sleep(1)
             for number, (qemu, own) in enumerate(labs):
-                if qemu.poll() is None and _is_frozen(own):
+                command, output = commands[number], outputs[number]
+                passed = (own / "passed").read_text()
+                if notes := re.search(r"^{.*}(?=\n)", passed, re.MULTILINE):
+                    qemu.kill()
+                    qemu.wait()
+                    print(f"\nLab {number + 1} has lost its power, and boots again.", flush=True)
+                    labs[number] = _boot(stack, parts, command, output, passed, (own, notes[0]))
+                elif qemu.poll() is None and _is_frozen(own):
                     qemu.kill()
                     qemu.wait()
                     if number not in repeated:
                         repeated.add(number)
                         print(f"\nLab {number + 1} froze, and starts once more.", flush=True)
-                        passed = (own / "passed").read_text()
-                        command, output = commands[number], outputs[number]
                         labs[number] = _boot(stack, parts, command, output, passed)
         return [_outcome(own, output) for (_, own), output in zip(labs, outputs, strict=True)]
 
@@ -122,14 +130,20 @@ def _is_frozen(own):
     return time.time() - (own / "status").stat().st_mtime > _FROZEN_SECONDS
 
 
-def _boot(stack, parts, command, output, passed=""):
+def _boot(stack, parts, command, output, passed="", last_boot=None):
+    """`last_boot` is the folder of a lab whose power was cut, and its notes."""
+    earlier, notes = last_boot or (None, "")
     own = Path(stack.enter_context(tempfile.TemporaryDirectory("", "aenv-lab-", "/var/tmp")))
-    (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command, passed)))
-    with open(own / "disk", "wb") as disk:
-        disk.truncate(_DISK_BYTES)
-    subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
+    (own / "initramfs").write_bytes(parts.initramfs(_script(parts, command, passed, notes)))
+    if earlier:
+        (earlier / "disk").rename(own / "disk")
+    else:
+        with open(own / "disk", "wb") as disk:
+            disk.truncate(_DISK_BYTES)
+        subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", own / "disk"], check=True)
     _share_root(stack, own / "share")
     (own / "status").touch()
+    (own / "passed").touch()
     qemu = [
         *("env", f"LD_PRELOAD={_FAKETIME}", f"FAKETIME=+0 x{_CLOCK_RATE}"),
         *("qemu-system-x86_64", "-M", "q35,memory-backend=ram", "-accel", "tcg,tb-size=1024"),

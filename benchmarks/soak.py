@@ -17,8 +17,8 @@ from tests.support.episodes import Timings, Trainer
 
 _EPISODES, _AT_ONCE = 5000, 200
 _RAMP = (10, 100)
-_SUMMED = 500_000
-# Two of these are about half of what an episode costs the host.
+_SUMMED = 2_000_000
+# Enough to keep the CPUs busy, and little enough for a run to take minutes.
 _WORK = (
     f"""awk 'BEGIN {{ for (i = 1; i <= {_SUMMED}; i++) sum += i; printf "%.0f", sum }}'""",
     str(_SUMMED * (_SUMMED + 1) // 2),

@@ -43,28 +43,36 @@ def unowned(db: Connection) -> list[str]:
     return list(db.scalars(query))
 
 
-def remove_stranded(db: Connection, sandbox_id: str, owner: str) -> bool:
+def stranded_record(placed: PlacedSandbox, obstacle: str) -> Record:
+    """No node saw the calls that failed for it."""
+    account = placed.books.account
+    failed = {**account.failed_calls, "call": obstacle}
+    return Record.of(placed.sandbox, replace(account, failed_calls=failed))
+
+
+def remove_stranded(db: Connection, sandbox_id: str, owner: str, obstacle: str) -> bool:
     """False unless it has no node, or a lost one."""
     on_lost_node = sandboxes.c.node.in_(select(nodes.c.name).where(nodes.c.is_lost))
     this = sandboxes.c.id == sandbox_id, sandboxes.c.owner == owner
     is_stranded = sandboxes.c.node.is_(None) | on_lost_node
     for placed in (gone := take_out(db, *this, is_stranded)):
+        record = stranded_record(placed, obstacle)
         if node := placed.sandbox.node:  # its caller has given up on it
-            _record(db, placed, Ending.NODE_LOST, f"it was killed while its node, {node}, was lost")
+            _end(db, record, Ending.NODE_LOST, f"it was killed while its node, {node}, was lost")
         else:
-            _record(db, placed, Ending.KILLED, "it was killed")
+            _end(db, record, Ending.KILLED, "it was killed")
     return bool(gone)
 
 
-def _record(db: Connection, placed: PlacedSandbox, ending: Ending, cause: str) -> Record:
-    record = Record.of(placed.sandbox, placed.books.account)
+def _end(db: Connection, record: Record, ending: Ending, cause: str) -> Record:
     record = replace(record, ended_at=datetime.now(UTC), ending=ending, cause=cause)
     records.add(db, record)
     return record
 
 
 def _lose(db: Connection, cause: str, *which: ColumnElement[bool]) -> list[Record]:
-    return [_record(db, placed, Ending.NODE_LOST, cause) for placed in take_out(db, *which)]
+    lost = (Record.of(placed.sandbox, placed.books.account) for placed in take_out(db, *which))
+    return [_end(db, record, Ending.NODE_LOST, cause) for record in lost]
 
 
 def lose(db: Connection, sandbox_id: str, node: str, cause: str) -> list[Record]:

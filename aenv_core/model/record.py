@@ -40,7 +40,9 @@ class Problem(StrEnum):
     HOST_DISK_FULL = "host_disk_full"
     HOST_OUT_OF_MEMORY = "host_out_of_memory"
     STORAGE_ERROR = "storage_error"
+    CALL_FAILED = "call_failed"
     DISPLACED = "displaced"
+    SERVER_RESTARTED = "server_restarted"
     OUT_OF_MEMORY = "out_of_memory"
     DISK_FULL = "disk_full"
     BLOCKED_EGRESS = "blocked_egress"
@@ -67,13 +69,16 @@ class Account:
     oom_kills: int = 0
     """Of processes, at its own memory limit."""
     host_oom_kills: int = 0
+    """Includes those in the snapshot that it started from."""
     disk_was_full: bool = False
     blocked: tuple[str, ...] = ()
     """Some of the names and addresses that it was kept from."""
     displacements: int = 0
     """Times that a drain or a stop of its node saved and restored it."""
     server_restarted: bool = False
-    """That cut its streams, but no process and no connection to a port."""
+    """While it ran. Nobody knows which calls that cut or refused."""
+    failed_calls: Mapping[str, str] = field(default_factory=dict)
+    """Why its last resume, renewal or rollback failed, unless its caller was the cause."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,11 @@ class Record:
             yield Problem[self.ending.name], self.cause or ""
         if count := account.host_oom_kills:
             yield Problem.HOST_OUT_OF_MEMORY, f"processes killed as the host ran short: {count}"
+        if calls := account.failed_calls:
+            lines = (f"its last {call} failed: {cause}" for call, cause in calls.items())
+            yield Problem.CALL_FAILED, "; ".join(lines)
+        if account.server_restarted:
+            yield Problem.SERVER_RESTARTED, "its server restarted, and served no call meanwhile"
         if account.displacements:
             yield Problem.DISPLACED, "its node was drained or stopped, which cut its connections"
         if count := account.oom_kills:

@@ -80,6 +80,8 @@ class Snapshot:
     """Of the sandbox that it was taken from. What starts from it has that too."""
     cpu: Cpu | None = None
     """That its memory was saved on."""
+    host_oom_kills: int = 0
+    """Like `storage_error`: processes that its sandbox had lost for the host's want of memory."""
 
     @property
     def memory(self) -> dict[str, StoredFile]:

@@ -8,6 +8,7 @@ from aenv_core.catalog.sandboxes import Books
 from aenv_core.model.machine import Reading
 from aenv_core.model.record import Account
 from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.snapshot import Snapshot
 
 _MAX_TASK_CHARACTERS = 200
 _MAX_BLOCKED = 16
@@ -45,6 +46,21 @@ def with_blocked(books: Books, targets: Sequence[str]) -> Books:
         return books
     blocked = tuple(dict.fromkeys([*books.account.blocked, *targets]))[:_MAX_BLOCKED]
     return replace(books, account=replace(books.account, blocked=blocked))
+
+
+def with_origin(books: Books, snapshot: Snapshot) -> Books:
+    if snapshot.host_oom_kills <= books.account.host_oom_kills:
+        return books
+    return replace(books, account=replace(books.account, host_oom_kills=snapshot.host_oom_kills))
+
+
+def with_call(books: Books, call: str, failure: str | None) -> Books:
+    failed = dict(books.account.failed_calls)
+    if failure is not None:
+        failed[call] = failure
+    elif failed.pop(call, None) is None:
+        return books
+    return replace(books, account=replace(books.account, failed_calls=failed))
 
 
 def with_change(books: Books, earlier: Sandbox, later: Sandbox) -> Books:

@@ -38,6 +38,7 @@ class Branching:
         self, resident: Resident, held: ExitStack, *, memory: bool, durable: bool
     ) -> tuple[Sandbox, Snapshot]:
         async def take() -> tuple[Sandbox, Snapshot]:
+            await self._roster.take_stock(resident)  # so that its copies know what it has lost
             record, snapshot = resident.record, resident.snapshot
             if resident.instance:
                 wanted = memory and (not record.pause or record.pause.keeps_memory)

@@ -1,22 +1,22 @@
 """A sandbox that this node owns, running or paused."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from aenv_core.catalog.sandboxes import Books
 from aenv_core.guest.streams import Reader
 from aenv_core.host.tasks import Tasks
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, QuotaError, SandboxNotFoundError
 from aenv_core.model.guest import Command
 from aenv_core.model.machine import Reading
 from aenv_core.model.record import Record
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import IMAGE, TEMPLATE, Snapshot
-from aenv_core.sandboxes.bookkeeping import up_to_now
+from aenv_core.sandboxes.bookkeeping import up_to_now, with_call
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.journal import Journal
@@ -66,6 +66,18 @@ class Resident:
         record = Record.of(self.record, up_to_now(self.books.account, self.record))
         return replace(record, log=self._journal.tail())
 
+    @contextmanager
+    def attempting(self, call: Literal["resume", "renewal", "rollback"]) -> Iterator[None]:
+        """For a valid call that its episode cannot go on without."""
+        try:
+            yield
+        except (QuotaError, SandboxNotFoundError):  # its key's limit, or its end says more
+            raise
+        except AenvError as error:
+            self.books = with_call(self.books, call, str(error))
+            raise
+        self.books = with_call(self.books, call, None)
+
     def begin_running(self) -> None:
         if self.instance and self.record.state == SandboxState.RUNNING:
             self.running = Running(self.record, self.instance)
@@ -100,10 +112,11 @@ class Resident:
         env = {**origin.start.env, **self.record.env}
         start = replace(origin.start, env=env, start_command=None, ready_command=None)
         shared = {role: file for role, file in origin.files.items() if role in (IMAGE, TEMPLATE)}
+        kills = self.books.account.host_oom_kills
         snapshot = await capture.take(
             self.instance,
             self.record.owner,
-            replace(origin, files=shared, start=start),
+            replace(origin, files=shared, start=start, host_oom_kills=kills),
             held,
             memory_of=self.record.resources if memory else None,
             parents=[self._last_saved] if self._last_saved else [],

@@ -127,7 +127,7 @@ class Roster:
 
     async def add(self, record: Sandbox, instance: Instance, start_seconds: float) -> Resident:
         """A failure ends the instance."""
-        books = Books(Account(start_seconds))
+        books = bookkeeping.with_origin(Books(Account(start_seconds)), instance.snapshot)
         try:
             await self.run(queries.add, _placed(record, instance.snapshot, instance, 1, books))
         except BaseException:
@@ -193,7 +193,8 @@ class Roster:
                 raise SandboxPausedError(resident.record.id)
             expires_at = datetime.now(UTC) + lifetime
             if not only_extend or expires_at > resident.record.expires_at:
-                await self.change(resident, replace(resident.record, expires_at=expires_at))
+                with resident.attempting("renewal"):
+                    await self.change(resident, replace(resident.record, expires_at=expires_at))
             return resident.record
 
         return await self.operate(resident, move_expiry)
@@ -212,8 +213,12 @@ class Roster:
         event: EventKind | None = None,
     ) -> None:
         """Within an operation. The caller ends the instance that is left over either way."""
-        books = bookkeeping.with_change(resident.books, resident.record, record)
-        placed = _placed(record, snapshot, instance, resident.epoch, books)
+
+        def books() -> Books:
+            changed = bookkeeping.with_change(resident.books, resident.record, record)
+            return bookkeeping.with_origin(changed, snapshot)
+
+        placed = _placed(record, snapshot, instance, resident.epoch, books())
         try:
             await self.run(queries.change, placed, _grows(resident.record, record), event)
         except DisownedError:
@@ -223,7 +228,7 @@ class Roster:
         if instance in (earlier, None):  # a read may have failed since the caller took the record
             record = replace(record, storage_error=resident.record.storage_error)
         self._count(resident, operator.sub)
-        resident.books = bookkeeping.with_change(resident.books, resident.record, record)
+        resident.books = books()  # anew, since a reading may have come in
         resident.record, resident.instance = record, instance
         resident.started_from(snapshot)
         self._count(resident, operator.add)

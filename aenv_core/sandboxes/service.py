@@ -259,8 +259,9 @@ class SandboxService:
     ) -> tuple[Sandbox, bool]:
         lifetime = lifetime_of(self._settings, request.timeout_seconds)
         resident = await self._find(sandbox_id, owner)
-        if not resident.instance:
-            self.require_uncordoned()
+        if not resident.instance and self.mode != NodeMode.ACTIVE:
+            with resident.attempting("resume"):
+                self.require_uncordoned()
         resize = partial(self._admission.shape, cpus=request.cpus, memory_mb=request.memory_mb)
         return await self._switching.resume(
             resident, lifetime, resize, request.on_timeout, memory=request.memory

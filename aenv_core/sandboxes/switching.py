@@ -167,7 +167,8 @@ class Switching:
             else:
                 record = replace(record, expires_at=max(record.expires_at, earlier.expires_at))
                 if record != earlier:
-                    await self._roster.change(resident, record)
+                    with resident.attempting("renewal"):
+                        await self._roster.change(resident, record)
             if resources != record.resources:
                 await self._resize(resident, resources)
             return resident.record, pause is not None
@@ -203,14 +204,14 @@ class Switching:
 
     async def _continue(self, resident: Resident, record: Sandbox, *, memory: bool) -> None:
         try:
-            if not resident.instance:
-                saved = resident.snapshot if memory else resident.snapshot.without_memory()
-                await self._replace_instance(resident, record, saved, "resumed")
-            elif memory:
-                await self._roster.change(resident, record, "resumed")
-                await resident.instance.thaw_or_lose()
-            else:
-                with ExitStack() as held:
+            with resident.attempting("resume"), ExitStack() as held:
+                if not resident.instance:
+                    saved = resident.snapshot if memory else resident.snapshot.without_memory()
+                    await self._replace_instance(resident, record, saved, "resumed")
+                elif memory:
+                    await self._roster.change(resident, record, "resumed")
+                    await resident.instance.thaw_or_lose()
+                else:
                     saved = await resident.save(self._capture, held, memory=False, durable=False)
                     await self._replace_instance(resident, record, saved, "resumed")
         except AenvError as error:
@@ -228,7 +229,8 @@ class Switching:
             if record.pause:
                 record = _running(record, lifetime)
             await self._roster.take_stock(resident)
-            await self._replace_instance(resident, record, snapshot, "rolled back")
+            with resident.attempting("rollback"):
+                await self._replace_instance(resident, record, snapshot, "rolled back")
             self._run(resident, "rolled back")
             return resident.record
 

@@ -111,6 +111,7 @@ def test_a_node_needs_a_free_name_and_the_store_and_can_be_removed_once_lost(clu
     cluster.wait_until(lambda: cluster.states() == {node.name: "lost"})
     assert "before it was copied to the store" in client.info(kept)["pauseProblem"]
     assert client.post(kept, "connect").status_code == 503
+    assert client.http.get(f"/aenv/v1/records/{kept.sandbox_id}").json()["fault"] == "platform"
     unstored = client.http.post("/sandboxes", json={"templateID": snapshot.snapshot_id})
     assert (unstored.status_code, "lost with its node" in unstored.text) == (404, True)
     metrics = client.http.get("/sandboxes/metrics", params={"sandbox_ids": kept.sandbox_id})

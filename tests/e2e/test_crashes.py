@@ -117,7 +117,7 @@ class Storm:
                 solves = chance.random() < 0.5
                 steps = [(f"sleep {chance.uniform(0, 0.6):.2f}; echo awake", "awake")]
                 reward, record = await trainer.episode("base", "storm", solves=solves, steps=steps)
-                assert (reward, record["ending"], record["fault"]) == (solves, "killed", "none")
+                assert (reward, record["ending"]) == (solves, "killed")
                 self.done["episodes"] += 1
 
     async def hold_a_socket(self, is_open, chance=None):
@@ -253,7 +253,8 @@ async def test_crashes_under_load_drop_no_socket_lose_nothing_and_leak_nothing(c
             await trainer.kill(Handle.of(reply))
         for sandbox in storm.acknowledged:
             assert (await trainer.record(sandbox))["ending"] == "killed"
-        assert await trainer.call("GET", "/aenv/v1/records?fault=platform,sandbox") == []
+        tasks = await trainer.call("GET", "/aenv/v1/records/summary")
+        assert {problem for task in tasks for problem in task["problems"]} == {"server_restarted"}
 
     with suppress(AssertionError):
         wait_until(lambda: leaks.holdings(home) == baseline)

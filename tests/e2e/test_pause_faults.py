@@ -196,6 +196,10 @@ def test_a_damaged_snapshot_is_repaired_from_the_store_or_refused(make_client, h
     assert sandbox.kill()
     expect_gone(client, sandbox)
     client.expect_machines(1)
+    for harmed, call in ((sandbox, "resume"), (bystander, "rollback")):
+        record = succeeded(client.http.get(f"/aenv/v1/records/{harmed.sandbox_id}"))
+        assert record["fault"] == "platform"
+        assert f"its last {call} failed" in record["problems"][0]["message"]
 
 
 def test_running_frozen_and_saved_sandboxes_outlive_a_killed_server(make_client):

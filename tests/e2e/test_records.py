@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from contextlib import suppress
 from urllib.parse import quote, urlencode
 
@@ -69,14 +70,19 @@ def test_kills_for_memory_count_once_across_saves_and_not_for_a_fork(client):
     assert kinds(record_of(client, child)) == ("none", [])
 
 
-def test_a_kill_for_the_hosts_memory_is_the_platforms_fault(client):
+def test_a_kill_for_the_hosts_memory_is_the_platforms_fault_also_in_copies(client):
     sandbox, home = client.create(memory_mb=1024), home_cgroup(client.server)
+    other = client.create()
     home.limit_memory(200 << 20)
     try:
         run_out_of_memory(sandbox)
     finally:
         home.limit_memory(1 << 50)
-    assert kinds(record_of(client, sandbox)) == ("platform", ["host_out_of_memory"])
+    (child,) = fork(sandbox)  # before any sample has seen the kill
+    snapshot = sandbox.create_snapshot()
+    client.rollback(other, snapshot)
+    for each in (sandbox, child, client.create(snapshot.snapshot_id), other):
+        assert kinds(record_of(client, each)) == ("platform", ["host_out_of_memory"])
 
 
 def test_a_full_disk_a_timeout_and_a_crash_are_told_apart(client):
@@ -97,6 +103,19 @@ def test_a_full_disk_a_timeout_and_a_crash_are_told_apart(client):
         ("timeout", "sandbox", ["timeout"]),
         ("crashed", "platform", ["crashed"]),
     ]
+
+
+def test_a_resume_that_finds_no_room_is_the_platforms_fault_until_one_succeeds(make_client):
+    client = make_client({"AENV_SANDBOXES__MAX_COUNT": "1", "AENV_SANDBOXES__QUEUE_SECONDS": "0"})
+    sandbox = client.create()
+    client.pause(sandbox, "local")
+    assert client.post(sandbox, "timeout", timeout=9).is_client_error
+    assert kinds(record_of(client, sandbox)) == ("none", [])
+    rival = client.create()
+    assert client.post(sandbox, "connect", timeout=300).status_code == 429
+    assert kinds(record_of(client, sandbox)) == ("platform", ["call_failed"])
+    rival.kill()
+    assert kinds(record_of(client, sandbox.connect())) == ("none", [])
 
 
 def test_records_are_searched_by_label_and_counted_by_task(client):
@@ -175,10 +194,15 @@ def test_records_outlast_the_server_until_their_retention_passes(make_client):
         run_out_of_memory(sandbox)
         record_of(client, sandbox)
         sandbox.set_timeout(300)  # behind the write of what was found
+    unrenewed = client.create(timeout=1)
     client.server.kill()
+    time.sleep(1)
     client.server.start()
+    wait_until(lambda: unrenewed.sandbox_id not in client.listed())
+    assert kinds(record_of(client, unrenewed)) == ("platform", ["server_restarted", "timeout"])
     record = record_of(client, living)
-    assert (record["oomKills"], record["serverRestarted"]) == (1, True)
+    assert kinds(record) == ("platform", ["server_restarted", "out_of_memory"])
+    assert record["oomKills"] == 1
     assert "it was killed" in client.http.get(f"/v2/sandboxes/{ended.sandbox_id}/logs").text
     living.kill()
 

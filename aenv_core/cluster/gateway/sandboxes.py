@@ -110,8 +110,10 @@ class ClusterSandboxes:
     async def kill(self, owner: str, sandbox_id: str) -> None:
         try:
             await self._on_its_node(Sandboxes.kill, owner, sandbox_id)
-        except StrandedError:
-            if not await self._catalog.run(ownership.remove_stranded, sandbox_id, owner):
+        except StrandedError as error:
+            if not await self._catalog.run(
+                ownership.remove_stranded, sandbox_id, owner, str(error)
+            ):
                 await self._on_its_node(Sandboxes.kill, owner, sandbox_id)
 
     async def resume(
@@ -177,7 +179,7 @@ class ClusterSandboxes:
             raise SandboxNotFoundError(sandbox_id) from None
         except StrandedError as error:
             if placed := await self._routes.locate(sandbox_id, owner):
-                return Record.of(placed.sandbox, placed.books.account)
+                return ownership.stranded_record(placed, str(error))
             raise error
         except SandboxNotFoundError:
             if record := await self._catalog.run(records.find, sandbox_id, owner):

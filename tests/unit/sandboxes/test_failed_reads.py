@@ -11,8 +11,9 @@ import pytest
 
 from aenv_core.catalog import sandboxes
 from aenv_core.catalog.sandboxes import Books
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, DiskFullError
 from aenv_core.model.machine import Capabilities
+from aenv_core.model.record import Record
 from aenv_core.model.snapshot import IMAGE
 from aenv_core.sandboxes import instances as starting
 from aenv_core.sandboxes.instance import Instance
@@ -155,3 +156,14 @@ async def test_a_read_that_fails_while_the_server_stops_is_recorded(node, runnin
     await roster.operations.aclose(10)
     [placed] = await node.depot.catalog.run(sandboxes.on_node, node.depot.node)
     assert placed.sandbox.storage_error == CAUSE
+
+
+async def test_a_renewal_that_cannot_be_written_is_the_platforms_fault(node, running, monkeypatch):
+    roster, resident = running
+    with monkeypatch.context() as patch:
+        patch.setattr(sandboxes, "change", Mock(side_effect=DiskFullError("no space")))
+        with pytest.raises(DiskFullError):
+            await roster.set_expiry(resident, timedelta(1))
+    assert Record.of(resident.record, resident.books.account).fault == "platform"
+    await roster.set_expiry(resident, timedelta(1))
+    assert Record.of(resident.record, resident.books.account).fault == "none"

@@ -65,7 +65,6 @@ class RecordSummary(TypedDict):
     peakDiskBytes: int
     oomKills: int
     blockedEgress: list[str]
-    serverRestarted: bool
 
 
 class RecordDetail(RecordSummary):
@@ -141,5 +140,4 @@ def _view(record: Record) -> RecordSummary:
         "peakDiskBytes": account.peak_disk_bytes,
         "oomKills": account.oom_kills + account.host_oom_kills,
         "blockedEgress": list(account.blocked),
-        "serverRestarted": account.server_restarted,
     }

@@ -38,7 +38,6 @@ function details(record, live) {
     ["Peak memory", bytes(account.peak_memory_bytes)],
     ["Peak disk", bytes(account.peak_disk_bytes)],
     account.paused_seconds && ["Paused for", duration(account.paused_seconds)],
-    account.server_restarted && ["Server", "restarted under it"],
   ]);
 }
 

@@ -4,7 +4,7 @@ import functools
 import os
 from ipaddress import IPv4Interface
 
-from aenv_core.host import netlink
+from aenv_core.host import _netlink as netlink
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.machine import NetworkSlot
 

@@ -4,8 +4,8 @@ import socket
 import struct
 import threading
 
+from aenv_core.host._netlink import NETLINK_NETFILTER, exchange
 from aenv_core.host.namespaces import entered_network
-from aenv_core.host.netlink import NETLINK_NETFILTER, exchange
 
 _NFTABLES = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17

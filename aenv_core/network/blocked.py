@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 
-from aenv_core.host.netlink import NETLINK_NETFILTER
+from aenv_core.host._netlink import NETLINK_NETFILTER
 from aenv_core.network import nftables
 
 _GET_ELEMENT, _ELEMENT = 10 << 8 | 13, 10 << 8 | 12

@@ -6,7 +6,7 @@ import struct
 import subprocess
 from typing import Any
 
-from aenv_core.host import netlink
+from aenv_core.host import _netlink as netlink
 from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.errors import SetupError
 

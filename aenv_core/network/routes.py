@@ -14,7 +14,7 @@ from ipaddress import IPv4Network
 from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl import rt_type
 
-from aenv_core.host import netlink
+from aenv_core.host import _netlink as netlink
 from aenv_core.model.errors import SetupError
 from aenv_core.network.layout import link_prefix
 from aenv_core.settings.network import RANGE_PREFIX

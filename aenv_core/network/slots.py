@@ -6,7 +6,7 @@ import os
 import socket
 from pathlib import Path
 
-from aenv_core.host import netlink
+from aenv_core.host import _netlink as netlink
 from aenv_core.host.namespaces import entered_network, new_network, open_current_network
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.network import Egress

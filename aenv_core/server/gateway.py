@@ -9,7 +9,6 @@ from functools import partial
 from starlette.types import Scope
 
 from aenv_core.cluster.gateway.platform import open_gateway
-from aenv_core.host.relay import spawn_plain_relay
 from aenv_core.interfaces.frontend import PortTarget
 from aenv_core.interfaces.provider import Host
 from aenv_core.plugins.selection import GatewaySelection
@@ -18,6 +17,7 @@ from aenv_core.server.http import HttpServer
 from aenv_core.server.metrics import MetricsPage
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
+from aenv_core.server.relay import spawn_plain_relay
 from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
 

@@ -6,7 +6,6 @@ import ssl
 from contextlib import AsyncExitStack
 from functools import partial
 
-from aenv_core.host.relay import spawn_relay
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
 from aenv_core.node import Node, open_node, probe_node
@@ -20,6 +19,7 @@ from aenv_core.server.listener import listen_on
 from aenv_core.server.metrics import MetricsPage
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
+from aenv_core.server.relay import spawn_relay
 from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
 

@@ -1,4 +1,4 @@
-"""Netlink requests as bytes, which can be cached and sent many at a time.
+"""Netlink requests as bytes, which can be cached and sent many at a time. Not for plugins.
 
 pyroute2 encodes them. Its sockets cost milliseconds to make, so plain ones carry them.
 """

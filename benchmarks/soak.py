@@ -90,11 +90,17 @@ def _volume_mib(bench: Bench) -> float:
     return shutil.disk_usage(bench.server.home / "volume").used / (1 << 20)
 
 
-def _at_rest(bench: Bench) -> tuple[dict[str, int], float]:
+def _at_rest(bench: Bench, baseline: dict[str, int]) -> tuple[dict[str, int], float]:
     """By the server that did the work: a restart would sweep its leaks away."""
     home = bench.server.home
+
+    def is_back() -> bool:
+        held = leaks.holdings(home)
+        return all(held[name] <= count for name, count in baseline.items())
+
+    # A quiet host is not enough: a surplus address refuses connections for a while before it goes.
     with suppress(TimeoutError):  # the counts then show it
-        wait_until(lambda: not os.listdir(home / "volume/private"))
+        wait_until(is_back, interval=0.5)
     bench.rest()
     return leaks.holdings(home), _volume_mib(bench)
 
@@ -104,7 +110,7 @@ def soak(bench: Bench) -> Iterator[Row]:
     bench.restart(**POOL_OFF)
     home = bench.server.home
     wait_until(lambda: len(list(home.glob("store/manifests/*"))) >= 2)  # `base` and ours
-    held_before, volume_before = _at_rest(bench)
+    held_before, volume_before = _at_rest(bench, {"disks": 0})
     # The default pool, but one that empties soon after the last create.
     bench.restart(AENV_POOL__IDLE_SECONDS="10")
     for step in (step for step in _RAMP if step < at_once):
@@ -115,7 +121,7 @@ def soak(bench: Bench) -> Iterator[Row]:
     run, began = _Run(bench), time.monotonic()
     asyncio.run(run.play(count, at_once))
     rate = count / (time.monotonic() - began)
-    held_after, volume_after = _at_rest(bench)
+    held_after, volume_after = _at_rest(bench, held_before)
 
     title = f"{count:,} episodes, {at_once} at a time"
     yield Row.alone(title, [rate], "/s")

@@ -28,15 +28,16 @@ def _start_noted(task_id, tasks_dir):
 _backend = dataclasses.replace(openenv_e2b_agent_function.BACKEND, start_sandbox=_start_noted)
 
 
-async def _fault(sandbox_id):
+async def _platform_problems(sandbox_id):
     url = f"{os.environ['E2B_API_URL'].rstrip('/')}/aenv/v1/records/{sandbox_id}"
     try:
         async with httpx.AsyncClient(timeout=60) as http:
             reply = await http.get(url, headers={"X-API-Key": tb2_sandbox_e2b.resolve_api_key()})
-        return reply.raise_for_status().json()["fault"]
+        problems = reply.raise_for_status().json()["problems"]
+        return {problem["kind"] for problem in problems if problem["fault"] == "platform"}
     except httpx.HTTPError as error:
         _log.warning("no record of sandbox %s: %r", sandbox_id, error)
-        return "unknown"
+        return {"no_record"}
 
 
 async def run(*arguments, **options):
@@ -45,8 +46,11 @@ async def run(*arguments, **options):
     _sandbox_ids.set(ids)
     result = await _backend.run(*arguments, **options)
     sandbox_id = ids[-1] if ids else None
-    fault = await _fault(sandbox_id) if sandbox_id else "unknown"
-    usable = result is not None and fault in ("none", "sandbox")
+    problems = await _platform_problems(sandbox_id) if sandbox_id else {"no_record"}
+    if result is not None and result.get("exit_status") != "timeout":
+        # The episode is one WebSocket, and its verdict shows that it outlived the restart.
+        problems.discard("server_restarted")
+    usable = result is not None and not problems
     return {**(result or {}), "aenv_sandbox": sandbox_id, "aenv_usable": usable}
 
 

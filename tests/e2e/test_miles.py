@@ -171,3 +171,11 @@ async def test_the_guard_keeps_only_groups_with_verdicts_and_clean_records(clien
     assert unsolved.metadata["aenv_sandbox"] != no_verdict.metadata["aenv_sandbox"]
     groups = [unsolved, [unsolved]], [unsolved, no_verdict], [unsolved, [harmed]]
     assert [guard["keep_group"](None, group).keep for group in groups] == [True, False, False]
+
+    def restart():
+        client.server.kill()
+        client.server.start()
+
+    outlived = await sample({"reward": 0, "exit_status": "completed"}, restart)
+    late = await sample({"reward": 0, "exit_status": "timeout"}, restart)
+    assert [guard["keep_group"](None, [each]).keep for each in (outlived, late)] == [True, False]

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from tests.support.client import WEB_PORT, start_web, succeeded
+from tests.support.client import WEB_PORT, output, start_web, succeeded
 from tests.support.console import SIZE, console_terminal, terminal_path
 from tests.support.envd import wait_until
 
@@ -78,6 +78,14 @@ def test_terminals_are_limited_in_count_size_and_input(client, sandbox):
     wait_until(lambda: not sandbox.commands.list())
     with console_terminal(client.http, sandbox) as again:
         assert "42" in again.last_words("echo $((6 * 7))")
+
+
+def test_a_shell_that_misses_one_hang_up_still_ends(client, sandbox):
+    line = """exec sh -c 'trap "trap - HUP" HUP; while :; do sleep 0.1; done'\n"""
+    with console_terminal(client.http, sandbox) as terminal:
+        client.http.post(f"{terminal.path}/input", content=line).raise_for_status()
+        wait_until(lambda: output(sandbox, "pgrep -x sleep; true"))
+    wait_until(lambda: not sandbox.commands.list())
 
 
 def test_looking_wakes_no_sandbox(client):

@@ -203,13 +203,6 @@ def test_a_snapshot_starts_with_its_memory_on_a_node_without_its_files(client, s
     assert client.ask(copy) == state
 
 
-def test_a_start_that_stalls_names_the_cause(client, server, remote):
-    make_cold(server)
-    remote.flowing.clear()
-    with pytest.raises(SandboxException, match=STALL):
-        client.create("lazy")
-
-
 def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote):
     sandbox = client.create("lazy")
     sandbox.commands.run("cat /bin/busybox > /dev/null")
@@ -219,3 +212,11 @@ def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote):
     assert server.aenv("teardown", "--yes").returncode == 0
     assert leaks.remains(server.home) == []
     server.start()
+
+
+def test_a_start_that_stalls_names_the_cause(client, server, remote):
+    """Last, since the reads that it leaves behind can fail the next one of the same blocks."""
+    make_cold(server)
+    remote.flowing.clear()
+    with pytest.raises(SandboxException, match=STALL):
+        client.create("lazy")

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Self
 
 from starlette.types import Receive, Send
@@ -19,8 +19,13 @@ _BEAT_SECONDS = 10
 # A flood would keep the server busy, and fill buffers that must be shown before a Ctrl-C is.
 _BYTES_A_SECOND = 512 << 10
 _WRITE_SECONDS = 30
-_HANG_UP_SECONDS = 2
+_HANG_UP_SECONDS = 3
+_AGAIN_SECONDS = 0.5
 _HEADERS = HEADERS | {"content-type": "application/x-ndjson", "x-accel-buffering": "no"}
+
+
+async def _drop(event: object) -> None:
+    pass
 
 
 class Shell:
@@ -47,11 +52,12 @@ class Shell:
         await self._processes.resize(self.pid, size)
 
     async def hang_up(self) -> None:
-        self._reader.close()
-        if not self._has_exited:
-            with suppress(AenvError, TimeoutError):
-                async with asyncio.timeout(_HANG_UP_SECONDS):
+        """More than once, since a shell that is just starting can miss the signal."""
+        with closing(self._reader), suppress(AenvError, TimeoutError):
+            async with asyncio.timeout(_HANG_UP_SECONDS):
+                while not self._has_exited:
                     await self._processes.signal(self.pid, _SIGHUP)
+                    self._has_exited = bool(await self._pass_output(_drop, _AGAIN_SECONDS))
 
     async def stream(
         self, receive: Receive, send: Send, check_key: Callable[[], Awaitable[object]]

@@ -4,6 +4,7 @@ import asyncio
 from bisect import insort
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TypeVar
 
 from aenv_core.model.errors import CapacityError
@@ -30,6 +31,8 @@ class WaitingRoom:
         """In this round."""
         self._cause = "there is no room"
         self._trying: _Waiter | None = None
+        self._fitting: set[str] = set()
+        """Owners who found room, and let those before them try again. Emptied when one takes it."""
         self._next_round: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
@@ -42,7 +45,8 @@ class WaitingRoom:
     async def admit(self, owner: str, attempt: Callable[[], Awaitable[T]], deadline: float) -> T:
         """Repeats `attempt` in its turn while that raises CapacityError.
 
-        The caller must count what it was given before it next awaits.
+        `attempt` only looks for room, and may be repeated after it found some. The caller must
+        count what it was given before it next awaits.
         """
         if not self._lines:
             try:
@@ -58,9 +62,11 @@ class WaitingRoom:
         try:
             result = await self._take_turns(owner, waiter, attempt)
             self._lines[owner] = self._lines.pop(owner)
+            self._fitting.clear()
             return result
         finally:
             line.remove(waiter)
+            self._fitting.discard(owner)
             if not line:
                 del self._lines[owner]
             if self._trying is waiter:
@@ -78,11 +84,20 @@ class WaitingRoom:
             except TimeoutError:
                 raise CapacityError(self._cause) from None
             try:
-                return await attempt()
+                result = await attempt()
             except CapacityError as error:
-                self._cause, self._trying = str(error), None
+                self._cause = str(error)
                 self._refused.add(owner)
-                waiter.called.clear()
+                self._fitting.discard(owner)
+            else:
+                before = set(takewhile(owner.__ne__, self._lines))
+                if not before or owner in self._fitting:
+                    return result
+                # The room may have come free after they were refused, and is then theirs.
+                self._refused -= before
+                self._fitting.add(owner)
+            self._trying = None
+            waiter.called.clear()
 
     def _call_next(self) -> None:
         if not self._lines:

@@ -118,7 +118,7 @@ def test_the_webhook_metrics_and_log_of_a_server_that_crashes(make_client, recei
 
 
 def test_a_full_node_has_keys_take_turns_and_then_says_429(make_client):
-    settings = {"MAX_COUNT": "1", "QUEUE_SECONDS": "120", "QUEUE_LENGTH": "6"}
+    settings = {"MAX_COUNT": "1", "QUEUE_SECONDS": "120", "QUEUE_LENGTH": "2"}
     client = make_client({f"AENV_SANDBOXES__{name}": value for name, value in settings.items()})
     keys = {"greedy": client.server.api_key}
     keys["modest"] = succeeded(client.http.post("/aenv/v1/keys", json={"name": "modest"}))["key"]
@@ -130,9 +130,9 @@ def test_a_full_node_has_keys_take_turns_and_then_says_429(make_client):
         served.append(name)
         sandbox.kill()
 
-    with ThreadPoolExecutor(7) as threads:
+    with ThreadPoolExecutor() as threads:
         episodes = []
-        for name in ["greedy"] * 6 + ["modest"]:
+        for name in ("greedy", "greedy", "modest"):
             episodes.append(threads.submit(episode, name))
             wait_until(lambda: figures(client)["aenv_queued_starts",] == len(episodes))
         refused = client.http.post("/v2/sandboxes", json={"templateID": "base"})
@@ -141,8 +141,7 @@ def test_a_full_node_has_keys_take_turns_and_then_says_429(make_client):
         holder.kill()
         for each in episodes:
             each.result()
-    # Usually second. But room that comes free between two keys' tries goes to the later one.
-    assert served[-1] == "greedy"
+    assert served == ["greedy", "modest", "greedy"]
 
 
 def test_the_agent_goes_before_its_commands_also_after_a_restore(client):

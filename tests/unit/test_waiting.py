@@ -11,11 +11,13 @@ class Node:
         self.room = WaitingRoom(seconds, places)
         self.free = 0
         self.served = []
+        self.on_refusal = lambda name: None
 
     async def _start(self, name, size):
         async def attempt():
             await asyncio.sleep(0)
             if self.free < size:
+                self.on_refusal(name)
                 raise CapacityError("it is full")
 
         await self.room.admit(name[0], attempt, self.room.deadline())
@@ -37,6 +39,21 @@ async def test_owners_take_turns_and_a_newcomer_does_not_overtake():
     await asyncio.gather(*tasks, await node.ask("a4"))
     assert node.served == ["a1", "b1", "a2", "b2", "a3", "a4"]
     assert len(node.room) == 0
+
+
+async def test_room_that_comes_free_between_two_owners_tries_goes_to_the_earlier():
+    node = Node()
+    tasks = [await node.ask(name) for name in ("a1", "a2", "b1", "b2", "c1")]
+    turns = ["a1", "b1", "c1", "a2", "b2"]
+
+    def free_one(refused):
+        if refused == turns[len(node.served)]:
+            node.free = 1
+
+    node.on_refusal = free_one
+    async with asyncio.timeout(30):
+        await asyncio.gather(*tasks)
+    assert node.served == turns
 
 
 async def test_a_request_too_large_holds_up_only_its_owner_until_it_leaves():

@@ -27,7 +27,7 @@ async def list_referrers(client: Client, digest: str, artifact_type: str) -> lis
         # A registry without the API should answer 404, but some answer 400, 401 or 405.
         listed = []
         with suppress(AbsentError):
-            data = await client.read(f"manifests/{referrers_tag(digest)}", SUBJECT)
+            data = await client.read_manifest(referrers_tag(digest), SUBJECT)
             listed = parse(Index, data, SUBJECT).manifests
     # A registry may ignore the filter.
     return [each for each in listed if each.artifact_type == artifact_type]

@@ -19,8 +19,9 @@ from aenv_core.images.digests import Verifier, digest_of, short, verified
 from aenv_core.images.failures import one_line
 from aenv_core.images.image import Log
 from aenv_core.images.manifest import Config, Layer, Manifest
+from aenv_core.images.manifest_cache import ManifestCache
 from aenv_core.images.reference import DOCKER_HUB, DOCKER_HUB_API, Reference
-from aenv_core.images.session import BusyError, Session, read_body
+from aenv_core.images.session import AbsentError, BusyError, Session, read_body
 from aenv_core.images.transport import Reach, Transport
 from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import CorruptDataError, ImageError
@@ -32,6 +33,7 @@ T = TypeVar("T")
 FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 30
 CHUNK_BYTES = 1 << 20
+_ACCEPT_MANIFESTS = {"Accept": ", ".join(manifest.MANIFEST_TYPES)}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Remote:
     login: RegistryLogin | None
     settings: ImageSettings = field(repr=False)
     reach: Reach = field(repr=False)
+    manifests: ManifestCache | None = field(default=None, repr=False)
 
     @asynccontextmanager
     async def open(self, log: Log, actions: str = "pull") -> AsyncIterator["Client"]:
@@ -54,7 +57,7 @@ class Remote:
             base_url = f"{self.reach.scheme(registry)}://{host}"
             repository = self.reference.repository
             session = Session(transport, base_url, repository, self._find_login, actions)
-            yield Client(session, self.reference, self.settings.attempts, log)
+            yield Client(session, self.reference, self.settings.attempts, log, self.manifests)
         finally:
             await to_completion(transport.aclose())
 
@@ -80,7 +83,15 @@ class Described:
 
 
 class Client:
-    def __init__(self, session: Session, reference: Reference, attempts: int, log: Log) -> None:
+    def __init__(
+        self,
+        session: Session,
+        reference: Reference,
+        attempts: int,
+        log: Log,
+        manifests: ManifestCache | None,
+    ) -> None:
+        self._manifests = manifests
         self.session = session
         self._reference = reference
         self._attempts = attempts
@@ -88,8 +99,9 @@ class Client:
 
     async def describe(self, digest: str | None = None) -> Described:
         version = digest or self._reference.digest or self._reference.tag
+        assert version
         for _ in range(manifest.MAX_INDEX_DEPTH + 1):
-            data = await self.read(f"manifests/{version}", "the manifest")
+            data = await self.read_manifest(version, "the manifest")
             found = manifest.parse_manifest(data)
             if isinstance(found, manifest.Manifest):
                 break
@@ -102,6 +114,38 @@ class Client:
     async def read(self, path: str, subject: str) -> bytes:
         return await self.retry(partial(self._read, path, subject))
 
+    async def read_manifest(self, version: str, subject: str) -> bytes:
+        """The registry is always asked, but sends only a manifest that it has not sent before."""
+        cache, name, path = self._manifests, self._reference.name, f"manifests/{version}"
+        if not cache:
+            return await self.read(path, subject)
+        async with cache.turn(name, version):
+            if await asyncio.to_thread(cache.has_any, name):
+                digest = await self._ask_digest(version)
+                if digest and (data := await asyncio.to_thread(cache.find, name, digest)):
+                    return data
+            data = await self.read(path, subject)
+            await asyncio.to_thread(cache.keep, name, data)
+            return data
+
+    async def _ask_digest(self, version: str) -> str | None:
+        """None if the registry does not tell. A GET then succeeds, or says why not."""
+        url = self.session.url(f"manifests/{version}")
+
+        async def ask() -> str:
+            try:
+                async with self.session.request(url, _ACCEPT_MANIFESTS, "HEAD") as response:
+                    await read_body(response, 0, "the answer to a HEAD")  # frees the connection
+            except (AbsentError, BusyError):
+                raise
+            except ImageError:
+                return ""
+            return str(response.headers.get("Docker-Content-Digest", ""))
+
+        claimed = await self.retry(ask)
+        digest = version if claimed and re.fullmatch(DIGEST, version) else claimed
+        return digest if re.fullmatch(DIGEST, digest) else None
+
     async def fetch(self, layer: Layer, destination: Path) -> None:
         with destination.open("wb") as file:
             await self.download(Blob(layer.digest, layer.size), file)
@@ -111,8 +155,8 @@ class Client:
         await self.retry(partial(self._download, _Download(blob, file)))
 
     async def _read(self, path: str, subject: str) -> bytes:
-        accept = "*/*" if path.startswith("blobs/") else ", ".join(manifest.MANIFEST_TYPES)
-        async with self.session.request(self.session.url(path), {"Accept": accept}) as response:
+        accept = {"Accept": "*/*"} if path.startswith("blobs/") else _ACCEPT_MANIFESTS
+        async with self.session.request(self.session.url(path), accept) as response:
             data = await read_body(response, manifest.MAX_DOCUMENT_BYTES, subject)
         if re.fullmatch(DIGEST, wanted := path.partition("/")[2]):
             return verified(data, wanted, subject)

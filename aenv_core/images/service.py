@@ -16,6 +16,7 @@ from aenv_core.images.image import Image, Log, Origin
 from aenv_core.images.imported import ImportedImages
 from aenv_core.images.layered import Layers, Source
 from aenv_core.images.manifest import Layer
+from aenv_core.images.manifest_cache import ManifestCache
 from aenv_core.images.ready_made import ReadyMade
 from aenv_core.images.reference import Reference, parse_reference, rewrite
 from aenv_core.images.registry import Remote
@@ -38,6 +39,7 @@ class Images:
         imported: ImportedImages,
         reach: Reach,
         ready_made: ReadyMade | None,
+        manifests: ManifestCache,
     ) -> None:
         self.ready_made = ready_made
         self.scratch = imported.scratch
@@ -45,6 +47,7 @@ class Images:
         self._base = base
         self._imported = imported
         self._reach = reach
+        self._manifests = manifests
 
     async def resolve(self, reference: str, login: RegistryLogin | None, log: Log) -> Image:
         """Fetches no layer. The registry is asked every time, with this caller's login."""
@@ -94,7 +97,7 @@ class Images:
         return replace(image, origin=origin)
 
     def remote(self, reference: Reference, login: RegistryLogin | None) -> Remote:
-        return Remote(reference, login, self._settings, self._reach)
+        return Remote(reference, login, self._settings, self._reach, self._manifests)
 
     def _layers(self, layers: Sequence[Layer], source: Source) -> Layers:
         return Layers(layers, source, self._imported.scratch, self._settings)
@@ -110,7 +113,8 @@ def images_of(
 ) -> Images:
     base, reach = BaseImage(host.cache, settings.debian_mirror), Reach(settings, allowed_private)
     ready_made = ReadyMade(served, needs_trust, settings, reach, host.home) if served else None
-    return Images(settings, base, ImportedImages(host.home, settings), reach, ready_made)
+    manifests = ManifestCache(host.home / "images" / "manifests")
+    return Images(settings, base, ImportedImages(host.home, settings), reach, ready_made, manifests)
 
 
 @asynccontextmanager

@@ -162,7 +162,7 @@ class Session:
         if response.is_success:
             return
         answer = f"{source.netloc.decode()} answered {status}{await _explanation(response)}"
-        if status in (408, 429) or response.is_server_error:
+        if status in (408, 429) or (response.is_server_error and status != 501):
             raise BusyError(answer, response.headers.get("Retry-After", ""))
         if status in (401, 403):
             cure = "the login is wrong or lacks access" if self._has_login else "it needs a login"

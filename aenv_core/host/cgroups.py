@@ -208,6 +208,18 @@ class Cgroup:
         words = _read(self._file("memory.stat")).split()
         return sum(int(words[words.index(name) + 1]) for name in ("active_file", "inactive_file"))
 
+    def memory_counts(self) -> dict[str, int]:
+        words = _read(self._file("memory.stat")).split()
+        return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+    def memory_peak_file(self) -> str:
+        """Holds the most that `memory_bytes` has been since the last write to it."""
+        if not self.v1:
+            return self._file("memory.peak")
+        # The same, since there is no swap. A guest reads the other, so that one is best left alone.
+        with_swap = self._file("memory.memsw.max_usage_in_bytes")
+        return with_swap if os.path.exists(with_swap) else self._file("memory.max_usage_in_bytes")
+
     def available_cores(self) -> list[int]:
         listed = _read(self._file("cpuset.effective_cpus" if self.v1 else "cpuset.cpus.effective"))
         spans = [span.split("-") for span in listed.strip().split(",")]

@@ -1,0 +1,73 @@
+"""The most memory that a container has used, without its page cache. All calls block briefly.
+
+The kernel's peak includes the cache, whose size at that moment nobody knows. So the peak is taken
+for each span between two readings, less a cache that lies between those at the span's two ends.
+"""
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from aenv_core.host.cgroups import Cgroup
+
+_HUGE_PAGE = mmap.PAGESIZE**2 // 8
+
+
+class Mark(NamedTuple):
+    used: int
+    """Without the cache."""
+    cached: int
+    faulted: int
+    """At least what page faults have brought in so far."""
+
+
+def peak_between(earlier: Mark, later: Mark, kernel_peak: int, *, has_risen: bool) -> int:
+    """Processes cannot have grown by more than their page faults brought in."""
+    less_cache, more_cache = sorted((earlier.cached, later.cached))
+    grown = earlier.used + later.faulted - earlier.faulted
+    certain = kernel_peak - more_cache if has_risen else 0
+    return max(later.used, certain, min(grown, kernel_peak - less_cache))
+
+
+class PeakMeter:
+    def __init__(self, cgroup: Cgroup, *, is_new: bool) -> None:
+        """For a new container it leaves out the start, in which CRIU's memory counted too."""
+        self._cgroup = cgroup
+        self._fd = os.open(cgroup.memory_peak_file(), os.O_RDWR)
+        self._floor = self._reset() if is_new else 0
+        self._mark = self._take_mark()
+        self._most = 0
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def read(self) -> int:
+        peak, floor = self._kernel_peak(), self._floor
+        self._floor = self._reset()
+        earlier, self._mark = self._mark, self._take_mark()
+        span = peak_between(earlier, self._mark, peak, has_risen=peak > floor)
+        self._most = max(self._most, span)
+        return self._most
+
+    def _kernel_peak(self) -> int:
+        return int(os.pread(self._fd, 32, 0))
+
+    def _reset(self) -> int:
+        with suppress(OSError):  # before Linux 6.12, cgroup v2 keeps one peak for good
+            os.write(self._fd, b"0")
+        return self._kernel_peak()
+
+    def _take_mark(self) -> Mark:
+        counts = self._cgroup.memory_counts()
+        cached = counts["active_file"] + counts["inactive_file"]
+        huge_faults = _host_huge_faults() if self._cgroup.v1 else counts.get("thp_fault_alloc", 0)
+        faulted = counts["pgfault"] * mmap.PAGESIZE + huge_faults * _HUGE_PAGE
+        return Mark(max(self._cgroup.memory_bytes() - cached, 0), cached, faulted)
+
+
+def _host_huge_faults() -> int:
+    """cgroup v1 does not count them for each group."""
+    after = Path("/proc/vmstat").read_bytes().partition(b"\nthp_fault_alloc ")[2]
+    return int(after.partition(b"\n")[0] or 0)

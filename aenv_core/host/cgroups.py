@@ -17,6 +17,7 @@ from aenv_core.model.machine import Usage
 _CONTROLLERS = ("cpu", "cpuset", "memory", "pids")
 # systemd's hierarchies limit nothing, but it stops a service by them.
 _V1_HIERARCHIES = (*_CONTROLLERS, "cpuacct", "freezer", "name=systemd")
+_HOME_PREFIX = "aenv-"
 _CPU_PERIOD_US = 100_000
 _REMOVE_SECONDS = 30
 _FREEZE_SECONDS = 60
@@ -93,7 +94,7 @@ class Cgroup:
     """The group of one name in every hierarchy."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
         found = hierarchies()
         self.v1 = {controller: f"{point}/{name}" for controller, point in found.v1.items()}
         self.v2 = found.v2 and f"{found.v2}/{name}"
@@ -105,10 +106,16 @@ class Cgroup:
     @classmethod
     def of_home(cls, instance: str) -> "Cgroup":
         """At the top, so that it lies outside the server's own group."""
-        return cls(f"aenv-{instance}")
+        return cls(_HOME_PREFIX + instance)
+
+    @classmethod
+    def of_all_homes(cls) -> list["Cgroup"]:
+        found = hierarchies()
+        names = os.listdir(found.v1.get("pids", found.v2))
+        return [cls(name) for name in names if name.startswith(_HOME_PREFIX)]
 
     def child(self, name: str) -> "Cgroup":
-        return Cgroup(f"{self._name}/{name}")
+        return Cgroup(f"{self.name}/{name}")
 
     def children(self) -> set[str]:
         return {name for folder in self._folders for name in next(os.walk(folder), ("", []))[1]}
@@ -117,7 +124,7 @@ class Cgroup:
         """Call it before each use of a group that may be empty: on v1, systemd removes those."""
         for folder in self._folders:
             if not os.path.isdir(os.path.dirname(folder)):
-                Cgroup(self._name.rpartition("/")[0]).create_parent()
+                Cgroup(self.name.rpartition("/")[0]).create_parent()
             with suppress(FileExistsError):
                 os.mkdir(folder)
                 os.chmod(folder, 0o755)  # whatever the umask, a guest may read its own limits
@@ -149,8 +156,20 @@ class Cgroup:
         return f"{self.v1.get(name.partition('.')[0], self.v2)}/{name}"
 
     def limit(self, *, cpus: int, processes: int) -> None:
-        _write(self._file("pids.max"), processes)
+        self.limit_threads(processes)
         self.limit_cpus(cpus)
+
+    def limit_threads(self, count: int) -> None:
+        """Those above it live on, but no more are made."""
+        _write(self._file("pids.max"), count)
+
+    def thread_limit(self) -> int | None:
+        limit = _read(self._file("pids.max"))
+        return None if limit.startswith("max") else int(limit)
+
+    def thread_count(self) -> int:
+        """With the groups below it."""
+        return int(_read(self._file("pids.current")))
 
     def limit_cpus(self, cpus: int) -> None:
         if self.v1:

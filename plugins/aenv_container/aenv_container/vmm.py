@@ -8,7 +8,9 @@ from contextlib import asynccontextmanager
 from aenv_container.containers import Containers, remove_all
 from aenv_container.criu.trial import working_criu
 from aenv_container.machine import ContainerMachine
+from aenv_container.pids import PidBudget, host_pids
 from aenv_container.settings import ContainerSettings
+from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.machines import Fleet
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.provider import Host
@@ -32,6 +34,10 @@ class ContainerVmm:
         self.capabilities = Capabilities(lack, resizes=True)
         self._fleet = Fleet(ContainerMachine)
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
+        home = Cgroup.of_home(host.instance)
+        # Of the home's groups, only those of sandboxes have a limit that could be lowered.
+        self._pids = PidBudget(home, lambda: map(home.child, home.children()))
+        self._pids.divide(*host_pids())
 
     async def start(self, spec: MachineSpec) -> Machine:
         return await self._fleet.start(lambda: self.containers.start(spec))
@@ -47,6 +53,7 @@ class ContainerVmm:
 
     async def keep_up(self, idle_disk_seconds: float) -> None:
         def upkeep() -> None:
+            self._pids.divide(*host_pids())
             self.containers.cores.rebalance(_UPKEEP_SECONDS)
             self.containers.disks.close_idle(idle_disk_seconds)
 
@@ -55,7 +62,7 @@ class ContainerVmm:
             try:
                 await asyncio.to_thread(upkeep)
             except OSError as error:
-                logger.warning("cannot rebalance the sandboxes' cores: %s", error)
+                logger.warning("cannot rebalance the sandboxes' cores and pids: %s", error)
 
 
 @asynccontextmanager

@@ -225,7 +225,8 @@ void jobs_drop_streams(void) {
     hold_clock(false);
     for (struct job *job = jobs; job; job = job->next) {
         job->stream = 0;
-        if (job->flags & IS_HELPER && !job->reaped) kill(job->child.pid, SIGKILL);
+        // Not SIGKILL: a helper that writes a file removes its draft, or finishes the file.
+        if (job->flags & IS_HELPER && !job->reaped) kill(job->child.pid, SIGTERM);
     }
 }
 

@@ -86,6 +86,8 @@ class Capabilities:
     """The host's own kernel reads the file systems on a machine's disks."""
     resizes: bool = False
     """Its machines take `Machine.resize`."""
+    rewinds_clocks: bool = False
+    """A restored guest's monotonic clocks go on from its freeze, however late it was saved."""
     template_format: str | None = None
     """Set where a restore is quicker than a boot: the format of one saved file of a machine that
     booted on this host as it is now. Every template is then saved once it has booted, and again for
@@ -99,6 +101,10 @@ class Usage:
     oom_kills: int
     unsaved_bytes: int = 0
     """About how much a save of its memory would write."""
+    has_programs: bool = False
+    """It is frozen with processes besides the agent, and their clocks and timers run on."""
+    has_connections: bool = False
+    """Those processes have opened TCP connections to the outside, which a restore would reset."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,8 @@ class Reading:
     """At its own limit. Also since it was started or restored."""
     host_oom_kills: int = 0
     """Because the host had no memory left."""
+    peak_memory_bytes: int = 0
+    """The most that `memory_bytes` has been, also between readings."""
 
 
 def with_console(cause: str, console: str) -> str:

@@ -66,6 +66,8 @@ class Instances:
         self._live: set[Instance] = set()
         self._settled: deque[str] = deque(maxlen=_MAX_SETTLED)
         """Warm templates whose `/etc/resolv.conf` and the like were found to be right."""
+        self.unrestorable: set[str] = set()
+        """Warm templates whose memory failed to restore on this node, though their disks boot."""
         library.source.on_failure = self._spread_failure
 
     def _spread_failure(self, file: StoredFile, cause: str, is_lasting: bool) -> None:

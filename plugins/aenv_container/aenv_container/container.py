@@ -15,6 +15,7 @@ from typing import ClassVar, Self
 from aenv_container import processes
 from aenv_container.criu.images import deleted_file_bytes
 from aenv_container.launch import AGENT_SOCKET
+from aenv_container.peaks import PeakMeter
 from aenv_container.saving import Saver
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
@@ -41,6 +42,7 @@ class Container:
     device: Path
     """Serves `disk`."""
     saver: Saver
+    peaks: PeakMeter
     resize: Callable[[Resources], None]
     handles: ExitStack
     """Closes what this process holds of it, `pidfd` included. It can run on without them."""
@@ -79,6 +81,7 @@ class Container:
             disk.f_blocks * disk.f_frsize,
             own,
             kills - own,
+            self.peaks.read(),
         )
 
     def has_lost_writes(self) -> bool:

@@ -16,6 +16,7 @@ from aenv_container.cores import Cores
 from aenv_container.criu.restore import restore
 from aenv_container.criu.worker import Criu
 from aenv_container.launch import Launcher, run_launcher
+from aenv_container.peaks import PeakMeter
 from aenv_container.saving import Saver, restoring_limit, tighten
 from aenv_container.seccomp import compile_filter
 from aenv_container.shared_disks import SharedDisks
@@ -80,7 +81,7 @@ class Containers:
                 init=identify(pid), cpus=spec.resources.cpus, files=files, devices=devices
             )
             (self._records / spec.id).write_text(record.model_dump_json())
-            return self._container(spec.id, record, pidfd, held, traces)
+            return self._container(spec.id, record, pidfd, held, traces, is_new=True)
 
     def _boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
         cgroup.limit_memory(spec.resources.memory_mb << 20)
@@ -109,13 +110,23 @@ class Containers:
         self.cores.assign(spec.id, cgroup, spec.resources.cpus)
 
     def _container(
-        self, name: str, record: _Record, pidfd: int, held: ExitStack, traces: ExitStack
+        self,
+        name: str,
+        record: _Record,
+        pidfd: int,
+        held: ExitStack,
+        traces: ExitStack,
+        *,
+        is_new: bool = False,
     ) -> Container:
         disk, device = record.files["private"], record.devices["private"]
         pid, cgroup = record.init.pid, self._cgroup(name)
+        peaks = held.enter_context(closing(PeakMeter(cgroup, is_new=is_new)))
         stacks = held.pop_all(), traces.pop_all()
         resize = partial(self._resize, name, record)
-        return Container(name, pid, pidfd, cgroup, disk, device, self._saver, resize, *stacks)
+        return Container(
+            name, pid, pidfd, cgroup, disk, device, self._saver, peaks, resize, *stacks
+        )
 
     def _resize(self, name: str, record: _Record, resources: Resources) -> None:
         draft = self._records / f"{name}.draft"

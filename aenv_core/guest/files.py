@@ -111,12 +111,15 @@ class GuestFiles:
         keep_owners: bool = False,
         update_folders: bool = False,
         mode: int | None = None,
+        use_drafts: bool = False,
     ) -> None:
         """Makes what `archive_entry` describes, for `user`, with `mode` if that is given.
 
         A folder that exists keeps its owner and mode, unless `update_folders` is set.
+        With `use_drafts`, a file is replaced only once all of its new content has arrived.
         """
-        how = PAIR.pack(keep_owners | update_folders << 1 | (mode is not None) << 2, mode or 0)
+        flags = keep_owners | update_folders << 1 | (mode is not None) << 2 | use_drafts << 3
+        how = PAIR.pack(flags, mode or 0)
         with self._helper("unpack", user, how, wire.WITH_STDIN | wire.BULK) as helper:
             await helper.feed(archive)
             await helper.finish()

@@ -70,7 +70,8 @@ class Helper:
 
     def __exit__(self, *_: object) -> None:
         if not self._stream.ending:
-            self._stream.send(Frame.SIGNAL, U32.pack(signal.SIGKILL))
+            # Not SIGKILL: a helper that writes a file removes its draft, or finishes the file.
+            self._stream.send(Frame.SIGNAL, U32.pack(signal.SIGTERM))
         self._reader.close()
 
     async def write(self, data: bytes) -> None:

@@ -101,7 +101,10 @@ class Files(Protocol):
         xattrs: Mapping[str, bytes] | None = None,
         replace_xattrs: str = "",
     ) -> FileInfo:
-        """Write in place, first removing the xattrs whose names start with `replace_xattrs`."""
+        """Replace the content, and the xattrs whose names start with `replace_xattrs`.
+
+        The file keeps its inode. It stays as it was unless all of `content` arrives and fits.
+        """
 
     def read(
         self, path: str, user: str | None = None, offset: int = 0, length: int | None = None

@@ -47,7 +47,8 @@ class GuestTrees:
         if isinstance(top, TreeEntry) and stat.S_ISREG(top.mode) and not top.name:
             await self._replace_file(path, _joined(top, rest), user)
         else:
-            await self._guest.files.unpack(_archive(path, _joined(top, rest)), user)
+            archive = _archive(path, _joined(top, rest))
+            await self._guest.files.unpack(archive, user, use_drafts=True)
 
     async def _replace_file(
         self, path: str, parts: AsyncIterable[TreeEntry | bytes], user: str | None
@@ -57,7 +58,7 @@ class GuestTrees:
         folder, name = posixpath.split(path)
         draft = posixpath.join(folder, f"{name[:50]}.aenv-{secrets.token_hex(4)}")
         try:
-            await files.unpack(_archive(draft, parts), user)
+            await files.unpack(_archive(draft, parts), user, use_drafts=True)
             await files.move(draft, path, user)
         except BaseException:
             with suppress(AenvError):

@@ -193,8 +193,8 @@ def test_large_files_stream_through_the_server(server, sandbox):
 
 def test_clients_that_leave_release_what_they_held(sandbox, envd):
     def broken_body():
-        yield bytes(1 << 20)
-        wait_until(lambda: sandbox.files.exists("half"))
+        yield bytes(2 << 20)
+        wait_until(lambda: sandbox.files.exists("/.aenv-uploads"))
         raise InterruptedError
 
     sandbox.commands.run("truncate -s 1T sparse")
@@ -224,11 +224,22 @@ def test_a_full_disk_is_reported_and_can_be_cleared(make_server):
     server = make_server({"AENV_SANDBOXES__DISK_MB": "64"})
     sandbox = Sandbox.create(api_url=server.url, sandbox_url=server.url, api_key=server.api_key)
     sandbox.files.write("kept", "safe")
-    for raw in (True, False):
+    for path, raw in (("large", True), ("kept", False)):
         with pytest.raises(NotEnoughSpaceException):
-            sandbox.files.write("large", bytes(100 << 20), use_octet_stream=raw)
-    assert sandbox.commands.run("cat kept").stdout == "safe"
-    sandbox.files.remove("large")
+            sandbox.files.write(path, bytes(100 << 20), use_octet_stream=raw)
+    assert sandbox.commands.run("cat kept; ls").stdout == "safekept\n"
+
+    sandbox.files.write("grows", "small")
+    most_of_the_disk = os.urandom(1 << 20) * 40
+    sandbox.files.write("grows", most_of_the_disk)
+    assert sandbox.files.read("grows", format="bytes") == most_of_the_disk
+
+    sandbox.commands.run("cat /dev/zero > /filler; true", user="root")
+    for path in ("kept", "new"):
+        with pytest.raises(NotEnoughSpaceException):
+            sandbox.files.write(path, bytes(1_000_000))
+    assert sandbox.commands.run("cat kept; ls").stdout == "safegrows\nkept\n"
+    sandbox.files.remove("/filler")
     sandbox.files.write("after", bytes(1 << 20))
 
 

@@ -1,7 +1,5 @@
 // The file operations of the API.
-#include "agent.h"
-
-#include <sys/xattr.h>
+#include "drafts.h"
 
 static char *take_path(const struct user *user, struct cursor *fields) {
     return user_path(user, take_text(fields));
@@ -74,12 +72,11 @@ void help_remove(const struct user *user, struct cursor *fields) {
 }
 
 // A pipe or a device could block for ever, or never end.
-static struct stat require_regular(int fd, const char *path) {
+static void require_regular(int fd, const char *path) {
     struct stat status;
     if (fd < 0 || fstat(fd, &status)) fail(path);
     errno = S_ISDIR(status.st_mode) ? EISDIR : ENXIO;
     if (!S_ISREG(status.st_mode)) fail(path);
-    return status;
 }
 
 void help_read(const struct user *user, struct cursor *fields) {
@@ -88,6 +85,7 @@ void help_read(const struct user *user, struct cursor *fields) {
     uint64_t offset = take_u64(fields), left = take_u64(fields);
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
     require_regular(fd, path);
+    wait_for_writer(fd);
     if (offset && lseek(fd, offset, SEEK_SET) < 0) fail(path);
     emit_info(realpath(path, real) ? real : path);
     emit_flush();
@@ -101,33 +99,4 @@ void help_read(const struct user *user, struct cursor *fields) {
         if (count == 0) return;
         left -= count;
     }
-}
-
-static void remove_xattrs(int fd, const char *prefix) {
-    static char names[XATTR_LIST_MAX];
-    ssize_t total = *prefix ? flistxattr(fd, names, sizeof names) : 0;
-    for (ssize_t at = 0; at < total; at += strlen(names + at) + 1)
-        if (!strncmp(names + at, prefix, strlen(prefix))) fremovexattr(fd, names + at);
-}
-
-// In place, so that a watcher of a new file sees create, chmod and write, and nothing else.
-void help_write(const struct user *user, struct cursor *fields) {
-    char *path = take_path(user, fields);
-    make_parents(user, path);
-    // O_CREAT on another user's file in /tmp is refused even to root (fs.protected_regular).
-    int flags = O_WRONLY | O_NONBLOCK | O_NOCTTY, fd = open(path, flags | O_TRUNC);
-    bool is_new = fd < 0 && errno == ENOENT;
-    if (is_new) fd = open(path, flags | O_CREAT, 0644);
-    struct stat status = require_regular(fd, path);
-    bool is_theirs = status.st_uid == user->uid && status.st_gid == user->gid;
-    if ((is_new || !is_theirs) && fchown(fd, user->uid, user->gid)) fail(path);
-    remove_xattrs(fd, take_text(fields));
-    while (fields->at < fields->end) {
-        size_t size;
-        char *name = take_text(fields), *value = take_bytes(fields, &size);
-        if (fsetxattr(fd, name, value, size, 0)) fail(path);
-    }
-    copy_input(fd, UINT64_MAX, path);
-    if (close(fd)) fail(path);
-    emit_info(path);
 }

@@ -1,6 +1,6 @@
 // What helpers share. A helper writes records to stdout. It fails by writing the path at fault
 // to stderr and exiting with errno.
-#include "agent.h"
+#include "drafts.h"
 
 #include <sys/xattr.h>
 
@@ -35,6 +35,7 @@ _Noreturn void helper_run(const struct user *user, struct cursor *fields) {
 
 _Noreturn void fail(const char *path) {
     int error = errno;
+    remove_draft();
     write_all(2, path, strnlen(path, PATH_MAX));
     _exit(error ? error : EIO);
 }

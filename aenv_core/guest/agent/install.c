@@ -1,10 +1,10 @@
 // Puts files in place for builds and at boot, without help from the image's own programs.
-#include "agent.h"
+#include "drafts.h"
 
 #include <sys/xattr.h>
 
 enum { MAX_ENTRY = 1 << 20 };
-enum unpack_flag { KEEP_OWNERS = 1, UPDATE_FOLDERS = 2, SET_MODE = 4 };
+enum unpack_flag { KEEP_OWNERS = 1, UPDATE_FOLDERS = 2, SET_MODE = 4, USE_DRAFTS = 8 };
 struct unpacking { const struct user *user; uint32_t flags, mode; };
 
 static bool read_exactly(void *into, size_t size) {
@@ -18,17 +18,18 @@ static bool read_exactly(void *into, size_t size) {
 }
 
 // `size` is a file's length, or a device's number. A mode with no file type makes a hard link.
-static void make_node(const char *path, const char *target, mode_t mode, uint64_t size) {
-    if (unlink(path) && errno != ENOENT) fail(path);
+// `node` is the entry's path, or its draft.
+static void make_node(const char *path, const char *node, const char *target, mode_t mode, uint64_t size) {
+    if (unlink(node) && errno != ENOENT) fail(path);
     if (S_ISREG(mode)) {
-        int fd = open(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
+        int fd = open(node, O_WRONLY | O_CREAT | O_EXCL, 0600);
         if (fd < 0) fail(path);
         copy_input(fd, size, path);
         if (close(fd)) fail(path);
-    } else if (S_ISDIR(mode)   ? mkdir(path, 0700)
-               : S_ISLNK(mode) ? symlink(target, path)
-               : mode & S_IFMT ? mknod(path, mode & S_IFMT, size)
-                               : link(target, path)) {
+    } else if (S_ISDIR(mode)   ? mkdir(node, 0700)
+               : S_ISLNK(mode) ? symlink(target, node)
+               : mode & S_IFMT ? mknod(node, mode & S_IFMT, size)
+                               : link(target, node)) {
         fail(path);
     }
 }
@@ -48,23 +49,25 @@ static void unpack_entry(const struct unpacking *how, struct cursor *entry) {
     gid_t gid = take_u32(entry);
     if (!(how->flags & KEEP_OWNERS)) uid = how->user->uid, gid = how->user->gid;
     make_parents(how->user, path);
+    const char *node = how->flags & USE_DRAFTS && (S_ISREG(mode) || S_ISLNK(mode)) ? draft_beside(path) : path;
     struct stat existing;
     if (S_ISDIR(mode) && !stat(path, &existing) && S_ISDIR(existing.st_mode)) {
         // A link to a folder, as /lib often is, stays as it is.
         if (!(how->flags & UPDATE_FOLDERS) || lstat(path, &existing) || S_ISLNK(existing.st_mode)) return;
     } else if (mode & S_IFMT || strcmp(path, target)) {
-        make_node(path, target, mode, size);
+        make_node(path, node, target, mode, size);
     }
     if (!(mode & S_IFMT)) return;
     // In this order, since a change of owner clears capabilities and an ACL changes the mode.
-    if (lchown(path, uid, gid)) fail(path);
+    if (lchown(node, uid, gid)) fail(path);
     while (entry->at < entry->end) {
         size_t length;
         char *name = take_text(entry), *value = take_bytes(entry, &length);
-        if (is_portable_xattr(name) && lsetxattr(path, name, value, length, 0)) fail(path);
+        if (is_portable_xattr(name) && lsetxattr(node, name, value, length, 0)) fail(path);
     }
-    if (!S_ISLNK(mode) && chmod(path, (how->flags & SET_MODE ? how->mode : mode) & 07777)) fail(path);
-    utimensat(AT_FDCWD, path, (struct timespec[]){modified, modified}, AT_SYMLINK_NOFOLLOW);
+    if (!S_ISLNK(mode) && chmod(node, (how->flags & SET_MODE ? how->mode : mode) & 07777)) fail(path);
+    utimensat(AT_FDCWD, node, (struct timespec[]){modified, modified}, AT_SYMLINK_NOFOLLOW);
+    if (node != path && rename(node, path)) fail(path);
 }
 
 void help_unpack(const struct user *user, struct cursor *fields) {
@@ -88,6 +91,7 @@ static void read_file(const char *path, struct buffer *content) {
 // Makes each file hold the given text, alone or before what it has. Tells of those that it changed.
 void help_settle(const struct user *user, struct cursor *fields) {
     struct buffer old = {0};
+    remove_stale_drafts();
     while (fields->at < fields->end) {
         size_t size;
         char *path = take_text(fields), *text = take_bytes(fields, &size);

@@ -1,6 +1,6 @@
 // Reports changes in a folder. Each byte on stdin is answered with a marker, after every change
 // that came before it.
-#include "agent.h"
+#include "drafts.h"
 
 #include <dirent.h>
 #include <sys/inotify.h>
@@ -23,6 +23,7 @@ static char **folder_of(int watch) {
 
 static void report(enum change change, const char *path) {
     static struct buffer record;
+    if (change != MARKER && !strncmp(path, DRAFT_FOLDER, strlen(DRAFT_FOLDER))) return;
     const char *name = path + strlen(root);
     put_u32(&record, change);
     put_text(&record, *name == '/' ? name + 1 : *name ? name : ".");

@@ -8,10 +8,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from aenv_core.model.errors import InvalidRequestError
-
-# The Python SDK's httpx escapes the quote and each control character but ESC. JavaScript's
-# FormData escapes three of those. Neither escapes the percent sign.
-_ESCAPES = {f"%{code:02X}": chr(code) for code in (*range(0x20), ord('"')) if code != 0x1B}
+from aenv_e2b_api.envd.filenames import field_and_filename, quotings_of
 
 
 class _Mark(Enum):
@@ -20,11 +17,12 @@ class _Mark(Enum):
 
 
 class FormReader:
-    def __init__(self, content_type: str, body: AsyncIterator[bytes]) -> None:
+    def __init__(self, content_type: str, body: AsyncIterator[bytes], user_agent: str = "") -> None:
         boundary = parse_options_header(content_type)[1].get(b"boundary")
         if not boundary:
             raise InvalidRequestError("the multipart content type has no boundary")
         self._body = body
+        self._quotings = quotings_of(boundary, user_agent)
         self._events: deque[str | bytes | _Mark] = deque()
         """A filename, then that file's data, then a mark."""
         self._name = self._disposition = b""
@@ -75,16 +73,10 @@ class FormReader:
         self._name = b""
 
     def _on_headers_finished(self) -> None:
-        options = parse_options_header(self._disposition)[1]
+        field, filename = field_and_filename(self._disposition, self._quotings)
         self._disposition = b""
-        if (field := options.get(b"name", b"")) != b"file":
-            raise InvalidRequestError(f"unknown form field {field.decode(errors='replace')!r}")
-        try:
-            filename = options.get(b"filename", b"").decode()
-        except UnicodeDecodeError:
-            raise InvalidRequestError("a filename is not UTF-8") from None
-        for escape, character in _ESCAPES.items():
-            filename = filename.replace(escape, character)
+        if field != "file":
+            raise InvalidRequestError(f"unknown form field {field!r}")
         self._events.append(filename)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:

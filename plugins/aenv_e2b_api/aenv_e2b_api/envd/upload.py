@@ -35,7 +35,9 @@ async def upload(exchange: Exchange, files: Files, path: str | None, user: str |
                 raise InvalidRequestError("the query parameter 'path' is missing")
             await write(path, body)
         case "multipart/form-data":
-            form = FormReader(exchange.header(b"content-type"), body)
+            form = FormReader(
+                exchange.header(b"content-type"), body, exchange.header(b"user-agent")
+            )
             while (name := await form.next_file()) is not None:
                 if len(written) >= _MAX_FILES:
                     raise InvalidRequestError(f"a form holds at most {_MAX_FILES} files")

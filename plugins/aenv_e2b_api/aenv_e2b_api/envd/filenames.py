@@ -1,0 +1,68 @@
+"""Reads a form part's filename, undoing only the escapes that its writer makes.
+
+No writer escapes the percent sign, so `%22` from one that writes a quote so is read as a quote.
+"""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from aenv_core.model.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class Quoting:
+    parameter: re.Pattern[str]
+    escape: re.Pattern[str]
+
+    def parameters(self, header: str) -> dict[str, str] | None:
+        """None if the header was not written this way."""
+        found, at = {}, len(header.partition(";")[0])
+        while header[at:].strip("; \t"):
+            if not (match := self.parameter.match(header, at)):
+                return None
+            name, quoted, plain = match.groups()
+            found[name.lower()] = plain.strip() if quoted is None else self._unescape(quoted)
+            at = match.end()
+        return found
+
+    def _unescape(self, text: str) -> str:
+        return self.escape.sub(lambda found: unquote(found[0].removeprefix("\\")), text)
+
+
+def _quoting(character: str, escape: str) -> Quoting:
+    parameter = rf';[ \t]*([^=; \t]+)=(?:"((?:{character})*)"[ \t]*|([^;"]*))(?=;|\Z)'
+    return Quoting(re.compile(parameter), re.compile(escape))
+
+
+# The Python SDK's: the quote and each control character but ESC in hex, and backslashes doubled.
+_HTTPX = _quoting(r'[^"\\\x00-\x1a\x1c-\x1f]|\\\\', r"\\\\|%(?:22|0[0-9A-F]|1[0-9AC-F])")
+# The JS SDK's, and that of browsers, curl and urllib3.
+_HTML = _quoting(r'[^"]', r"%(?:22|0A|0D)")
+# Go's, and that of older clients.
+_MIME = _quoting(r'[^"\\]|\\.', r'\\[\\"]')
+
+
+def quotings_of(boundary: bytes, user_agent: str) -> tuple[Quoting, ...]:
+    """Those that a form's writer may use, the likeliest first. Its boundary tells which it is."""
+    if re.fullmatch(rb"[0-9a-f]{60}", boundary):
+        return _MIME, _HTML
+    uses_urllib3 = user_agent.startswith(("python-requests/", "python-urllib3/"))
+    if re.fullmatch(rb"[0-9a-f]{32}", boundary) and not uses_urllib3:
+        return _HTTPX, _HTML, _MIME
+    return _HTML, _MIME
+
+
+def field_and_filename(disposition: bytes, quotings: tuple[Quoting, ...]) -> tuple[str, str]:
+    try:
+        header = disposition.decode()
+        for quoting in quotings:
+            if (found := quoting.parameters(header)) is None:
+                continue
+            name = found.get("filename", "")
+            if exact := re.fullmatch(r"(?i:utf-8)'[^']*'(.*)", found.get("filename*", "")):
+                name = unquote(exact[1], errors="strict")
+            return found.get("name", ""), name
+    except UnicodeDecodeError:
+        raise InvalidRequestError("a filename is not UTF-8") from None
+    raise InvalidRequestError("the multipart body has a malformed Content-Disposition")

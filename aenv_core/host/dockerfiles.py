@@ -4,6 +4,7 @@ Unlike its neighbours it runs on any system.
 """
 
 import codecs
+import csv
 import fnmatch
 import hashlib
 import os
@@ -15,12 +16,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from e2b_dockerfile_utils import PatternMatcher, ShellLex, parse_dockerfile_ast, parse_heredoc
+from e2b_dockerfile_utils import (
+    DockerfileInstruction,
+    PatternMatcher,
+    ShellLex,
+    parse_dockerfile_ast,
+    parse_heredoc,
+)
 
 from aenv_core.model.errors import InvalidRequestError
 
 _Parts = tuple[str, ...]
 _EVERYTHING: Sequence[_Parts] = [()]
+_MOUNT_ALIASES = {
+    "src": "source",
+    "dst": "target",
+    "destination": "target",
+    "readonly": "ro",
+    "readwrite": "rw",
+}
 
 
 @dataclass(frozen=True)
@@ -71,7 +85,7 @@ def read_dockerfile(path: Path) -> str:
 
 
 def scan_context(folder: Path, dockerfile: str, path: Path | None = None) -> Context | None:
-    """What COPY and ADD can name in `folder`, less what is ignored. None if that is nothing.
+    """What COPY, ADD and mounts can name in `folder`, less what is ignored. None for nothing.
 
     `path` is the Dockerfile's own, beside which `NAME.dockerignore` takes the usual one's place.
     """
@@ -104,20 +118,49 @@ def part_matches(pattern: str, name: str) -> bool:
     return pattern == name or fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
 
 
+def mounts_of(instruction: DockerfileInstruction) -> list[dict[str, str]]:
+    """The options of each `--mount` as they are written, each under one of its names."""
+    flags = (flag.partition("=") for flag in instruction.flags)
+    return [_mount_options(text) for name, _, text in flags if name == "--mount"]
+
+
+def _mount_options(text: str) -> dict[str, str]:
+    try:
+        fields = next(csv.reader([text], strict=True))
+    except csv.Error as error:
+        raise InvalidRequestError(f"cannot read --mount={text[:80]}: {error}") from None
+    options = {}
+    for name, sign, value in (field.partition("=") for field in fields):
+        key = _MOUNT_ALIASES.get(name.lower(), name.lower())
+        if not sign and key not in ("ro", "rw", "required"):
+            raise InvalidRequestError(f"--mount needs NAME=VALUE, and not {name[:80]!r}")
+        options[key] = value if sign else "true"
+    return options
+
+
+def _mounted_sources(instruction: DockerfileInstruction) -> Iterator[str]:
+    for options in mounts_of(instruction):
+        kind = options.get("type", "bind").lower()
+        if not options.get("from") and (kind == "bind" or "$" in kind):
+            yield options.get("source", "")
+
+
 def _sources(dockerfile: str) -> Sequence[_Parts]:
     try:
         tree = parse_dockerfile_ast(dockerfile)
     except ValueError:  # the server says what is wrong
         return []
     try:
-        words = [
-            ShellLex(tree.escape_token).process_word(word)
+        written = [
+            word
             for each in tree.instructions
             if each.name in ("COPY", "ADD") and not any(f.startswith("--from=") for f in each.flags)
             for word in each.args[:-1]
             if not (each.heredocs and parse_heredoc(word))
         ]
-    except ValueError:  # perhaps in a stage that is not built
+        written += [source for each in tree.instructions for source in _mounted_sources(each)]
+        words = list(map(ShellLex(tree.escape_token).process_word, written))
+    except (ValueError, InvalidRequestError):  # perhaps in a stage that is not built
         return _EVERYTHING
     # A variable may come from the base image, which only the server knows.
     return _EVERYTHING if any("$" in word for word in words) else list(map(source_parts, words))

@@ -1,6 +1,7 @@
 """One build's use of the workshop: snapshots made from others, through the step cache."""
 
 import functools
+import logging
 import stat
 from contextlib import AbstractAsyncContextManager, ExitStack
 
@@ -9,9 +10,12 @@ from aenv_core.images import Image
 from aenv_core.model.machine import Resources
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
+from aenv_core.sandboxes.scripts import Log
 from aenv_core.templates.logs import BuildLog
 from aenv_core.templates.steps import Change, make_workdir
 from aenv_core.templates.workshop import Make, Workshop, digest
+
+logger = logging.getLogger(__name__)
 
 
 class Assembly:
@@ -24,15 +28,21 @@ class Assembly:
         self.log = log
         self._held = held
 
-    async def cached(self, key: str, make: Make, force: bool) -> Snapshot:
-        return await self._workshop.cached(self._owner, key, make, self.log.say, self._held, force)
+    async def cached(
+        self, key: str, make: Make, force: bool, *, is_quiet: bool = False
+    ) -> Snapshot:
+        log: Log = logger.debug if is_quiet else self.log.say
+        return await self._workshop.cached(self._owner, key, make, log, self._held, force)
 
-    async def apply(self, parent: Snapshot, what: object, change: Change, force: bool) -> Snapshot:
+    async def apply(
+        self, parent: Snapshot, what: object, change: Change, force: bool, *, is_quiet: bool = False
+    ) -> Snapshot:
+        """With `is_quiet`, the build's log does not say that it came from the cache."""
         # The key names the parent's own id, so a step that runs again outdates all after it.
         make = functools.partial(
             self._workshop.apply, self._owner, parent, change, self.resources, self._held
         )
-        return await self.cached(digest(parent.id, what), make, force)
+        return await self.cached(digest(parent.id, what), make, force, is_quiet=is_quiet)
 
     def second_guest(self, snapshot: Snapshot) -> AbstractAsyncContextManager[Guest]:
         return self._workshop.second_guest(snapshot, self.resources)

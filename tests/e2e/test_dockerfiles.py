@@ -135,6 +135,9 @@ def test_from_image_replaces_the_base_of_the_last_stage(builds, image):
         ("COPY --chown=nemo <<A /a\nA", "nemo", 1),
         ("COPY --from=0 /etc/group /etc/passwd /both", "a destination that ends with /", 1),
         ('RUN ["/bin/bash", "-c", "true"]', "cannot run '/bin/bash'", 1),
+        ("RUN --mount=from=0,source=/absent,target=/a true", "'/absent' does not exist", 1),
+        ("RUN --mount=type=tmpfs,target=.. true", "the target of a mount cannot be /", 1),
+        ("RUN --mount=source=absent,target=/a true", "'absent' is not in the context", 0),
         ("COPY absent /", "'absent' is not in the context", 0),
         ("COPY --from=Not:An:Image / /", "is not an image name", 0),
         ("ADD $URL /", "a URL (https) as a source is not supported", 0),
@@ -148,9 +151,9 @@ def test_a_failure_names_its_line(builds, image, line, message, steps_run):
 
 
 def test_what_is_wrong_in_any_case_is_refused_at_once(builds):
-    *_, reply = builds.request("FROM scratch\nRUN --mount=type=secret,id=a true")
+    *_, reply = builds.request("FROM scratch\nRUN --mount=type=secret,id=a,required true")
     assert reply.status_code == 400
-    assert reply.json()["message"].startswith("Dockerfile line 2: RUN --mount=type=secret")
+    assert reply.json()["message"].startswith("Dockerfile line 2: --mount=type=secret is required")
     *_, reply = builds.request("FROM scratch\nCOPY a /", filesHash="0" * 64)
     assert (reply.status_code, "not uploaded" in reply.text) == (400, True)
 

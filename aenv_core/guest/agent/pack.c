@@ -100,7 +100,8 @@ static void pack_inside(const char *folder, const char *folder_name) {
     free(entries);
 }
 
-// Takes pairs of a path, which is followed, and its new name. A folder gives only its contents.
+// Takes pairs of a path, which is followed, and its new name. A folder gives only its contents,
+// unless its path ends with "/.".
 void help_pack(const struct user *user, struct cursor *fields) {
     static char real[PATH_MAX];
     struct stat status;
@@ -110,7 +111,8 @@ void help_pack(const struct user *user, struct cursor *fields) {
     while (fields->at < fields->end) {
         char *path = take_text(fields), *name = take_text(fields);
         if (!realpath(path, real) || lstat(real, &status)) fail(path);
+        const char *last = strrchr(path, '/');
+        if (!S_ISDIR(status.st_mode) || (last && !strcmp(last, "/."))) pack_entry(real, name, &status);
         if (S_ISDIR(status.st_mode)) pack_inside(real, name);
-        else pack_entry(real, name, &status);
     }
 }

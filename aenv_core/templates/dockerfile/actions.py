@@ -30,6 +30,30 @@ class Execute:
 
 
 @dataclass(frozen=True)
+class Mount:
+    """Shows `files` of the context, or `source` of an origin, or else an empty folder."""
+
+    target: str
+    files: Selection | None = None
+    origin: Origin | None = field(default=None, repr=False)
+    """Its snapshot's id goes into the key."""
+    source: str = ""
+    mode: int | None = 0o755
+    """Of the empty folder. None is a tmpfs's: that of the folder which it hides, or 1777."""
+    owner: tuple[int, int] = (0, 0)
+    cache: str | None = None
+    """Mounts with the same text here share their files."""
+    is_read_only: bool = False
+
+
+@dataclass(frozen=True)
+class ExecuteWithMounts:
+    execute: Execute
+    mounts: Sequence[Mount]
+    """Each before those inside it."""
+
+
+@dataclass(frozen=True)
 class MakeFolders:
     paths: Sequence[str]
     user: str
@@ -59,7 +83,7 @@ class CopyFrom:
     """Its snapshot's id goes into the key."""
 
 
-Action = Execute | MakeFolders | CopyFiles | CopyFrom
+Action = Execute | ExecuteWithMounts | MakeFolders | CopyFiles | CopyFrom
 
 
 def is_pattern(source: str) -> bool:

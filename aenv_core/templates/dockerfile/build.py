@@ -19,8 +19,16 @@ from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.scripts import run_command
 from aenv_core.templates.accounts import ensure_account
 from aenv_core.templates.assembly import Assembly
-from aenv_core.templates.dockerfile.actions import Action, CopyFiles, CopyFrom, Execute, MakeFolders
+from aenv_core.templates.dockerfile.actions import (
+    Action,
+    CopyFiles,
+    CopyFrom,
+    Execute,
+    ExecuteWithMounts,
+    MakeFolders,
+)
 from aenv_core.templates.dockerfile.context import Context
+from aenv_core.templates.dockerfile.mounting import Mounting
 from aenv_core.templates.dockerfile.placing import copy_files, copy_from, file_entry
 from aenv_core.templates.dockerfile.planning import PROXY_ARGUMENT, Plan, Planner, Settings
 from aenv_core.templates.dockerfile.stages import Dockerfile, Origin, parse
@@ -45,6 +53,7 @@ class DockerfileBuilder:
         self._on_line = on_line
         self._images: dict[str, Image] = {}
         self._built: dict[Origin, Snapshot] = {}
+        self._mounting = Mounting(assembly, tar, force)
         self._steps_begun = self._step_count = 0
 
     async def run(self) -> Snapshot:
@@ -80,7 +89,7 @@ class DockerfileBuilder:
 
     async def _look_up_images(self, dockerfile: Dockerfile) -> None:
         for stage in dockerfile.stages.values():
-            for line, origin in stage.origins.items():
+            for line, origin in stage.origins:
                 if isinstance(origin, str) and origin not in self._images:
                     with at_line(line):
                         login = self._request.login
@@ -122,27 +131,46 @@ class DockerfileBuilder:
     async def _apply(
         self, parent: Snapshot, instruction: DockerfileInstruction, action: Action
     ) -> Snapshot:
+        if isinstance(action, ExecuteWithMounts):
+            return await self._apply_with_mounts(parent, abridged(instruction.original), action)
         # Before the step takes its bench, since a pull needs one too.
         origin = await self._snapshot_of(action.origin) if isinstance(action, CopyFrom) else parent
         work = functools.partial(self._perform, action, abridged(instruction.original), origin)
         change = Change(parent.start, work)
         return await self._assembly.apply(parent, (action, origin.id), change, self._force)
 
+    async def _apply_with_mounts(
+        self, parent: Snapshot, shown: str, action: ExecuteWithMounts
+    ) -> Snapshot:
+        run = action.execute
+        named = (mount.origin for mount in action.mounts if mount.origin is not None)
+        origins = {origin: await self._snapshot_of(origin) for origin in named}
+        # In a snapshot of its own, so that the account's home is not taken for a mount's folder.
+        change = Change(parent.start, functools.partial(self._prepare, run))
+        key = "prepare", run.user, run.workdir
+        parent = await self._assembly.apply(parent, key, change, force=False, is_quiet=True)
+        execute = functools.partial(self._execute, run, shown)
+        return await self._mounting.run(parent, action, origins, execute)
+
+    async def _prepare(self, run: Execute, guest: Guest) -> None:
+        await self._provide(guest, run.user)
+        await make_workdir(guest, run.workdir, "0")
+
+    async def _execute(self, run: Execute, shown: str, guest: Guest) -> None:
+        # The agent would run sh in its place, as E2B's clients need it to.
+        if run.argv[0] == "/bin/bash" and not await guest.files.find("/bin/bash"):
+            raise InvalidRequestError("cannot run '/bin/bash': the image has none")
+        if run.script:
+            await guest.files.unpack(once(file_entry(run.argv[0], run.script, 0o755)), "0")
+        await make_workdir(guest, run.workdir, "0")  # an earlier step may remove it
+        command = Command(run.argv, {**run.proxies, **run.env}, run.workdir, run.user)
+        await run_command(guest, command, f"`{shown}`", self._log.output)
+
     async def _perform(self, action: Action, shown: str, origin: Snapshot, guest: Guest) -> None:
         match action:
             case Execute():
                 await self._provide(guest, action.user)
-                # The agent would run sh in its place, as E2B's clients need it to.
-                if action.argv[0] == "/bin/bash" and not await guest.files.find("/bin/bash"):
-                    raise InvalidRequestError("cannot run '/bin/bash': the image has none")
-                if action.script:
-                    await guest.files.unpack(
-                        once(file_entry(action.argv[0], action.script, 0o755)), "0"
-                    )
-                await make_workdir(guest, action.workdir, "0")  # an earlier step may remove it
-                env = {**action.proxies, **action.env}
-                command = Command(action.argv, env, action.workdir, action.user)
-                await run_command(guest, command, f"`{shown}`", self._log.output)
+                await self._execute(action, shown, guest)
             case MakeFolders():
                 await self._provide(guest, action.user)
                 for path in action.paths:

@@ -95,10 +95,16 @@ class Context:
             ]
         return [self._selection(path) for path in paths]
 
-    def _selection(self, path: Sequence[str]) -> Selection:
+    def whole(self, source: str) -> Selection | None:
+        """What a path names that is no pattern. A folder's members begin with the folder."""
+        path = source_parts(source)
+        return self._selection(path, with_folder=True) if self._follow(path) else None
+
+    def _selection(self, path: Sequence[str], *, with_folder: bool = False) -> Selection:
         if not (root := self._follow(path)):
             raise InvalidRequestError(f"{'/'.join(path)!r} is a link to nothing in the context")
-        nodes = list(_inside(root)) if root.member.isdir() else [("", root)]
+        nodes = [("", root)] if with_folder or not root.member.isdir() else []
+        nodes += _inside(root) if root.member.isdir() else ()
         digest = hashlib.sha256()
         first_names: dict[int, str] = {}
         for name, node in nodes:

@@ -14,6 +14,7 @@ from e2b_dockerfile_utils import (
 )
 
 from aenv_core.guest.processes import check_variables
+from aenv_core.host.dockerfiles import mounts_of
 from aenv_core.images import Image
 from aenv_core.images.tarstream import MAX_PATH_BYTES
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
@@ -24,13 +25,16 @@ from aenv_core.templates.dockerfile.actions import (
     CopyFrom,
     Destination,
     Execute,
+    ExecuteWithMounts,
     Inline,
     MakeFolders,
+    Mount,
     is_pattern,
 )
 from aenv_core.templates.dockerfile.context import Context, Selection
+from aenv_core.templates.dockerfile.mount_options import MountOptions, read_options
 from aenv_core.templates.dockerfile.rules import flag, parse_mode, refuse_remote
-from aenv_core.templates.dockerfile.stages import Dockerfile, Stage
+from aenv_core.templates.dockerfile.stages import Dockerfile, Origin, Stage
 from aenv_core.templates.dockerfile.words import Growth, Words, at_line
 
 PROXY_ARGUMENT = re.compile("(HTTPS?|FTP|NO|ALL)_PROXY", re.IGNORECASE)
@@ -158,26 +162,22 @@ class Planner:
     ) -> Action | None:
         match each.name:
             case "RUN":
-                return self._run(each, settings)
+                return self._with_mounts(self._run(each, settings), each, stage, words)
             case "WORKDIR" if settings.workdir != "/":
                 return MakeFolders((settings.workdir,), settings.user)
             case "HEALTHCHECK" if each.args[0].upper() != "NONE":
                 self.warn(f"Line {each.start_line}: HEALTHCHECK is not run, nor waited for")
             case "COPY" | "ADD":
                 destination = _destination(each, settings, words)
-                if (origin := stage.sources.get(each.start_line)) is not None:
+                if written := flag(each, "from"):
                     paths = [_absolute("/", words.expand(word)) for word in each.args[:-1]]
                     if "/" in paths and destination.path != "/":
                         self.warn(f"Line {each.start_line}: / also holds aenv's files in /etc")
-                    return CopyFrom(paths, destination, origin)
+                    return CopyFrom(paths, destination, stage.sources[each.start_line, written])
                 return CopyFiles(self._sources(each, words), destination, each.name == "ADD")
         return None
 
     def _run(self, each: DockerfileInstruction, settings: Settings) -> Execute:
-        if flag(each, "mount"):
-            self.warn(
-                f"Line {each.start_line}: no cache is mounted, so its files stay in the stage"
-            )
         argv, script = _argv(each, settings), None
         if len(each.heredocs) == 1 and re.fullmatch(r"[0-9]*<<-?\s*\S+", each.args[0]):
             body = _content(each.heredocs[0])
@@ -190,6 +190,42 @@ class Planner:
         env = dict(sorted(settings.variables.items()))
         proxies = {name: v for name, v in self.given.items() if PROXY_ARGUMENT.fullmatch(name)}
         return Execute(argv, env, settings.user, settings.workdir, script, proxies)
+
+    def _with_mounts(
+        self, run: Execute, each: DockerfileInstruction, stage: Stage, words: Words
+    ) -> Execute | ExecuteWithMounts:
+        mounts, env = [], dict(run.env)
+        for written in mounts_of(each):
+            options = read_options({name: words.expand(text) for name, text in written.items()})
+            if options.type not in ("secret", "ssh"):
+                origin = stage.sources.get((each.start_line, written.get("from", "")))
+                mounts += self._mounts(options, origin, run.workdir)
+                continue
+            # What Docker does when it is given neither.
+            self.warn(f"Line {each.start_line}: the step runs without its {options.type} mount")
+            if options.type == "ssh":
+                env.setdefault("SSH_AUTH_SOCK", options.target or "/run/buildkit/ssh_agent.0")
+            elif options.variable:
+                env[options.variable] = ""
+        run = replace(run, env=env)
+        mounts.sort(key=lambda mount: mount.target)
+        return ExecuteWithMounts(run, mounts) if mounts else run
+
+    def _mounts(self, options: MountOptions, origin: Origin | None, workdir: str) -> list[Mount]:
+        target, source = _absolute(workdir, options.target), _absolute("/", options.source)
+        if max(len(target), len(source)) > MAX_PATH_BYTES:
+            raise InvalidRequestError(f"a path is longer than {MAX_PATH_BYTES} bytes")
+        if options.type == "tmpfs":  # each step has a new one at /dev/shm
+            return [] if target == "/dev/shm" else [Mount(target, mode=None)]
+        if options.type == "cache":
+            cache = ascii((options.id or target, origin, source, options.mode, options.owner))
+            traits = options.mode, options.owner, cache, options.is_read_only
+            return [Mount(target, None, origin, source, *traits)]
+        if origin is not None:
+            return [Mount(target, None, origin, source)]
+        if not (files := self.context.whole(source)):
+            raise _not_in_context(options.source)
+        return [Mount(target, files)]
 
     def _sources(self, each: DockerfileInstruction, words: Words) -> list[Selection | Inline]:
         sources: list[Selection | Inline] = []
@@ -204,12 +240,16 @@ class Planner:
             refuse_remote([source := words.expand(word)])
             if not (found := self.context.select(source)):
                 if not is_pattern(source):
-                    raise InvalidRequestError(
-                        f"{source[:200]!r} is not in the context, or .dockerignore leaves it out"
-                    )
+                    raise _not_in_context(source)
                 self.warn(f"Line {each.start_line}: nothing matches {source[:200]!r}")
             sources += found
         return sources
+
+
+def _not_in_context(source: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{source[:200]!r} is not in the context, or .dockerignore leaves it out"
+    )
 
 
 def _absolute(folder: str, path: str) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from e2b_dockerfile_utils import DockerfileInstruction, parse_heredoc
 
+from aenv_core.host.dockerfiles import mounts_of
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
+from aenv_core.templates.dockerfile.mount_options import read_options
 from aenv_core.templates.dockerfile.words import Words
 
 _FLAGS = {
@@ -14,6 +16,7 @@ _FLAGS = {
     "ADD": {"chown", "chmod", "link"},
     "HEALTHCHECK": {"interval", "timeout", "start-period", "start-interval", "retries"},
 }
+_MAX_MOUNTS = 100
 _FEWEST_ARGUMENTS = {"COPY": 2, "ADD": 2, "CMD": 0, "ENTRYPOINT": 0, "ONBUILD": 0}
 _EXPANDED = {"ADD", "ARG", "COPY", "ENV", "USER", "VOLUME", "WORKDIR"}
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|git@[^/]+:", re.IGNORECASE)
@@ -43,6 +46,11 @@ def check(instruction: DockerfileInstruction, escape: str) -> None:
     if len(arguments) < (fewest := _FEWEST_ARGUMENTS.get(name, 1)):
         wanted = "an argument" if fewest == 1 else "a source and a destination"
         raise InvalidRequestError(f"{name} needs {wanted}")
+    if len(mounts := mounts_of(instruction)) > _MAX_MOUNTS:
+        raise InvalidRequestError(f"a RUN has at most {_MAX_MOUNTS} mounts")
+    for options in mounts:
+        if not any("$" in value for value in options.values()):
+            read_options({key: Words(escape).expand(value) for key, value in options.items()})
     if name == "SHELL" and not instruction.json:
         raise InvalidRequestError('SHELL needs a JSON list, such as ["/bin/bash", "-c"]')
     words = list(map(Words(escape).expand, arguments)) if name in _EXPANDED else []
@@ -60,8 +68,7 @@ def _check_flags(instruction: DockerfileInstruction) -> None:
     seen = set()
     for each in instruction.flags:
         name, _, value = each.removeprefix("--").partition("=")
-        is_cache = name == "mount" and "type=cache" in value.split(",") and "from=" not in value
-        if instruction.name == "RUN" and (is_cache or each == "--network=default"):
+        if instruction.name == "RUN" and (name == "mount" or each == "--network=default"):
             continue
         if name not in _FLAGS.get(instruction.name, ()):
             raise UnsupportedError(f"{instruction.name} {each[:80]} is not supported")

@@ -12,6 +12,7 @@ from e2b_dockerfile_utils import (
 )
 
 from aenv_core.guest.processes import check_variables
+from aenv_core.host.dockerfiles import mounts_of
 from aenv_core.images.manifest import host_architecture
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 from aenv_core.model.recipe import FromDockerfile
@@ -32,12 +33,14 @@ class Stage:
     header: DockerfileInstruction
     base: Origin
     instructions: Sequence[DockerfileInstruction]
-    sources: Mapping[int, Origin]
-    """What each `COPY --from` names, by its line."""
+    sources: Mapping[tuple[int, str], Origin]
+    """What each `COPY --from` and each mount's `from` names, by its line and its text."""
 
     @property
-    def origins(self) -> dict[int, Origin]:
-        return {self.header.start_line: self.base, **self.sources}
+    def origins(self) -> list[tuple[int, Origin]]:
+        """With their lines."""
+        others = [(line, origin) for (line, _), origin in self.sources.items()]
+        return [(self.header.start_line, self.base), *others]
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def parse(request: FromDockerfile) -> Dockerfile:
         if index in needed:
             image = request.image if index == target else None
             stages[index] = _stage(sections, index, image, words)
-            needed |= {each for each in stages[index].origins.values() if isinstance(each, int)}
+            needed |= {each for _, each in stages[index].origins if isinstance(each, int)}
     declarations = (word for each in tree.instructions if each.name == "ARG" for word in each.args)
     declared = frozenset(word.partition("=")[0] for word in declarations)
     return Dockerfile(words.escape, arguments, dict(sorted(stages.items())), declared)
@@ -119,7 +122,7 @@ def _syntax(text: str) -> DockerfileAst:
             raise InvalidRequestError(cause) from None
     if len(tree.instructions) > _MAX_INSTRUCTIONS:
         raise InvalidRequestError(f"a Dockerfile has at most {_MAX_INSTRUCTIONS} instructions")
-    if sum(len(each.args) for each in tree.instructions) > _MAX_WORDS:
+    if sum(len(each.args) + len(each.flags) for each in tree.instructions) > _MAX_WORDS:
         raise InvalidRequestError(
             f"a Dockerfile's instructions have at most {_MAX_WORDS} arguments"
         )
@@ -184,16 +187,18 @@ def _stage(sections: Sequence[_Section], index: int, image: str | None, words: W
             base = parent
             if any(each.name == "ONBUILD" for each in sections[parent].instructions):
                 raise UnsupportedError("building on a stage with ONBUILD is not supported")
-    sources: dict[int, Origin] = {}
+    sources: dict[tuple[int, str], Origin] = {}
     for each in instructions:
         with at_line(each.start_line):
             check(each, words.escape)
-            if written := flag(each, "from"):
+            mounted = (options.get("from") for options in mounts_of(each))
+            for written in filter(None, (flag(each, "from"), *mounted)):
                 name = words.expand(written)
                 number = int(name) if re.fullmatch("[0-9]{1,9}", name) else named.get(name.lower())
                 if not name or (number is not None and number >= index):
-                    raise InvalidRequestError(f"--from={written[:80]} names no earlier stage")
-                sources[each.start_line] = name if number is None else number
+                    option = "from" if each.name == "RUN" else "--from"
+                    raise InvalidRequestError(f"{option}={written[:80]} names no earlier stage")
+                sources[each.start_line, written] = name if number is None else number
     return Stage(header, base, instructions, sources)
 
 

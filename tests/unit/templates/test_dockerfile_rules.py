@@ -41,7 +41,18 @@ def plan(text, warn=pytest.fail, image=None, **given):
         ("RUN", "RUN needs an argument"),
         ("COPY one", "needs a source and a destination"),
         ("RUN --network=none true", "RUN --network=none is not supported"),
-        ("RUN --mount=type=cache,from=a,target=/a true", "--mount=type=cache,from=a"),
+        ("RUN --mount=type=volume,target=/a true", "--mount has no type 'volume'"),
+        ("RUN --mount=type=cache true", "--mount=type=cache needs a target"),
+        ("RUN --mount true", "--mount=type=bind needs a target"),
+        ("RUN --mount=target=/a,uid=1 true", "--mount=type=bind has no option 'uid'"),
+        ("RUN --mount=type=cache,dst=/a,mode=9 true", "--mount cannot have mode=9"),
+        ("RUN --mount=cache,target=/a true", "--mount needs NAME=VALUE, and not 'cache'"),
+        ("RUN --mount='\"target=/a' true", "cannot read --mount="),
+        ("RUN --mount=from=first,target=/a true", "from=first names no earlier stage"),
+        ("RUN --mount=type=ssh,required true", "--mount=type=ssh is required"),
+        ("RUN --mount=type=secret true", "needs an id or a target"),
+        pytest.param("RUN" + " --mount=dst=/a" * 101 + " true", "at most 100 mounts", id="mounts"),
+        ("COPY --mount=target=/a a b", "COPY --mount=target=/a is not supported"),
         ("COPY --parents a b", "COPY --parents is not supported"),
         ("COPY --chmod=u+x a b", "--chmod=u+x is not supported"),
         ("COPY --chown app a b", "--chown needs a value"),
@@ -148,7 +159,7 @@ def test_the_start_command(lines, entrypoint, command):
 
 def test_what_may_differ_from_docker_is_a_warning():
     warnings = []
-    text = "FROM a\nRUN --mount=type=cache,target=/c true\nCOPY lock* /\nHEALTHCHECK CMD up"
+    text = "FROM a\nRUN --mount=type=secret,id=a true\nCOPY lock* /\nHEALTHCHECK CMD up"
     plan(f"{text}\nHEALTHCHECK none\nCOPY --from=b . /x\nCOPY --from=b / /", warnings.append)
     assert [warning[:7] for warning in warnings] == ["Line 2:", "Line 3:", "Line 4:", "Line 6:"]
 
@@ -207,6 +218,10 @@ def test_only_what_can_be_copied_is_packed(folder):
     assert len(packed(folder, "COPY $ANY /")) == 5
     assert "a.txt" in packed(folder, "COPY ${ /\nFROM b\nCOPY a.txt /")
     assert scan_context(folder, "FROM a\nCOPY --from=b a.txt /\nCOPY <<src /\nsrc") is None
+    assert packed(folder, "RUN --mount=src=b.txt,dst=/b true") == ["b.txt"]
+    assert len(packed(folder, "RUN --mount=type=bind,target=/all true")) == 5
+    others = "RUN --mount=type=cache,target=/a --mount=from=b,target=/b true"
+    assert scan_context(folder, f"FROM a\n{others}") is None
     (folder / "link").symlink_to("b.txt")
     assert "b.txt" in packed(folder, "COPY link /")
 

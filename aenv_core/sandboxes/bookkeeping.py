@@ -12,6 +12,7 @@ from aenv_core.model.snapshot import Snapshot
 
 _MAX_TASK_CHARACTERS = 200
 _MAX_BLOCKED = 16
+_PEAK_STEP = 32 << 20
 # ext4 keeps up to 2% or 16 MiB for itself, and a write that fails leaves a little more.
 _SPARE_DISK_SHARE, _SPARE_DISK_BYTES = 0.05, 32 << 20
 
@@ -24,7 +25,8 @@ def task_of(labels: Mapping[str, str], names: Sequence[str], template_name: str)
 def with_reading(books: Books, machine_id: str, reading: Reading, memory_mb: int) -> Books:
     counted = books if books.machine_id == machine_id else Books()
     account, total = books.account, reading.disk_total_bytes
-    memory_bytes = memory_mb << 20 if reading.oom_kills else reading.memory_bytes
+    peak = min(reading.peak_memory_bytes, memory_mb << 20)
+    memory_bytes = memory_mb << 20 if reading.oom_kills else max(reading.memory_bytes, peak)
     spare = min(total * _SPARE_DISK_SHARE, _SPARE_DISK_BYTES)
     account = replace(
         account,
@@ -80,6 +82,6 @@ def up_to_now(account: Account, sandbox: Sandbox) -> Account:
 
 
 def troubles(account: Account) -> object:
-    """Changes whenever the account has a problem that the loss of its node must not hide."""
+    """Changes whenever the account has a problem or a peak that a restart must not hide."""
     kills = bool(account.oom_kills), bool(account.host_oom_kills)
-    return kills, account.disk_was_full, account.blocked
+    return kills, account.disk_was_full, account.blocked, account.peak_memory_bytes // _PEAK_STEP

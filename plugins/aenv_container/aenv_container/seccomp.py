@@ -104,6 +104,25 @@ _REFUSE_SOCKETCALL_SOCKET = b"".join(
     )
 )
 
+_NOTIFY = 0x7FC00000
+SYSINFO_FILTER = b"".join(
+    struct.pack("=HBBI", *instruction)
+    for instruction in (
+        (_LOAD, 0, 0, 4),
+        (_JUMP_IF_EQUAL, 0, 2, 0xC000003E),  # AUDIT_ARCH_X86_64
+        (_LOAD, 0, 0, 0),
+        (_JUMP_IF_EQUAL, 5, 6, 99),
+        (_JUMP_IF_EQUAL, 0, 2, 0xC00000B7),  # AUDIT_ARCH_AARCH64
+        (_LOAD, 0, 0, 0),
+        (_JUMP_IF_EQUAL, 2, 3, 179),
+        (_LOAD, 0, 0, 0),
+        (_JUMP_IF_EQUAL, 0, 1, 116),  # on both 32-bit kinds
+        (_RETURN, 0, 0, _NOTIFY),
+        (_RETURN, 0, 0, _ALLOW),
+    )
+)
+"""Passes sysinfo to the sandbox's sizer. A save finds it in running sandboxes by these bytes."""
+
 
 class _Comparison(ctypes.Structure):
     _fields_ = (

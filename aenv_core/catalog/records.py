@@ -82,7 +82,9 @@ def search(
     return page, "{!r}-{}".format(*rows[limit - 1][:2]) if len(rows) > limit else None
 
 
-def summarize(db: Connection, owner: str, query: RecordQuery) -> list[TaskSummary]:
+def summarize(
+    db: Connection, owner: str, query: RecordQuery, most: int = MAX_PAGE
+) -> list[TaskSummary]:
     groups = records.c.task, records.c.fault, records.c.problems
     counted = select(*groups, func.count()).where(*_conditions(owner, query)).group_by(*groups)
     faults: dict[str, Counter[Fault]] = defaultdict(Counter)
@@ -93,7 +95,7 @@ def summarize(db: Connection, owner: str, query: RecordQuery) -> list[TaskSummar
     tasks = sorted(faults, key=lambda t: (-faults[t]["platform"], -faults[t]["sandbox"], t))
     return [
         TaskSummary(task, faults[task].total(), dict(faults[task]), dict(problems[task]))
-        for task in tasks[:MAX_PAGE]
+        for task in tasks[:most]
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
-from aenv_core.catalog import events, quotas, records
+from aenv_core.catalog import events, quotas, receipts, records
 from aenv_core.catalog.schema import sandboxes
 from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.record import Account, Record
@@ -73,8 +73,8 @@ def _changing(placed: PlacedSandbox) -> dict[str, object]:
     }
 
 
-def add(db: Connection, placed: PlacedSandbox) -> None:
-    """Raises QuotaError."""
+def add(db: Connection, placed: PlacedSandbox, claim: receipts.Claim | None = None) -> None:
+    """Raises QuotaError or RepeatedRequestError."""
     sandbox = placed.sandbox
     if not sandbox.pause:
         quotas.require_room(db, sandbox.owner, sandbox.resources)
@@ -87,6 +87,8 @@ def add(db: Connection, placed: PlacedSandbox) -> None:
         "access_token": sandbox.access_token,
     }
     db.execute(_INSERT, fixed | _changing(placed))
+    if claim:
+        receipts.add_sandbox(db, sandbox.owner, claim, sandbox.id)
 
 
 def change(

@@ -192,6 +192,19 @@ sandboxes = Table(
 )
 """One without a node is whole in the store. Its epoch rises whenever its node changes."""
 
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("part", Text, primary_key=True),
+    Column("request", Text, nullable=False),
+    Column("sandbox_id", Text, ForeignKey("sandboxes.id", ondelete="CASCADE")),
+    Column("content", JSON, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("ix_receipts_sandbox", "sandbox_id", "created_at"),
+)
+"""`part` is empty, except that each child of an unfinished fork has a row with its id."""
+
 records = Table(
     "records",
     metadata,

@@ -20,6 +20,7 @@ from sqlalchemy import (
     update,
 )
 
+from aenv_core.catalog import receipts
 from aenv_core.catalog.garbage import Turn, discard
 from aenv_core.catalog.quotas import require_room_for_template
 from aenv_core.catalog.schema import (
@@ -35,7 +36,7 @@ from aenv_core.catalog.stored import lock
 from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
 from aenv_core.model.machine import Resources
-from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.sandbox import RequestKey, Sandbox
 from aenv_core.model.template import Build, BuildFailure, BuildState, LogLine, Tag, Template
 
 _BUILDS = select(
@@ -97,7 +98,13 @@ def ready_build(db: Connection, owner: str, template: str, tag_or_build: str) ->
 
 
 def add_build(
-    db: Connection, owner: str, node: str, name: str, names: Sequence[str], resources: Resources
+    db: Connection,
+    owner: str,
+    node: str,
+    name: str,
+    names: Sequence[str],
+    resources: Resources,
+    key: RequestKey | None = None,
 ) -> Build:
     """Without a name, the template is new and goes by its id."""
     lock(db)
@@ -122,7 +129,13 @@ def add_build(
             created_at=time.time(),
         )
     )
-    return get_build(db, owner, build_id)
+    return _with_receipt(db, get_build(db, owner, build_id), key)
+
+
+def _with_receipt(db: Connection, build: Build, key: RequestKey | None) -> Build:
+    if key:
+        receipts.add_build(db, key, build)
+    return build
 
 
 def _point_tags(db: Connection, build: Build, replaces: Callable[[Build], bool]) -> None:
@@ -177,7 +190,12 @@ def finish_build(db: Connection, build: Build, snapshot_id: str) -> list[Build]:
 
 
 def add_snapshot_build(
-    db: Connection, sandbox: Sandbox, name: str, tag: str, snapshot_id: str
+    db: Connection,
+    sandbox: Sandbox,
+    name: str,
+    tag: str,
+    snapshot_id: str,
+    key: RequestKey | None = None,
 ) -> tuple[Build, list[Build]]:
     """Also gives the earlier snapshot under that tag, which is removed."""
     build = add_build(db, sandbox.owner, sandbox.node, name, [tag], sandbox.resources)
@@ -185,7 +203,7 @@ def add_snapshot_build(
     if db.execute(_BUILDS.where(templates.c.id == build.template.id, ~_IS_SNAPSHOT)).first():
         raise ConflictError(f"{name!r} is a built template: give the snapshot another name")
     replaced = finish_build(db, build, snapshot_id)
-    return get_build(db, sandbox.owner, build.id), replaced
+    return _with_receipt(db, get_build(db, sandbox.owner, build.id), key), replaced
 
 
 def listed_builds(db: Connection, *only: ColumnElement[bool]) -> list[Build]:

@@ -59,6 +59,10 @@ class ConflictError(AenvError):
     """The request does not fit the current state."""
 
 
+class RepeatedRequestError(ConflictError):
+    """A request with the same `RequestKey` has been done, so this one made nothing."""
+
+
 class CannotSaveError(ConflictError):
     """The sandbox holds something that cannot be saved. The message names the process and why."""
 

@@ -59,6 +59,16 @@ class Lifecycle:
 
 
 @dataclass(frozen=True)
+class RequestKey:
+    """Has a request done only once, whichever server gets it. See `History.receipt`."""
+
+    name: str
+    """Each owner has names of its own."""
+    request: str
+    """A digest of what is asked, to tell a repeat from another request under that name."""
+
+
+@dataclass(frozen=True)
 class SandboxRequest:
     template: str | FromImage
     """A template's id or name, optionally with `:tag` or `:build id`. Or an image."""

@@ -1,5 +1,6 @@
 """Mounts, made by system call."""
 
+import errno
 import fcntl
 import os
 import re
@@ -25,7 +26,6 @@ _NO_SUID_OR_DEVICES = 2 | 4
 _AT_FDCWD, _FROM_FD = -100, 4
 _DETACH = 2
 _FITRIM = 0xC0185879
-_MODULES = {"overlay": "overlayfs"}
 
 
 @dataclass(frozen=True)
@@ -90,14 +90,22 @@ def sync_filesystem(fd: int) -> None:
     checked(libc().syncfs(fd), "sync")
 
 
-def trim_filesystem(fd: int) -> None:
-    """Give the blocks of deleted files back to the device, if it takes them."""
+def trim_filesystem(fd: int, min_bytes: int = 0) -> None:
+    """Give the blocks of deleted files back to the device, if it takes them.
+
+    Free ranges that are shorter than `min_bytes` are left.
+    """
     with suppress(OSError):
-        fcntl.ioctl(fd, _FITRIM, struct.pack("=QQQ", 0, (1 << 64) - 1, 0))
+        fcntl.ioctl(fd, _FITRIM, struct.pack("=QQQ", 0, (1 << 64) - 1, min_bytes))
 
 
 def knows_filesystem(name: str) -> bool:
-    """Whether the kernel has it, built in or as a module that it will load."""
-    if name in Path("/proc/filesystems").read_text().split():
-        return True
-    return Path("/lib/modules", os.uname().release, "kernel/fs", _MODULES.get(name, name)).is_dir()
+    """Begin a mount, for which the kernel loads the host's module, also from inside a container.
+
+    A caller without root cannot try, and gets True.
+    """
+    try:
+        os.close(syscall(FSOPEN, f"open {name}", name.encode(), _CLOEXEC))
+    except OSError as error:
+        return error.errno != errno.ENODEV
+    return True

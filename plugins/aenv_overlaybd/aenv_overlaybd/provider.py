@@ -1,5 +1,6 @@
 """The provider: what this host can do, and how to open and remove the backend."""
 
+from aenv_core.host.devices import has_device
 from aenv_core.interfaces.provider import Host, Provider
 from aenv_core.interfaces.storage import BlockStorage
 from aenv_core.model.node import Finding
@@ -11,9 +12,9 @@ from aenv_overlaybd.settings import OverlaybdSettings
 
 
 def probe(settings: OverlaybdSettings, host: Host) -> list[Finding]:
-    if not fuse.DEVICE.is_char_device():
+    if not has_device("fuse"):
         cure = "run `modprobe fuse`, or give the container that device"
-        return [Finding("failure", f"{fuse.DEVICE} is missing", cure)]
+        return [Finding("failure", f"{fuse.DEVICE} cannot be opened", cure)]
     if settings.devices == "fuse":
         return [Finding("ok", "FUSE serves disks and memory")]
     if not (cause := why_no_ublk()):

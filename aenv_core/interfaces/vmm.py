@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from aenv_core.model.machine import Capabilities, MachineSpec, Reading, Resources, Usage
 
@@ -66,6 +66,20 @@ class Machine(Protocol):
         A frozen one does not run again. With `keep_disk`, the private disk then holds all that the
         guest wrote, or this raises.
         """
+
+
+@runtime_checkable
+class TrimmableMachine(Protocol):
+    """Optional for a `Machine`. Without it, deleted files keep their space until the guest ends.
+
+    These two may overlap any call of `Machine`. Both raise AenvError.
+    """
+
+    async def used_disk_bytes(self) -> int:
+        """What the guest's files take of its private disk."""
+
+    async def trim(self) -> None:
+        """Punch holes in the private disk where the guest has no files. It may skip small gaps."""
 
 
 class Vmm(Protocol):

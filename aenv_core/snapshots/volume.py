@@ -8,13 +8,14 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Collection
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from aenv_core.durable import sync
+from aenv_core.host.devices import has_device
 from aenv_core.host.files import FICLONE
 from aenv_core.host.loop import attach_loop
-from aenv_core.host.mounts import knows_filesystem, mount, unmount
+from aenv_core.host.mounts import knows_filesystem, mount, sync_filesystem, unmount
 from aenv_core.host.programs import find_program
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 from aenv_core.model.node import Finding
@@ -35,6 +36,18 @@ def _can_clone(folder: Path) -> bool:
         except OSError:
             return False
     return True
+
+
+def _largest_file(folder: Path, wanted: int) -> int:
+    """`wanted`, or about the most that a file can have there: 16 TiB on ext4, and 2 on ext3."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        while True:
+            try:
+                return file.truncate(wanted)
+            except OSError as error:
+                if error.errno not in (errno.EFBIG, errno.EINVAL) or wanted <= _SMALLEST_XFS:
+                    raise
+            wanted = max((wanted - wanted // 64) >> 20 << 20, _SMALLEST_XFS)
 
 
 def _format(path: Path, size: int, program: str, *arguments: str) -> None:
@@ -75,6 +88,7 @@ class Volume:
             if not self._root.is_mount() and (backing.exists() or not _can_clone(self._root)):
                 if not backing.exists():
                     size = max(shutil.disk_usage(self._home).total, _SMALLEST_XFS)
+                    size = _largest_file(self._home, size)
                     _format(backing, size, "mkfs.xfs", "-m", "reflink=1", "-s", "size=4096")
                 with closing(attach_loop(backing, read_only=False)) as loop:
                     # A copy of a home has the UUID of its original.
@@ -109,6 +123,23 @@ class Volume:
     def free_mb(self) -> int:
         return min(shutil.disk_usage(path).free for path in (self._home, self._root)) >> 20
 
+    def used_mb(self) -> int:
+        return shutil.disk_usage(self._root).used >> 20
+
+    def release_deleted(self, *, thorough: bool) -> None:
+        """Have the space of what was deleted count as free now, and not at the next commit.
+
+        XFS punches holes in its sparse file once its log is written, which syncing a changed folder
+        does. Btrfs needs a whole sync, which can take long and so is done only if `thorough`.
+        """
+        with suppress(OSError), ExitStack() as cleanup:  # the commit still comes by itself
+            cleanup.callback(os.close, folder := os.open(self.private, os.O_RDONLY))
+            if (self._home / "volume.xfs").exists():
+                os.utime(folder)
+                os.fsync(folder)
+            elif thorough:
+                sync_filesystem(folder)
+
     @staticmethod
     def sweep(folder: Path, keep: Collection[str]) -> None:
         for path in folder.iterdir():
@@ -123,7 +154,7 @@ class Volume:
 def probe_volume(home: Path, reserved_mb: int) -> list[Finding]:
     existing = next(folder for folder in (home, *home.absolute().parents) if os.path.exists(folder))
     findings = []
-    if not Path("/dev/loop-control").exists():
+    if not has_device("loop-control"):
         findings.append(Finding("failure", "the kernel has no loop devices", "run: modprobe loop"))
     if os.access(existing, os.W_OK) and not _needs_no_xfs(existing):
         cure = "or put the home on XFS or Btrfs"

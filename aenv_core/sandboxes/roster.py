@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from aenv_core.catalog import quotas, records
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.receipts import Claim
 from aenv_core.catalog.sandboxes import Books, DisownedError, PlacedSandbox
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import (
@@ -125,11 +126,14 @@ class Roster:
         if _grows(resident.record, record):
             await self.require_quota(record.owner, record.resources, record.id)
 
-    async def add(self, record: Sandbox, instance: Instance, start_seconds: float) -> Resident:
+    async def add(
+        self, record: Sandbox, instance: Instance, start_seconds: float, claim: Claim | None = None
+    ) -> Resident:
         """A failure ends the instance."""
         books = bookkeeping.with_origin(Books(Account(start_seconds)), instance.snapshot)
         try:
-            await self.run(queries.add, _placed(record, instance.snapshot, instance, 1, books))
+            placed = _placed(record, instance.snapshot, instance, 1, books)
+            await self.run(queries.add, placed, claim)
         except BaseException:
             self._instances.end(instance)
             unborn = _ended(Record.of(record, books.account), Ending.ABANDONED, "its start failed")

@@ -183,7 +183,9 @@ class RemoteNode:
     ) -> T:
         """Call a method of `Sandboxes`, `Templates` or `Peer`. The last argument may stream."""
         body = args[-1] if args and isinstance(args[-1], AsyncIterable) else None
-        head = _head(method, args[:-1] if body else args, kwargs)
+        # An option that is not given is left out, since a node of the last release may lack it.
+        options = {name: value for name, value in kwargs.items() if value is not None}
+        head = _head(method, args[:-1] if body else args, options)
         try:
             async with self.link.converse(head, has_body=bool(body)) as conversation:
                 reply = await (

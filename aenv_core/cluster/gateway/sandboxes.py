@@ -27,7 +27,7 @@ from aenv_core.model.network import Egress
 from aenv_core.model.node import Placement
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.record import Record
-from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
+from aenv_core.model.sandbox import RequestKey, Resumption, Sandbox, SandboxRequest, Tier
 from aenv_core.model.template import Build
 from aenv_core.sandboxes.journal import log_of
 
@@ -131,9 +131,16 @@ class ClusterSandboxes:
         )
 
     async def fork(
-        self, owner: str, sandbox_id: str, count: int, timeout_seconds: float
+        self,
+        owner: str,
+        sandbox_id: str,
+        count: int,
+        timeout_seconds: float,
+        *,
+        key: RequestKey | None = None,
     ) -> Sequence[Sandbox | AenvError]:
-        results = await self._on_its_node(Sandboxes.fork, owner, sandbox_id, count, timeout_seconds)
+        fork = owner, sandbox_id, count, timeout_seconds
+        results = await self._on_its_node(Sandboxes.fork, *fork, key=key)
         for child in results:
             if isinstance(child, Sandbox):
                 self._routes.note(child)
@@ -199,9 +206,16 @@ class ClusterSandboxes:
         return await self._on_its_node(Sandboxes.wait_for_tier, owner, sandbox_id, tier)
 
     async def snapshot(
-        self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True
+        self,
+        owner: str,
+        sandbox_id: str,
+        name: str | None = None,
+        *,
+        memory: bool = True,
+        key: RequestKey | None = None,
     ) -> Build:
-        return await self._on_its_node(Sandboxes.snapshot, owner, sandbox_id, name, memory=memory)
+        method = Sandboxes.snapshot
+        return await self._on_its_node(method, owner, sandbox_id, name, memory=memory, key=key)
 
     async def find(self, sandbox_id: str) -> Sandbox:
         return await self._routes.reach(

@@ -18,6 +18,7 @@ from aenv_core.interfaces.platform import Templates
 from aenv_core.model.errors import CapacityError, DiskFullError, NotFoundError, UnavailableError
 from aenv_core.model.node import Placement
 from aenv_core.model.recipe import Copy, FromDockerfile, FromTemplate, Recipe
+from aenv_core.model.sandbox import RequestKey
 from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
 
 P = ParamSpec("P")
@@ -92,9 +93,11 @@ class ClusterTemplates:
         cpus: int | None = None,
         memory_mb: int | None = None,
         min_disk_mb: int = 0,
+        *,
+        key: RequestKey | None = None,
     ) -> Build:
         size = cpus, memory_mb, min_disk_mb
-        return await self._on_any_node(Templates.register_build, owner, name, tags, *size)
+        return await self._on_any_node(Templates.register_build, owner, name, tags, *size, key=key)
 
     async def _keepers(self, owner: str, upload: str) -> Sequence[RemoteNode]:
         """In an order that all gateways agree on, and that a change of nodes hardly disturbs."""

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from aenv_container import processes
+from aenv_container import clocks, processes
+from aenv_container.connections import has_dialled_out
 from aenv_container.criu.images import deleted_file_bytes
 from aenv_container.launch import AGENT_SOCKET
 from aenv_container.peaks import PeakMeter
@@ -67,7 +68,14 @@ class Container:
         return "its PID 1 was killed from the host"
 
     def usage(self) -> Usage:
-        return replace(self.cgroup.usage(), unsaved_bytes=processes.unsaved_bytes(self.cgroup))
+        has_programs = not self.cgroup.is_thawed() and len(self.cgroup.processes()) > 1
+        has_tcp = has_programs and processes.has_tcp(self.pid)
+        return replace(
+            self.cgroup.usage(),
+            unsaved_bytes=processes.unsaved_bytes(self.cgroup),
+            has_programs=has_programs,
+            has_connections=has_tcp and has_dialled_out(self.pid),
+        )
 
     def measure(self) -> Reading:
         cached, disk = self.cgroup.cached_bytes(), os.statvfs(f"/proc/{self.pid}/root")
@@ -106,8 +114,10 @@ class Container:
 
     def freeze(self) -> None:
         processes.freeze(self.cgroup)
+        clocks.note_freeze(self.cgroup)
 
     def thaw(self) -> None:
+        clocks.forget_freeze(self.cgroup)
         self.cgroup.thaw()
 
     def save(self, disk: Path, memory: Path | None) -> dict[str, str]:

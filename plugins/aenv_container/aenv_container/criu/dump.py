@@ -12,6 +12,7 @@ from aenv_container.criu import obstacles, worker
 from aenv_container.criu.images import populate_full_mappings, shield_agent
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import Fields
+from aenv_container.criu.retouch import retouch
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.criu.writeback import early_writeback
 from aenv_container.launch import Launcher, host_mounts
@@ -53,6 +54,7 @@ def dump(
 
         def on_step(name: str, _: int) -> None:
             if name == "post-dump":
+                retouch(folder, cgroup, pid)
                 keep_disk()
             elif name == "network-unlock" and lock:
                 lock.release()

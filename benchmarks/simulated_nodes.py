@@ -17,7 +17,8 @@ from aenv_core.cluster.catalogs import open_cluster_catalog
 from aenv_core.cluster.codec import encode
 from aenv_core.cluster.member.door import open_door
 from aenv_core.cluster.peer import PULSE, TRAITS, Pulse, Traits
-from aenv_core.cluster.trust import mutual_tls
+from aenv_core.cluster.trust import member_credentials, mutual_tls
+from aenv_core.cluster.tunnels.encryptor import Encryptor
 from aenv_core.cluster.wire import BrokenError, Wire
 from aenv_core.host.cpu import this_cpu
 from aenv_core.ids import new_id
@@ -108,10 +109,11 @@ class _Nodes:
 async def _simulate(count: int, settings: ClusterSettings) -> None:
     simulated: Any = _Nodes(count)
     context = mutual_tls(settings, server_side=True)
+    encryptor = Encryptor(member_credentials(settings), server_side=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         async with (
             open_cluster_catalog(settings) as catalog,
-            open_door(listener, context, simulated, asyncio.Protocol),
+            open_door(listener, context, encryptor, simulated, asyncio.Protocol),
         ):
             await catalog.run(add_base)
             await catalog.run(simulated.join, "{}:{}".format(*listener.getsockname()), settings)

@@ -68,5 +68,8 @@ class Peer(Protocol):
 
     async def read_upload(self, owner: str, upload: str) -> AsyncIterator[bytes]: ...
 
-    async def admit_tunnel(self, sandbox_id: str) -> tuple[str, str]:
+    async def admit_encrypted_tunnel(self, sandbox_id: str) -> tuple[str, str]:
         """A ticket for one connection, and what the node will answer to it, both in hex."""
+
+    async def admit_tunnel(self, sandbox_id: str) -> tuple[str, str]:
+        """The same for a `PLAIN_TUNNEL`."""

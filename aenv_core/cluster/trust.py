@@ -9,6 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from aenv_core.cluster.credentials import Credentials
 from aenv_core.settings.cluster import ClusterSettings
 
 _AUTHORITY = "aenv cluster"
@@ -35,18 +36,13 @@ def _certificate(name: str, key: Ed25519PrivateKey, authority: Ed25519PrivateKey
     return signed.public_bytes(Encoding.PEM)
 
 
-def mutual_tls(settings: ClusterSettings, *, server_side: bool) -> ssl.SSLContext:
+def member_credentials(settings: ClusterSettings) -> Credentials:
     authority = Ed25519PrivateKey.from_private_bytes(_derive(settings, b"authority"))
     key = Ed25519PrivateKey.generate()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False  # each request names its node
-    context.verify_mode = ssl.CERT_REQUIRED
-    if server_side:
-        context.num_tickets = 0
-    context.load_verify_locations(cadata=_certificate(_AUTHORITY, authority, authority).decode())
-    with open(os.memfd_create("aenv-identity"), "wb", buffering=0) as file:
-        file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-        file.write(_certificate("aenv member", key, authority))
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-    return context
+    identity = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    identity += _certificate("aenv member", key, authority)
+    return Credentials(_certificate(_AUTHORITY, authority, authority).decode(), identity.decode())
+
+
+def mutual_tls(settings: ClusterSettings, *, server_side: bool) -> ssl.SSLContext:
+    return member_credentials(settings).context(server_side=server_side)

@@ -15,8 +15,10 @@ from typing import Any
 from aenv_core.model.errors import UnavailableError
 
 CALLS = b"aenv1c"
-TUNNEL = b"aenv1t"
-"""Opens a plain connection for a WebSocket, which a relay can take over. A ticket follows."""
+TUNNEL = b"aenv1s"
+"""Opens a connection for one WebSocket. Mutual TLS follows, and inside that a ticket."""
+PLAIN_TUNNEL = b"aenv1t"
+"""The same without TLS, while an upgrade has left one of the two on a release that lacks it."""
 TICKET_BYTES = 32
 BUFFER_BYTES = 256 * 1024
 

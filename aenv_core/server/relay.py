@@ -16,10 +16,15 @@ def spawn_relay(host: Host, a: socket.socket, b: socket.socket, opening: bytes =
     `a` is first sent `opening`, and only once the relay no longer depends on the caller. The caller
     still closes its own sockets.
     """
+    spawn_plain_relay(host, a, b, opening, prepare_relays_cgroup(host))
+
+
+def prepare_relays_cgroup(host: Host) -> Sequence[str]:
+    """Returns the files through which a process joins it."""
     relays = Cgroup.of_home(host.instance).child("relays")
     relays.create()
     relays.favour()
-    spawn_plain_relay(host, a, b, opening, relays.join_files)
+    return relays.join_files
 
 
 def spawn_plain_relay(

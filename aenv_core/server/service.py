@@ -19,7 +19,7 @@ from aenv_core.server.listener import listen_on
 from aenv_core.server.metrics import MetricsPage
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
-from aenv_core.server.relay import spawn_relay
+from aenv_core.server.relay import prepare_relays_cgroup, spawn_relay
 from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
 
@@ -85,7 +85,8 @@ class _Service:
         from aenv_core.cluster.member.door import open_door
         from aenv_core.cluster.member.heartbeat import Heartbeat
         from aenv_core.cluster.member.joining import join
-        from aenv_core.cluster.trust import mutual_tls, signing_secret
+        from aenv_core.cluster.trust import member_credentials, signing_secret
+        from aenv_core.cluster.tunnels.encryptor import Encryptor
 
         enter, host = stack.enter_async_context, self._host
         settings, cluster = self._settings, self._settings.cluster
@@ -98,9 +99,10 @@ class _Service:
         desk = Desk(seat.name, node, heartbeat, server.app)
         if settings.sandboxes.on_stop != "keep":  # once the door has closed
             stack.push_async_callback(heartbeat.save_sandboxes)
-        await enter(
-            open_door(listener, mutual_tls(cluster, server_side=True), desk, server.websocket)
-        )
+        credentials, cgroup = member_credentials(cluster), partial(prepare_relays_cgroup, host)
+        encryptor = Encryptor(credentials, server_side=True, prepare_cgroup=cgroup)
+        tls = credentials.context(server_side=True)
+        await enter(open_door(listener, tls, encryptor, desk, server.websocket))
         await enter(heartbeat.running(drains_at_end=settings.sandboxes.on_stop == "drain"))
         logger.info("Joined the cluster as %s, at %s", seat.name, membership.traits.address)
         return server

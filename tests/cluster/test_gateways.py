@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import RateLimitException, Sandbox, Template
+from websockets.exceptions import ConnectionClosed
 
 from tests.support.client import (
     STATE_PORT,
@@ -24,6 +25,7 @@ from tests.support.client import (
 )
 from tests.support.console import SIZE, console_terminal, terminal_path
 from tests.support.envd import wait_until
+from tests.support.packets import captured
 
 SLOTS = 4
 
@@ -117,6 +119,32 @@ def test_a_websocket_outlives_its_gateway_and_its_nodes_server(cluster, one, oth
         assert connection.recv() == message
         node.start(wait=False)
         assert other.info(sandbox)["state"] == "running"  # the gateway waits for the node
+
+
+def test_a_websocket_crosses_to_its_node_encrypted(cluster, one):
+    sandbox = one.create()
+    start_web(sandbox)
+    node, secret = cluster.node_of(sandbox), "the-policy's-answer " * 2000
+    with (
+        captured(node.network, "lan") as packets,
+        websocket(one.server, sandbox, **{"x-secret": "in-a-header"}) as connection,
+    ):
+        assert connection.recv() == "hello"
+        connection.send(secret)
+        assert connection.recv() == secret  # only a client masks its frames
+    crossed = b"".join(packets)
+    assert len(crossed) > 2 * len(secret)
+    assert [word for word in (b"policy's", b"in-a-header", b"Switching") if word in crossed] == []
+
+
+def test_a_websocket_closes_with_its_sandbox(one):
+    sandbox = one.create()
+    start_web(sandbox)
+    with websocket(one.server, sandbox) as connection:
+        assert connection.recv() == "hello"
+        sandbox.kill()
+        with pytest.raises(ConnectionClosed):
+            connection.recv(timeout=60)
 
 
 def test_a_private_port_takes_its_token_on_a_websocket_too(one):

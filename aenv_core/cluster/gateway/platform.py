@@ -15,7 +15,8 @@ from aenv_core.cluster.gateway.routes import Routes
 from aenv_core.cluster.gateway.sandboxes import ClusterSandboxes
 from aenv_core.cluster.gateway.templates import ClusterTemplates
 from aenv_core.cluster.gateway.traffic import Traffic
-from aenv_core.cluster.trust import mutual_tls, signing_secret
+from aenv_core.cluster.trust import member_credentials, mutual_tls, signing_secret
+from aenv_core.cluster.tunnels.encryptor import Encryptor
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
 from aenv_core.interfaces.scheduler import Scheduler
@@ -84,6 +85,8 @@ async def open_gateway(settings: Settings, scheduler: Scheduler) -> AsyncIterato
         metrics = Metrics()
         metrics.gauge("queued_starts", "Starts that wait for room.", waiting.__len__)
         metrics.gauge("nodes", "The cluster's nodes.", partial(_by_status, fleet), "status")
+        encryptor = Encryptor(member_credentials(cluster), server_side=False)
+        stack.callback(encryptor.close)
         size = Resources(usual.cpus, usual.memory_mb, usual.disk_mb)
         yield Gateway(
             ClusterSandboxes(catalog, fleet, placer, routes, origins, size),
@@ -92,7 +95,7 @@ async def open_gateway(settings: Settings, scheduler: Scheduler) -> AsyncIterato
             metrics,
             keys,
             ClusterNodes(catalog, fleet, keys),
-            Traffic(routes),
+            Traffic(routes, encryptor),
             settings.sandbox_proxy_domains,
             signing_secret(cluster),
         )

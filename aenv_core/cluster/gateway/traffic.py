@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +15,21 @@ from aenv_core.cluster.gateway.remote import RemoteNode
 from aenv_core.cluster.gateway.routes import Routes
 from aenv_core.cluster.peer import Peer
 from aenv_core.cluster.scopes import pack_scope, unpack_headers
-from aenv_core.cluster.wire import TICKET_BYTES, TUNNEL, BrokenError, Wire, receive_exactly
+from aenv_core.cluster.tunnels.encryptor import Encryptor
+from aenv_core.cluster.wire import (
+    PLAIN_TUNNEL,
+    TICKET_BYTES,
+    TUNNEL,
+    BrokenError,
+    Wire,
+    receive_exactly,
+)
 from aenv_core.interfaces.frontend import PortTarget, SandboxCall
-from aenv_core.model.errors import AenvError, UnavailableError
+from aenv_core.model.errors import AenvError, UnavailableError, UnsupportedError
 
 _TICKET_SECONDS = 30
+
+logger = logging.getLogger(__name__)
 
 
 async def _pass_body(wire: Wire, receive: Receive) -> None:
@@ -34,6 +45,7 @@ class _Tunnel:
     """Stands for a sandbox, whose node does the dialling and knows when it ends."""
 
     routes: Routes
+    encryptor: Encryptor
     sandbox_id: str
     ending: None = None
 
@@ -44,26 +56,42 @@ class _Tunnel:
         return await self.routes.reach(self.sandbox_id, None, self._open)
 
     async def _open(self, node: RemoteNode) -> socket.socket:
-        ticket, expected = map(bytes.fromhex, await node.call(Peer.admit_tunnel, self.sandbox_id))
-        with node.link.unsent():
-            connection = await node.link.dial(TUNNEL + ticket)
-            try:
-                async with asyncio.timeout(_TICKET_SECONDS):
-                    answer = await receive_exactly(connection, TICKET_BYTES)
-                if not hmac.compare_digest(answer, expected):
-                    raise UnavailableError(f"node {node.name} did not honour its own ticket")
-            except BaseException:
-                connection.close()
-                raise
-        return connection
+        # The node says over TLS whether it can encrypt, so nobody in between can turn that off.
+        try:
+            admission = await node.call(Peer.admit_encrypted_tunnel, self.sandbox_id)
+        except UnsupportedError:
+            admission = await node.call(Peer.admit_tunnel, self.sandbox_id)
+            logger.warning("A WebSocket to node %s is not encrypted: upgrade it", node.name)
+            with node.link.unsent():
+                return await _present(node, await node.link.dial(PLAIN_TUNNEL), admission)
+        with node.link.unsent(), await node.link.dial(TUNNEL) as connection:
+            return await _present(node, await self.encryptor.wrap(connection), admission)
+
+
+async def _present(
+    node: RemoteNode, connection: socket.socket, admission: tuple[str, str]
+) -> socket.socket:
+    """Returns the connection once the node has taken the ticket, and else closes it."""
+    ticket, expected = map(bytes.fromhex, admission)
+    try:
+        async with asyncio.timeout(_TICKET_SECONDS):
+            await asyncio.get_running_loop().sock_sendall(connection, ticket)
+            answer = await receive_exactly(connection, TICKET_BYTES)
+        if not hmac.compare_digest(answer, expected):
+            raise UnavailableError(f"node {node.name} did not honour its own ticket")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 class Traffic:
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, encryptor: Encryptor) -> None:
+        self._encryptor = encryptor
         self._routes = routes
 
     async def tunnel(self, sandbox_id: str) -> _Tunnel:
-        return _Tunnel(self._routes, sandbox_id)
+        return _Tunnel(self._routes, self._encryptor, sandbox_id)
 
     async def pass_on(
         self, claim: PortTarget | SandboxCall, scope: Scope, receive: Receive, send: Send

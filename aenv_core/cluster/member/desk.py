@@ -55,6 +55,9 @@ class _Services:
         return self._node.templates.read_upload(owner, upload)
 
     async def admit_tunnel(self, sandbox_id: str) -> tuple[str, str]:
+        return await self.admit_encrypted_tunnel(sandbox_id)
+
+    async def admit_encrypted_tunnel(self, sandbox_id: str) -> tuple[str, str]:
         await self._node.sandboxes.find(sandbox_id)
         ticket, answer = secrets.token_bytes(TICKET_BYTES), secrets.token_bytes(TICKET_BYTES)
         self.tickets[ticket] = answer

@@ -5,12 +5,14 @@ import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 from aenv_core.cluster.member.desk import Desk
+from aenv_core.cluster.tunnels.encryptor import Encryptor
 from aenv_core.cluster.wire import (
     BUFFER_BYTES,
     CALLS,
+    PLAIN_TUNNEL,
     TICKET_BYTES,
     TUNNEL,
     Wire,
@@ -31,8 +33,13 @@ logger = logging.getLogger(__name__)
 
 class _Door:
     def __init__(
-        self, context: ssl.SSLContext, desk: Desk, websocket: Callable[[], asyncio.Protocol]
+        self,
+        context: ssl.SSLContext,
+        encryptor: Encryptor,
+        desk: Desk,
+        websocket: Callable[[], asyncio.Protocol],
     ) -> None:
+        self._encryptor = encryptor
         self._context = context
         self._desk = desk
         self._websocket = websocket
@@ -59,6 +66,9 @@ class _Door:
                 if greeting == CALLS:
                     wire = await self._secure(connection)
                 elif greeting == TUNNEL:
+                    with await self._decrypted(connection) as inner:
+                        await self._tunnel(inner)
+                elif greeting == PLAIN_TUNNEL:
                     await self._tunnel(connection)
                 elif greeting:
                     await self._refuse(connection)
@@ -74,6 +84,14 @@ class _Door:
         return Wire(
             reader, asyncio.StreamWriter(transport, protocol, reader, self._loop), "a gateway"
         )
+
+    async def _decrypted(self, connection: socket.socket) -> socket.socket:
+        with connection:
+            try:
+                return await self._encryptor.wrap(connection)
+            except OSError as error:
+                logger.error("A gateway's WebSocket was not opened: %s", error.strerror or error)
+                raise
 
     async def _tunnel(self, connection: socket.socket) -> None:
         ticket = await receive_exactly(connection, TICKET_BYTES)
@@ -104,11 +122,13 @@ def _taken(connection: socket.socket) -> socket.socket:
 async def open_door(
     listener: socket.socket,
     context: ssl.SSLContext,
+    encryptor: Encryptor,
     desk: Desk,
     websocket: Callable[[], asyncio.Protocol],
 ) -> AsyncIterator[None]:
     """`websocket` makes the protocol that serves an upgrade request."""
-    door = _Door(context, desk, websocket)
-    async with aclosing(door.visits), aclosing(desk), aclosing(Tasks()) as accepting:
-        accepting.spawn(door.keep_accepting(listener))
-        yield
+    door = _Door(context, encryptor, desk, websocket)
+    with closing(encryptor):
+        async with aclosing(door.visits), aclosing(desk), aclosing(Tasks()) as accepting:
+            accepting.spawn(door.keep_accepting(listener))
+            yield

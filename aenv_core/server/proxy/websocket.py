@@ -147,9 +147,14 @@ class WebSocketHandshake(asyncio.Protocol):
             "root_path": "",
             "query_string": url.query or b"",
             "headers": list(request.headers),
-            "client": self.transport.get_extra_info("peername")[:2],
-            "server": self.transport.get_extra_info("sockname")[:2],
+            "client": self._address("peername"),
+            "server": self._address("sockname"),
         }
+
+    def _address(self, which: str) -> tuple[str, int] | None:
+        """None for a gateway's tunnel, which arrives decrypted on a Unix socket."""
+        address = self.transport.get_extra_info(which)
+        return address[:2] if isinstance(address, tuple) else None
 
     async def _hand_over(
         self, head: h11.InformationalResponse, unread: bytes, upstream: socket.socket

@@ -1,0 +1,1 @@
+"""Encrypts WebSockets between gateways and nodes, in a process that outlives their servers."""

@@ -67,6 +67,8 @@ class Wire:
         self.is_sending = False
         """A body of ours is unfinished."""
         self.is_receiving = False
+        self.head_bytes = 0
+        """The size of the last head that was read."""
 
     @property
     def is_open(self) -> bool:
@@ -100,7 +102,7 @@ class Wire:
             self.is_receiving = kind == Frame.PIECE
             return payload
         head: Head = json.loads(payload)
-        self.is_receiving = head["has_body"]
+        self.is_receiving, self.head_bytes = head["has_body"], size
         return head
 
     async def read_head(self) -> Head:

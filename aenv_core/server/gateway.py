@@ -9,9 +9,11 @@ from functools import partial
 from starlette.types import Scope
 
 from aenv_core.cluster.gateway.platform import open_gateway
+from aenv_core.host.bodies import Budget
 from aenv_core.interfaces.frontend import PortTarget
 from aenv_core.interfaces.provider import Host
 from aenv_core.plugins.selection import GatewaySelection
+from aenv_core.server.bodies import BodyLimits
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
 from aenv_core.server.metrics import MetricsPage
@@ -44,7 +46,8 @@ def run_gateway(
 
         proxy = PortProxy(gateway.traffic.tunnel, partial(spawn_plain_relay, host))
         websocket = proxy.websocket_protocol(unchanged)
-        return HttpServer(dispatcher, websocket, tls, settings.cluster.grace_seconds)
+        app = BodyLimits(dispatcher, Budget())
+        return HttpServer(app, websocket, tls, settings.cluster.grace_seconds)
 
     raise_open_files_limit()
     serve_until_signal(open_server, listener)

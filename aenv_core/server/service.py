@@ -6,12 +6,14 @@ import ssl
 from contextlib import AsyncExitStack
 from functools import partial
 
+from aenv_core.host.bodies import Budget
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
 from aenv_core.node import Node, open_node, probe_node
 from aenv_core.plugins.backends import Backends, open_backends
 from aenv_core.plugins.selection import Selection
 from aenv_core.plugins.vmm_choice import VmmOffer, choose_vmm, first_failure, log_warnings
+from aenv_core.server.bodies import BodyLimits
 from aenv_core.server.credentials import ensure_api_key, ensure_signing_secret
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
@@ -60,6 +62,7 @@ class _Service:
         self._selection = selection
         self._vmm = vmm
         self._tls = tls
+        self._budget = Budget()
         self._api_key = ensure_api_key(settings, host.home)
 
     async def open(self, stack: AsyncExitStack) -> HttpServer:
@@ -77,7 +80,8 @@ class _Service:
         proxy = PortProxy(node.sandboxes.enter, partial(spawn_relay, self._host))
         guard = node.keys if self._settings.metrics_need_key else None
         dispatcher = Dispatcher(frontends, proxy.http, MetricsPage(node.metrics, guard))
-        return HttpServer(dispatcher, proxy.websocket_protocol(dispatcher.port_target), self._tls)
+        app = BodyLimits(dispatcher, self._budget)
+        return HttpServer(app, proxy.websocket_protocol(dispatcher.port_target), self._tls)
 
     async def _open_in_cluster(self, stack: AsyncExitStack, backends: Backends) -> HttpServer:
         # Imported late, since a single node would start slower for them.
@@ -96,7 +100,7 @@ class _Service:
         node = await enter(open_node(settings, host, backends, secret, self._api_key, seat))
         server = await self._open_frontends(stack, node)
         heartbeat = Heartbeat(cluster, membership, node)
-        desk = Desk(seat.name, node, heartbeat, server.app)
+        desk = Desk(seat.name, node, heartbeat, server.app, self._budget)
         if settings.sandboxes.on_stop != "keep":  # once the door has closed
             stack.push_async_callback(heartbeat.save_sandboxes)
         credentials, cgroup = member_credentials(cluster), partial(prepare_relays_cgroup, host)

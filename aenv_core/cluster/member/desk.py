@@ -15,6 +15,7 @@ from aenv_core.cluster.member.request import Request
 from aenv_core.cluster.peer import PULSE, Peer
 from aenv_core.cluster.scopes import unpack_scope
 from aenv_core.cluster.wire import TICKET_BYTES, BrokenError, Wire
+from aenv_core.host.bodies import Body, Budget
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.platform import Sandboxes, Templates
 from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, UnsupportedError
@@ -71,7 +72,10 @@ def _methods(role: type, server: object) -> dict[str, Callable[..., Awaitable[An
 
 
 class Desk:
-    def __init__(self, name: str, node: Node, heartbeat: Heartbeat, app: ASGIApp) -> None:
+    def __init__(
+        self, name: str, node: Node, heartbeat: Heartbeat, app: ASGIApp, budget: Budget
+    ) -> None:
+        self._budget = budget
         self._name = name
         self._node = node
         self._heartbeat = heartbeat
@@ -114,7 +118,11 @@ class Desk:
             if (meant := request.head["to"]) != self._name:
                 refusal = UnavailableError(f"node {self._name} has the address of node {meant}")
                 return request.reply({"error": encode(refusal)})
-            await (self._call(request) if "call" in request.head else self._pass_on(request))
+            await (
+                self._call_within_budget(request)
+                if "call" in request.head
+                else self._pass_on(request)
+            )
         except Exception as error:
             if not isinstance(error, AenvError):
                 logger.exception("A gateway's request failed unexpectedly")
@@ -128,6 +136,18 @@ class Desk:
 
     def _pulse(self) -> str:
         return PULSE.dump_json(self._heartbeat.pulse()).decode()
+
+    async def _call_within_budget(self, request: Request) -> None:
+        """A call's arguments come from a client's body, and many gateways can call one node."""
+        body = Body(self._budget, lambda: None)
+        body.is_whole = True
+        body.resize(request.head_bytes, request.head_bytes)
+        if body.refusal:
+            raise CapacityError(f"on node {self._name}, {body.refusal[1]}")
+        try:
+            await self._call(request)
+        finally:
+            body.release()
 
     async def _call(self, request: Request) -> None:
         head = request.head

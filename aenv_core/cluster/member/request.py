@@ -17,6 +17,7 @@ class Request:
 
     def __init__(self, wire: Wire, head: Head) -> None:
         self.head = head
+        self.head_bytes = wire.head_bytes
         self.is_over = False
         self._wire = wire
         self._inbox: asyncio.Queue[Message] = asyncio.Queue(_PIECES_AHEAD)

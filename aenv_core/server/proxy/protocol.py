@@ -11,6 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 _MAX_HEAD_BYTES = 64 * 1024
 _TOO_LARGE = 431, "the request's URL and headers are over 64 KiB"
 _HEAD_SECONDS = 120.0
+_UNWANTED_BODY_SECONDS = 120.0
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -23,6 +24,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     _is_in_head = False
     _impatience: asyncio.TimerHandle | None = None
+    _is_in_body = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -32,7 +34,7 @@ class HttpProtocol(HttpToolsProtocol):
         )
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._end_head()
+        self._end_wait()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
@@ -40,8 +42,8 @@ class HttpProtocol(HttpToolsProtocol):
         self._is_in_head = True
         super().on_message_begin()
 
-    def _end_head(self) -> None:
-        self._is_in_head = False
+    def _end_wait(self) -> None:
+        self._is_in_head = self._is_in_body = False
         if self._impatience:
             self._impatience.cancel()
             self._impatience = None
@@ -63,7 +65,7 @@ class HttpProtocol(HttpToolsProtocol):
         return bool(self.cycle and not self.cycle.response_complete)
 
     def on_headers_complete(self) -> None:
-        self._end_head()
+        self._end_wait()
         # The reads may hold a body too, so only the head's own size decides.
         if self._held_bytes > _MAX_HEAD_BYTES:
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
@@ -71,7 +73,22 @@ class HttpProtocol(HttpToolsProtocol):
                 self._refuse(*_TOO_LARGE)
                 raise httptools.HttpParserError("stops the parser")
         self._held_bytes = 0
+        self._is_in_body = True
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._end_wait()
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        """The rest of a body that was answered early is dropped, and has a deadline."""
+        if self.cycle.response_complete:  # or it belongs to a later, pipelined request
+            self.cycle.body = bytearray()
+            if self._is_in_body and not self._impatience:
+                self._impatience = self.loop.call_later(
+                    _UNWANTED_BODY_SECONDS, self.transport.close
+                )
+        super().on_response_complete()
 
     def on_body(self, body: bytes) -> None:
         self._held_bytes = 0

@@ -2,16 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
+from aenv_core.host.bodies import WHOLE_BODY_SECONDS, Body
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+_SILENCE_SECONDS = 600
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
@@ -83,19 +85,57 @@ class Exchange:
         return values
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        more = True
+        """For a body that is passed on in pieces. It may take any time, but not fall silent."""
+        body, more = Body.of(self.scope), True
         while more:
+            body.expect_within(_SILENCE_SECONDS)
             chunk, more = await self._next_chunk()
+            body.expect_within(None)
             if chunk:
                 yield chunk
 
+    async def messages(
+        self,
+        split: Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]],
+        limit: int,
+        framing: int,
+    ) -> AsyncIterator[bytes]:
+        """For a stream of messages, each after `framing` bytes. It may rest between two."""
+        body, held = Body.of(self.scope), 0
+
+        async def counted() -> AsyncIterator[bytes]:
+            nonlocal held
+            more = True
+            while more:
+                chunk, more = await self._next_chunk()
+                if chunk and not held:
+                    body.expect_within(WHOLE_BODY_SECONDS)
+                held += len(chunk)
+                await body.keep(held, client=self._client, largest=limit)
+                yield chunk
+
+        async for message in split(counted()):
+            body.expect_within(None)
+            yield message
+            held -= framing + len(message)
+            del message
+            await body.keep(held, client=self._client, largest=limit)
+            body.expect_within(WHOLE_BODY_SECONDS if held else None)
+
+    @property
+    def _client(self) -> str:
+        return self.header(b"x-access-token") or self.header(b"x-api-key")
+
     async def body(self, limit: int) -> bytes:
+        body, client = Body.of(self.scope), self._client
+        body.expect_within(WHOLE_BODY_SECONDS)
         parts, size, more = [], 0, True
         while more:
             chunk, more = await self._next_chunk()
             size += len(chunk)
             if size > limit:
                 raise StatusError(413, f"the request body is larger than {limit} bytes")
+            await body.keep(size, client=client, largest=limit)
             parts.append(chunk)
         return b"".join(parts)
 

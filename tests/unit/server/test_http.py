@@ -112,6 +112,18 @@ def test_a_head_that_never_ends_is_refused(monkeypatch):
     serve(scenario)
 
 
+def test_the_rest_of_a_body_that_was_answered_early_has_a_deadline(monkeypatch):
+    monkeypatch.setattr("aenv_core.server.proxy.protocol._UNWANTED_BODY_SECONDS", 0.05)
+
+    async def scenario(client, server, stop):
+        reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+        writer.write(b"PUT /api HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf")
+        assert (await asyncio.wait_for(reader.read(), 30)).endswith(b"api")
+        writer.close()
+
+    serve(scenario)
+
+
 def test_accepted_sockets_do_not_delay_small_writes():
     async def scenario(client, server, stop):
         await client.get("/health")

@@ -40,6 +40,7 @@ async def messages(chunks: AsyncIterable[bytes], limit: int) -> AsyncIterator[by
             payload = bytes(buffer[HEADER.size : end])
             del buffer[:end]
             yield payload
+            del payload  # the stream may now rest for hours
     if buffer:
         raise InvalidRequestError("the request ends in the middle of a Connect frame")
 

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from aenv_core.interfaces.platform import RunningSandbox
@@ -61,7 +62,8 @@ class Call:
         return framing.only_message(await self.body())
 
     def messages(self) -> AsyncIterator[bytes]:
-        return framing.messages(self.exchange.chunks(), self._max_message)
+        split = partial(framing.messages, limit=self._max_message)
+        return self.exchange.messages(split, self._max_message, framing.HEADER.size)
 
     async def send(self, payload: bytes) -> None:
         await self._begin()

@@ -15,6 +15,9 @@ from aenv_core.model.errors import SetupError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+DELETED_SECRETS = "deleted secrets"
+"""A query sets this in its connection's `info` if it deletes rows with variables or tokens."""
+
 
 def migrate(connection: Connection, name: object) -> None:
     config = Config(attributes={"connection": connection})

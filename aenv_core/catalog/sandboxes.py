@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
 from aenv_core.catalog import events, quotas, receipts, records
+from aenv_core.catalog.database import DELETED_SECRETS
 from aenv_core.catalog.schema import sandboxes
 from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.record import Account, Record
@@ -108,6 +109,7 @@ def change(
 def remove(db: Connection, record: Record) -> bool:
     """False if it lives on, with another node or none."""
     if db.execute(_DELETE, {"sandbox_id": record.sandbox_id, "own_node": record.node}).rowcount:
+        db.info[DELETED_SECRETS] = True
         records.add(db, record)
         return True
     return not find(db, record.sandbox_id)
@@ -115,6 +117,7 @@ def remove(db: Connection, record: Record) -> bool:
 
 def take_out(db: Connection, *which: ColumnElement[bool]) -> list[PlacedSandbox]:
     """The caller gives them their records."""
+    db.info[DELETED_SECRETS] = True
     gone = db.execute(delete(sandboxes).where(*which).returning(sandboxes))
     return [_placed(row) for row in gone]
 

@@ -1,55 +1,115 @@
 """The catalog of a single node, in a file of its home."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from aenv_core.catalog.database import Catalog, migrate
+from aenv_core.catalog.database import DELETED_SECRETS, Catalog, migrate
 from aenv_core.durable import sync
+from aenv_core.host.tasks import Tasks, to_completion
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 
 T = TypeVar("T")
 
 CATALOG_FILE = "catalog.db"
 
+# With the first two, a commit survives the server's death without waiting for the disk.
+_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON", "secure_delete=ON")
+_BUSY_MILLISECONDS = 5000
+# Emptying the log waits for the disk, so it is not done at each kill.
+_ERASE_SECONDS = 2
+# About what the log grows to between two of SQLite's own checkpoints.
+_LOG_BYTES = 4 << 20
+
 
 def _connect(path: Path) -> Connection:
     url = URL.create("sqlite", database=str(path))
     connection = create_engine(url, poolclass=NullPool, hide_parameters=True).connect()
     try:
-        # A commit then survives the server's death without waiting for the disk.
-        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+        for pragma in _PRAGMAS:
             connection.exec_driver_sql(f"PRAGMA {pragma}")
         # The driver begins no transaction for DDL, and half a migration cannot be repeated.
         connection.exec_driver_sql("BEGIN")
         migrate(connection, path)
         connection.commit()
+        _rewrite_once(connection)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
+def _rewrite_once(connection: Connection) -> None:
+    """A file that was written without `secure_delete` has deleted rows in its free space."""
+    # On a full disk it is left to the next start.
+    with suppress(DBAPIError), connection.begin():
+        if not connection.exec_driver_sql("PRAGMA user_version").scalar():
+            connection.exec_driver_sql("VACUUM")
+            connection.exec_driver_sql("PRAGMA user_version=1")
+
+
+def _copy_log(path: Path) -> None:
+    """Does most of the work of emptying the log, and holds up no writer."""
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+
+def _empty_log(db: Connection, log: Path) -> bool:
+    """False if a reader still needs the log. To wait for that reader would hold up all writes."""
+    db.exec_driver_sql("PRAGMA busy_timeout=0")
+    try:
+        is_busy = db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+    finally:
+        db.exec_driver_sql(f"PRAGMA busy_timeout={_BUSY_MILLISECONDS}")
+    # The log keeps its room, so that commits go on for a while if the disk fills.
+    with suppress(OSError), log.open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, _LOG_BYTES)
+    return not is_busy
+
+
 class _SqliteCatalog(Catalog):
     def __init__(self, connection: Connection, thread: ThreadPoolExecutor, path: Path) -> None:
+        self._path = path
         self._log = path.with_name(f"{path.name}-wal")
         self._connection = connection
         self._thread = thread
+        self._has_secrets_to_erase = asyncio.Event()
+
+    async def keep_erasing(self) -> None:
+        """A deleted row stays in the file and in its log until the log is copied and emptied."""
+        while True:
+            await self._has_secrets_to_erase.wait()
+            self._has_secrets_to_erase.clear()
+            await self.erase()
+            await asyncio.sleep(_ERASE_SECONDS)
+
+    async def erase(self) -> None:
+        with suppress(sqlite3.Error, AenvError):  # as on a full disk
+            await to_completion(asyncio.to_thread(_copy_log, self._path))
+            if await self.run(_empty_log, self._log):
+                return
+        self._has_secrets_to_erase.set()
 
     async def _transact(self, query: Callable[[Connection], T]) -> T:
+        loop = asyncio.get_running_loop()
+
         def transact() -> T:
             with self._connection.begin():
-                return query(self._connection)
+                result = query(self._connection)
+            if self._connection.info.pop(DELETED_SECRETS, False):
+                loop.call_soon_threadsafe(self._has_secrets_to_erase.set)
+            return result
 
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+            return await loop.run_in_executor(self._thread, transact)
         except DBAPIError as error:
             if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 raise DiskFullError("the host's disk has no space left for the catalog") from error
@@ -73,6 +133,10 @@ async def open_catalog(path: Path) -> AsyncIterator[Catalog]:
                 f"cannot open {path} ({error.orig}): free some space, or restore it from a backup"
             ) from error
         try:
-            yield _SqliteCatalog(connection, thread, path)
+            catalog = _SqliteCatalog(connection, thread, path)
+            await catalog.erase()  # what a crash, or a migration, has left in the log
+            async with aclosing(Tasks()) as background:
+                background.spawn(catalog.keep_erasing())
+                yield catalog
         finally:
             await loop.run_in_executor(thread, connection.close)

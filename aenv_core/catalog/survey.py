@@ -22,6 +22,7 @@ from sqlalchemy import (
     update,
 )
 
+from aenv_core.catalog.database import DELETED_SECRETS
 from aenv_core.catalog.garbage import CACHE_SECONDS, Turn, discard, is_held
 from aenv_core.catalog.lineage import needed_ancestors, with_ancestors
 from aenv_core.catalog.schema import (
@@ -173,3 +174,4 @@ def _remove(db: Connection, snapshot_id: str) -> None:
     db.execute(_REPARENT, {**this, "parent_id": db.scalar(_GRANDPARENT, this)})
     db.execute(_UNLINK, this)
     db.execute(_DELETE, this)
+    db.info[DELETED_SECRETS] = True

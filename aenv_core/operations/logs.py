@@ -2,21 +2,15 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from pydantic import BaseModel, SecretStr
 
+from aenv_core.operations.masking import HIDDEN, mask
 from aenv_core.settings.schema import Settings
 
-_SECRETS = re.compile(
-    r"e2b_[0-9a-f]{16,}"
-    r"|(?<=://)[^/@\s]{1,2048}(?=@)"
-    r"|(?i:(?<=signature=)|(?<=token=)|(?<=password=)|(?<=credential=))[^&\s'\"]+"
-)
 _MIN_SECRET_CHARACTERS = 8
-_HIDDEN = "***"
 # These report every request, message or step, and some quote signed URLs.
 _TALKATIVE = ("alembic", "httpcore", "httpx", "pyroute2", "stevedore", "uvicorn")
 
@@ -39,8 +33,8 @@ class LogFormatter(logging.Formatter):
 
     def _hide(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, _HIDDEN)
-        return _SECRETS.sub(_HIDDEN, text)
+            text = text.replace(secret, HIDDEN)
+        return mask(text)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         """A guest's or a user's words can then forge no line, and steer no terminal."""

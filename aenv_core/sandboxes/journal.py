@@ -10,6 +10,7 @@ from aenv_core.model.activity import Entry
 from aenv_core.model.guest import Command, Exit
 from aenv_core.model.record import Record
 from aenv_core.model.sandbox import LifecycleEvent
+from aenv_core.operations.masking import mask
 
 _MAX_ENTRIES = 200
 _RECORDED_ENTRIES = 30
@@ -47,7 +48,7 @@ class Journal:
     def note_command(self, pid: int, command: Command) -> None:
         words = shlex.join(word[: _MAX_CHARACTERS + 1] for word in command.argv[:_MAX_CHARACTERS])
         shown = words if len(words) <= _MAX_CHARACTERS else f"{words[:_MAX_CHARACTERS]}..."
-        self.note("info", f"Process {pid} runs {shown}", event="command", pid=str(pid))
+        self.note("info", f"Process {pid} runs {mask(shown)}", event="command", pid=str(pid))
 
     def note_exit(self, pid: int, ending: Exit) -> None:
         if ending.timed_out:

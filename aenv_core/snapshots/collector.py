@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from aenv_core.catalog import garbage, snapshots, stored, survey
 from aenv_core.catalog.database import Catalog
@@ -15,6 +17,8 @@ from aenv_core.snapshots.work import explaining, together
 
 _MIN_LEASE_SECONDS = 600
 _DELETIONS_AT_ONCE = 4
+# A pass that is asked for waits this part of the interval, and takes at most this part of the time.
+_EARLY_SHARE = 1 / 30
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +54,8 @@ class Collector:
     async def run(self) -> None:
         said = None
         while True:
+            began = time.monotonic()
+            self._library.secrets_released.clear()
             try:
                 await self.collect()
                 said = None
@@ -59,7 +65,14 @@ class Collector:
                 said = str(error)
             except Exception:
                 logger.exception("A pass of garbage collection failed")
-            await asyncio.sleep(self._seconds)
+            await self._rest(time.monotonic() - began)
+
+    async def _rest(self, pass_seconds: float) -> None:
+        """For the interval, or less if there are variables to erase."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds):
+                await asyncio.sleep(max(self._seconds * _EARLY_SHARE, pass_seconds / _EARLY_SHARE))
+                await self._library.secrets_released.wait()
 
     async def collect(self) -> None:
         """One pass. Raises only AenvError, and the next pass takes up what it left."""

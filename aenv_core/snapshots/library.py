@@ -81,6 +81,8 @@ class Library:
         """Templates' snapshots that were lately made or started here, for schedulers to prefer."""
         self._repairs: Flights[bool] = Flights()
         self.holds = Holds()
+        self.secrets_released = asyncio.Event()
+        """Set when a snapshot that holds a user's variables may have become unused."""
         self.volume = volume
         self.source = Source(store, volume.files, self._whole_copy, open_map)
         self.hints = Hints(catalog, store, self.holds)

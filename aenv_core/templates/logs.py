@@ -11,12 +11,17 @@ from aenv_core.catalog import templates as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.model.errors import AenvError
 from aenv_core.model.template import LogLine
+from aenv_core.operations.masking import mask
 
 _FLUSH_SECONDS = 0.05
 _MAX_LINES = 50_000
 _MAX_CHARACTERS = 16 << 20
 
 logger = logging.getLogger(__name__)
+
+
+def _masked(lines: list[LogLine]) -> list[LogLine]:
+    return [LogLine(line.at, line.level, mask(line.message)) for line in lines]
 
 
 class BuildLog:
@@ -44,6 +49,7 @@ class BuildLog:
     async def flush(self) -> None:
         if lines := self._pending:
             self._pending = []
+            lines = await asyncio.to_thread(_masked, lines)
             try:
                 await self._catalog.run(queries.add_logs, self._build_id, lines)
             except AenvError as error:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from aenv_core.model.record import Event, Record, RecordQuery, TaskSummary
+from aenv_core.model.receipt import Receipt
+from aenv_core.model.record import MAX_PAGE, Event, Record, RecordQuery, TaskSummary
+from aenv_core.model.sandbox import RequestKey
 
 
 class History(Protocol):
@@ -17,8 +19,16 @@ class History(Protocol):
         `Sandboxes.record` gives a single one, also of a sandbox that lives.
         """
 
-    async def summarize(self, owner: str, query: RecordQuery) -> Sequence[TaskSummary]:
-        """The tasks with the most faults first, and at most `MAX_PAGE`."""
+    async def summarize(
+        self, owner: str, query: RecordQuery, most: int = MAX_PAGE
+    ) -> Sequence[TaskSummary]:
+        """The tasks with the most faults first."""
+
+    async def receipt(self, owner: str, key: RequestKey) -> Receipt | None:
+        """What the request with this key made. Raises ConflictError if that was another request.
+
+        A create's receipt lasts as long as its sandbox, and any other for a week.
+        """
 
     async def events(
         self, owner: str, cursor: str | None, limit: int

@@ -12,7 +12,7 @@ from aenv_core.model.errors import AenvError
 from aenv_core.model.network import Egress
 from aenv_core.model.recipe import Recipe
 from aenv_core.model.record import Record
-from aenv_core.model.sandbox import Resumption, Sandbox, SandboxRequest, Tier
+from aenv_core.model.sandbox import RequestKey, Resumption, Sandbox, SandboxRequest, Tier
 from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
 
 
@@ -46,7 +46,8 @@ class Sandboxes(Protocol):
     """An unknown or ended sandbox raises SandboxNotFoundError.
 
     A change that has begun goes on to its end if its caller leaves. One that raises leaves the
-    sandbox in the state that it had.
+    sandbox in the state that it had. A call whose `RequestKey` has a receipt makes nothing, and
+    raises RepeatedRequestError.
     """
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
@@ -95,14 +96,26 @@ class Sandboxes(Protocol):
         """
 
     async def snapshot(
-        self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True
+        self,
+        owner: str,
+        sandbox_id: str,
+        name: str | None = None,
+        *,
+        memory: bool = True,
+        key: RequestKey | None = None,
     ) -> Build:
         """Keep it as a template's ready build. `name` may end in `:tag`. Raises CannotSaveError."""
 
     async def fork(
-        self, owner: str, sandbox_id: str, count: int, timeout_seconds: float
+        self,
+        owner: str,
+        sandbox_id: str,
+        count: int,
+        timeout_seconds: float,
+        *,
+        key: RequestKey | None = None,
     ) -> Sequence[Sandbox | AenvError]:
-        """A result for each child. If the caller leaves, no child stays."""
+        """A result for each child. If the caller leaves, and gave no key, no child stays."""
 
     async def rollback(self, owner: str, sandbox_id: str, snapshot: str) -> Sandbox:
         """Replace its disk and memory with a snapshot's, or any template's. It then runs."""
@@ -155,6 +168,8 @@ class Templates(Protocol):
         cpus: int | None = None,
         memory_mb: int | None = None,
         min_disk_mb: int = 0,
+        *,
+        key: RequestKey | None = None,
     ) -> Build:
         """Make a waiting build, and its template if that is new. No tags means `default`."""
 

@@ -75,13 +75,17 @@ class SandboxRequest:
     timeout_seconds: float
     labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
-    egress: Egress = field(default_factory=Egress)
+    egress: Egress | None = None
+    """None takes the rules of the snapshot that it starts from. So it is with `ingress`."""
     cpus: int | None = None
     memory_mb: int | None = None
     lifecycle: Lifecycle = Lifecycle()
-    ingress: Ingress = field(default_factory=Ingress)
+    ingress: Ingress | None = None
     disk_mb: int | None = None
     """Only with an image. A template has its own."""
+    inherited: tuple[str, ...] = ()
+    """Fields of `egress` and `ingress` that are the snapshot's even where those two are given."""
+    key: RequestKey | None = None
 
 
 @dataclass(frozen=True)

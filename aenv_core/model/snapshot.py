@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from aenv_core.model.machine import Cpu, Resources
+from aenv_core.model.network import Egress, Ingress
 
 IMAGE, TEMPLATE = "image", "template"
 PRIVATE = "private"
@@ -82,6 +83,9 @@ class Snapshot:
     """That its memory was saved on."""
     host_oom_kills: int = 0
     """Like `storage_error`: processes that its sandbox had lost for the host's want of memory."""
+    egress: Egress = field(default_factory=Egress)
+    """With `ingress`, the rules of its sandbox. A new sandbox has them unless it names others."""
+    ingress: Ingress = field(default_factory=Ingress)
 
     @property
     def memory(self) -> dict[str, StoredFile]:

@@ -5,10 +5,12 @@ import logging
 import time
 from collections.abc import Sequence
 
-from aenv_core.catalog import events, records
+from aenv_core.catalog import events, receipts, records
 from aenv_core.catalog.database import Catalog
 from aenv_core.model.errors import AenvError, InvalidRequestError
+from aenv_core.model.receipt import Receipt
 from aenv_core.model.record import MAX_PAGE, Event, Record, RecordQuery, TaskSummary
+from aenv_core.model.sandbox import RequestKey
 from aenv_core.settings.operations import HistorySettings
 
 _MAX_QUERY_LABELS = 16
@@ -44,8 +46,13 @@ class CatalogHistory:
     ) -> tuple[Sequence[Record], str | None]:
         return await self._reader.run(records.search, owner, _checked(query), _page(limit), token)
 
-    async def summarize(self, owner: str, query: RecordQuery) -> Sequence[TaskSummary]:
-        return await self._reader.run(records.summarize, owner, _checked(query))
+    async def summarize(
+        self, owner: str, query: RecordQuery, most: int = MAX_PAGE
+    ) -> Sequence[TaskSummary]:
+        return await self._reader.run(records.summarize, owner, _checked(query), most)
+
+    async def receipt(self, owner: str, key: RequestKey) -> Receipt | None:
+        return await self._catalog.run(receipts.find, owner, key)
 
     async def events(
         self, owner: str | None, cursor: str | None, limit: int
@@ -56,6 +63,7 @@ class CatalogHistory:
 
     async def keep_pruning(self, settings: HistorySettings) -> None:
         retentions = {records.prune: settings.record_seconds, events.prune: settings.event_seconds}
+        retentions[receipts.prune] = receipts.KEPT_SECONDS
         while True:
             await asyncio.sleep(min(_PRUNE_SECONDS, *retentions.values()))
             try:

@@ -5,14 +5,16 @@ import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from weakref import WeakValueDictionary
 
+from aenv_core.catalog import receipts
 from aenv_core.ids import new_id
-from aenv_core.model.errors import AenvError, CorruptDataError
+from aenv_core.model.errors import AenvError, CorruptDataError, SandboxNotFoundError
 from aenv_core.model.record import Ending
-from aenv_core.model.sandbox import Sandbox, SandboxState
+from aenv_core.model.sandbox import RequestKey, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build
 from aenv_core.sandboxes.capture import Capture
@@ -23,6 +25,7 @@ from aenv_core.snapshots.library import Library
 
 # A child's timeout starts once the last is up. This ends it if the server dies before that.
 _WAIT_FOR_SIBLINGS = timedelta(hours=1)
+_ABANDONED = "the fork that made it was abandoned"
 
 
 class Branching:
@@ -33,6 +36,9 @@ class Branching:
         self._supply = supply
         # Each child is admitted on what the earlier ones really use, and creates get their turn.
         self._children_at_once = 2 * len(os.sched_getaffinity(0))
+        self._keys_in_use: WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
+            WeakValueDictionary()
+        )
 
     async def _state_of(
         self, resident: Resident, held: ExitStack, *, memory: bool, durable: bool
@@ -47,13 +53,14 @@ class Branching:
             for file in (snapshot if memory else snapshot.without_memory()).files.values():
                 if not await self._library.is_available(file):
                     raise CorruptDataError(f"its saved file {file.id} is missing or damaged")
-            if memory or not snapshot.memory:
-                held.enter_context(self._library.hold(snapshot))
-                return record, snapshot
-            disks = snapshot.without_memory()
-            return record, await self._library.add(
-                record.owner, disks, {}, held, parents=[disks.id]
-            )
+            held.enter_context(self._library.hold(snapshot))
+            # Its rules may have changed since it was saved.
+            state = replace(snapshot, egress=record.egress, ingress=record.ingress)
+            if snapshot.memory and not memory:
+                state = state.without_memory()
+            if state != snapshot:
+                state = await self._library.add(record.owner, state, {}, held, parents=[state.id])
+            return record, state
 
         return await self._roster.operate(resident, take)
 
@@ -72,8 +79,39 @@ class Branching:
 
         return await self._roster.operations.finish(take_and_keep())
 
+    async def fork_once(
+        self, resident: Resident, count: int, lifetime: timedelta, key: RequestKey
+    ) -> list[Sandbox | AenvError]:
+        """Goes on if its caller leaves. Every repeat comes to the parent's node."""
+        owner = resident.record.owner
+
+        async def fork_and_record() -> list[Sandbox | AenvError]:
+            async with self._keys_in_use.setdefault((owner, key.name), asyncio.Lock()):
+                # Siblings must share one state, so those that a crash left are not reused.
+                self._abandon(await self._roster.run(receipts.unclaimed_children, owner, key))
+                claim = receipts.Claim(key, is_child=True)
+                children = await self.fork(resident, count, lifetime, claim)
+                results = [each.id if isinstance(each, Sandbox) else each for each in children]
+                try:
+                    await self._roster.run(receipts.add_fork, owner, key, results)
+                except AenvError:
+                    self._abandon([each for each in results if isinstance(each, str)])
+                    raise
+                return children
+
+        return await self._roster.operations.finish(fork_and_record())
+
+    def _abandon(self, children: list[str]) -> None:
+        for child in children:
+            with suppress(SandboxNotFoundError):
+                self._roster.end(self._roster.find(child), Ending.ABANDONED, _ABANDONED)
+
     async def fork(
-        self, resident: Resident, count: int, lifetime: timedelta
+        self,
+        resident: Resident,
+        count: int,
+        lifetime: timedelta,
+        claim: receipts.Claim | None = None,
     ) -> list[Sandbox | AenvError]:
         children: list[Resident] = []
         is_abandoned = False
@@ -86,7 +124,7 @@ class Branching:
                 try:
                     if is_abandoned:
                         raise AenvError("the fork was abandoned")
-                    children.append(await self._child(turn, parent, snapshot, lifetime))
+                    children.append(await self._child(turn, parent, snapshot, lifetime, claim))
                 except AenvError as error:
                     return error
                 return children[-1]
@@ -111,7 +149,7 @@ class Branching:
 
         def end_children(_: object) -> None:
             for child in children:
-                self._roster.end(child, Ending.ABANDONED, "the fork that made it was abandoned")
+                self._roster.end(child, Ending.ABANDONED, _ABANDONED)
 
         forking = self._roster.operations.keep(fork())
         try:
@@ -122,7 +160,12 @@ class Branching:
             raise
 
     async def _child(
-        self, turn: Turn, parent: Sandbox, snapshot: Snapshot, lifetime: timedelta
+        self,
+        turn: Turn,
+        parent: Sandbox,
+        snapshot: Snapshot,
+        lifetime: timedelta,
+        claim: receipts.Claim | None,
     ) -> Resident:
         began = time.monotonic()
         await self._roster.require_quota(parent.owner, parent.resources)
@@ -142,4 +185,4 @@ class Branching:
                 timeout_seconds=lifetime.total_seconds(),
                 started_by=instance.started_by,
             )
-            return await self._roster.add(child, instance, time.monotonic() - began)
+            return await self._roster.add(child, instance, time.monotonic() - began, claim)

@@ -4,17 +4,21 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from aenv_core.catalog.receipts import Claim
 from aenv_core.guest.processes import check_variables
 from aenv_core.ids import new_id
 from aenv_core.model.errors import (
     InvalidRequestError,
 )
 from aenv_core.model.machine import Resources
+from aenv_core.model.network import Egress, Ingress
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.sandbox import (
+    RequestKey,
     Sandbox,
     SandboxRequest,
     SandboxState,
@@ -27,6 +31,8 @@ from aenv_core.sandboxes.roster import Roster
 from aenv_core.sandboxes.supply import Supply
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.library import Library
+
+Rules = TypeVar("Rules", Egress, Ingress)
 
 _MAX_LABELS, _MAX_LABEL_CHARACTERS = 256, 65536
 _MAX_RETENTION_SECONDS = 100 * 366 * 24 * 3600
@@ -53,6 +59,13 @@ def check_retention(seconds: float | None) -> None:
         )
 
 
+def _rules(given: Rules | None, saved: Rules, inherited: tuple[str, ...]) -> Rules:
+    if given is None:
+        return saved
+    kept = {name: value for name, value in vars(saved).items() if name in inherited}
+    return replace(given, **kept) if kept else given
+
+
 class Origins(Protocol):
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]: ...
 
@@ -67,7 +80,12 @@ class Origins(Protocol):
     ) -> Snapshot: ...
 
     async def keep_snapshot(
-        self, name: str, tag: str, sandbox: Sandbox, snapshot: Snapshot
+        self,
+        name: str,
+        tag: str,
+        sandbox: Sandbox,
+        snapshot: Snapshot,
+        key: RequestKey | None = None,
     ) -> Build: ...
 
 
@@ -100,8 +118,9 @@ class Creating:
             build, snapshot, resources = await self._origin(owner, request, held)
             await self._roster.require_quota(owner, resources)
             task = task_of(request.labels, self._settings.history.task_labels, build.template.name)
+            egress = _rules(request.egress, snapshot.egress, request.inherited)
             turn = self._supply.turn(owner)
-            supplied = self._supply.instance(turn, snapshot, resources, request.egress, pooled=True)
+            supplied = self._supply.instance(turn, snapshot, resources, egress, pooled=True)
             async with supplied as instance:
                 now = datetime.now(UTC)
                 sandbox = Sandbox(
@@ -115,18 +134,19 @@ class Creating:
                     resources=resources,
                     labels=dict(request.labels),
                     env=dict(request.env),
-                    egress=request.egress,
+                    egress=egress,
                     access_token=secrets.token_hex(32),
                     started_at=now,
                     expires_at=now + lifetime,
                     timeout_seconds=request.timeout_seconds,
                     lifecycle=request.lifecycle,
                     started_by=instance.started_by,
-                    ingress=request.ingress,
+                    ingress=_rules(request.ingress, snapshot.ingress, request.inherited),
                     traffic_token=secrets.token_hex(32),
                     task=task,
                 )
-                await self._roster.add(sandbox, instance, seconds := time.monotonic() - began)
+                seconds, claim = time.monotonic() - began, request.key and Claim(request.key)
+                await self._roster.add(sandbox, instance, seconds, claim)
         self._roster.herald.metrics.start_seconds.labels(sandbox.started_by).observe(seconds)
         if build.id:
             self._origins.count_start(build.template.id)

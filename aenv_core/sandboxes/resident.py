@@ -62,6 +62,11 @@ class Resident:
     def has_ended(self) -> bool:
         return self.record.state == SandboxState.ENDED
 
+    @property
+    def may_have_been_saved(self) -> bool:
+        """If so, a snapshot holds its variables."""
+        return bool(self._last_saved) or self.record.env.items() <= self.snapshot.start.env.items()
+
     def history(self) -> Record:
         record = Record.of(self.record, up_to_now(self.books.account, self.record))
         return replace(record, log=self._journal.tail())
@@ -113,6 +118,7 @@ class Resident:
         start = replace(origin.start, env=env, start_command=None, ready_command=None)
         shared = {role: file for role, file in origin.files.items() if role in (IMAGE, TEMPLATE)}
         kills = self.books.account.host_oom_kills
+        origin = replace(origin, egress=self.record.egress, ingress=self.record.ingress)
         snapshot = await capture.take(
             self.instance,
             self.record.owner,

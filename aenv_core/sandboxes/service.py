@@ -23,6 +23,7 @@ from aenv_core.model.node import NodeMode, NodeReport
 from aenv_core.model.record import Ending, Record
 from aenv_core.model.sandbox import (
     MAX_FORKS,
+    RequestKey,
     Resumption,
     Sandbox,
     SandboxRequest,
@@ -79,6 +80,7 @@ class SandboxService:
         self._instances = instances
         self._admission = admission
         self._origins = origins
+        self._library = library
         self._roster = roster = Roster(catalog, instances, lease, herald, self._time_is_up)
         self._tiers = Tiers(settings, catalog, roster, instances, capture, publisher)
         self._supply = Supply(settings, instances, admission, roster, self._tiers.evict_one)
@@ -243,6 +245,8 @@ class SandboxService:
     async def kill(self, owner: str, sandbox_id: str) -> None:
         resident = await self.custody.find_as_is(sandbox_id, owner)
         await self._roster.operations.finish(self._roster.kill(resident))
+        if resident.record.env and resident.may_have_been_saved:
+            self._library.secrets_released.set()
 
     async def pause(self, owner: str, sandbox_id: str, *, memory: bool = True) -> bool:
         resident = await self._find(sandbox_id, owner)
@@ -268,19 +272,34 @@ class SandboxService:
         )
 
     async def snapshot(
-        self, owner: str, sandbox_id: str, name: str | None = None, *, memory: bool = True
+        self,
+        owner: str,
+        sandbox_id: str,
+        name: str | None = None,
+        *,
+        memory: bool = True,
+        key: RequestKey | None = None,
     ) -> Build:
-        keep = partial(self._origins.keep_snapshot, *split_snapshot_name(name))
+        keep = partial(self._origins.keep_snapshot, *split_snapshot_name(name), key=key)
         resident = await self._find(sandbox_id, owner)
         return await self._branching.snapshot(resident, keep, memory=memory)
 
     async def fork(
-        self, owner: str, sandbox_id: str, count: int, timeout_seconds: float
+        self,
+        owner: str,
+        sandbox_id: str,
+        count: int,
+        timeout_seconds: float,
+        *,
+        key: RequestKey | None = None,
     ) -> Sequence[Sandbox | AenvError]:
         if not 1 <= count <= MAX_FORKS:
             raise InvalidRequestError(f"a fork has from 1 to {MAX_FORKS} children, not {count}")
         lifetime = lifetime_of(self._settings, timeout_seconds)
-        return await self._branching.fork(await self._find(sandbox_id, owner), count, lifetime)
+        resident = await self._find(sandbox_id, owner)
+        if key:
+            return await self._branching.fork_once(resident, count, lifetime, key)
+        return await self._branching.fork(resident, count, lifetime)
 
     async def rollback(self, owner: str, sandbox_id: str, snapshot: str) -> Sandbox:
         resident = await self._find(sandbox_id, owner)

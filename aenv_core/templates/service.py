@@ -16,7 +16,7 @@ from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError
 from aenv_core.model.keys import ADMIN
 from aenv_core.model.machine import Resources
 from aenv_core.model.recipe import FromDockerfile, FromImage, Recipe
-from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.sandbox import RequestKey, Sandbox
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import (
     BASE_TEMPLATE,
@@ -29,6 +29,7 @@ from aenv_core.model.template import (
     Tag,
     Template,
 )
+from aenv_core.operations.masking import mask
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.settings.workloads import TemplateSettings
 from aenv_core.snapshots.library import Library
@@ -175,12 +176,17 @@ class TemplateService:
         return await self._catalog.run(queries.snapshot_builds, owner)
 
     async def keep_snapshot(
-        self, name: str, tag: str, sandbox: Sandbox, snapshot: Snapshot
+        self,
+        name: str,
+        tag: str,
+        sandbox: Sandbox,
+        snapshot: Snapshot,
+        key: RequestKey | None = None,
     ) -> Build:
         if self._stores_snapshots_first:  # so that a failure leaves the tag on the last good one
             await self._publisher.publish(snapshot, sandbox)
         build, replaced = await self._catalog.run(
-            queries.add_snapshot_build, sandbox, name, tag, snapshot.id
+            queries.add_snapshot_build, sandbox, name, tag, snapshot.id, key
         )
         self._forget(replaced)
         await self._catalog.sync()
@@ -205,6 +211,7 @@ class TemplateService:
         for build in removed:
             if build.snapshot_id:
                 self.on_removed(build.snapshot_id)
+                self._library.secrets_released.set()
 
     async def get_build(self, owner: str, build_id: str) -> Build:
         return await self._catalog.run(queries.get_build, owner, build_id)
@@ -230,13 +237,15 @@ class TemplateService:
         cpus: int | None = None,
         memory_mb: int | None = None,
         min_disk_mb: int = 0,
+        *,
+        key: RequestKey | None = None,
     ) -> Build:
         names = check_tags(tags) or [DEFAULT_TAG]
         resources = self._admission.shape(None, cpus, memory_mb)
         if min_disk_mb > resources.disk_mb:
             resources = self._admission.shape(resources, disk_mb=min_disk_mb)
         return await self._catalog.run(
-            queries.add_build, owner, self._node, check_name(name), names, resources
+            queries.add_build, owner, self._node, check_name(name), names, resources, key
         )
 
     async def start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
@@ -293,7 +302,7 @@ class TemplateService:
                     logger.exception("Build %s failed", build.id)
                     message = f"the server failed: {error!r}"
                 log.say(message, "error")
-                return BuildFailure(message, builder.position)
+                return BuildFailure(mask(message), builder.position)
 
     async def _run(self, builder: Builder, owner: str, held: ExitStack) -> Snapshot:
         async def resolve(reference: str) -> Snapshot:

@@ -132,6 +132,7 @@ def test_a_lost_home_is_rebuilt_from_the_bucket(node, block_storage):
     node.client.build(Template().from_template("base").run_cmd("echo built > ~/mark"), "app:v1")
     Template.assign_tags("app:v1", ["stable"], **node.client.sdk)
     sandbox, saved = node.prepared_sandbox()
+    sandbox.update_network({"deny_out": ["192.0.2.0/24"]})
     snapshot = sandbox.create_snapshot(name="saved").snapshot_id
     paused = node.client.ask(sandbox, "change")
     node.client.pause(sandbox, "store")
@@ -147,6 +148,9 @@ def test_a_lost_home_is_rebuilt_from_the_bucket(node, block_storage):
     assert node.keys() == keys
 
     node.expect_state("saved", saved)
+    copy = node.client.create("saved")
+    assert node.client.info(copy)["network"]["denyOut"] == ["192.0.2.0/24"]
+    copy.kill()
     assert node.client.ask(Sandbox.connect(sandbox.sandbox_id, **node.client.sdk)) == paused
     assert output(node.client.create("app:stable"), "cat ~/mark") == "built"
 

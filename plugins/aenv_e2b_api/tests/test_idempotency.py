@@ -1,41 +1,47 @@
 import asyncio
-import itertools
 
 import pytest
 
-from aenv_core.model.errors import CapacityError
-from aenv_e2b_api.rest import idempotency
-from aenv_e2b_api.rest.idempotency import Replies
+from aenv_core.model.errors import CapacityError, RepeatedRequestError, UnavailableError
+from aenv_core.model.receipt import Receipt
+from aenv_e2b_api.rest.idempotency import Repeats, request_key
+
+KEY = request_key("create", "key", b"")
 
 
-def counter(failing=()):
-    numbers = itertools.count()
+class Platform:
+    """Each try of the work makes the sandbox of its number, or raises the next failure."""
 
-    async def work():
-        number = next(numbers)
+    def __init__(self, *failures):
+        self.failures, self.tries, self.made = list(failures), 0, None
+        self.repeats = Repeats()
+
+    async def receipt(self, _owner, _key):
+        return self.made
+
+    async def work(self, _key):
+        self.tries += 1
         await asyncio.sleep(0)
-        if number in failing:
-            raise CapacityError("full")
-        return number
+        if self.failures:
+            raise self.failures.pop()
+        self.made = Receipt([str(self.tries)])
+        return self.made
 
-    return work
+    async def call(self):
+        receipt = await self.repeats.once(self, "owner", KEY, self.work, self.recall)
+        return receipt.sandboxes[0]
+
+    async def recall(self, receipt):
+        return receipt
 
 
 async def test_after_a_failure_one_of_the_repeats_tries_again():
-    replies, work = Replies(), counter(failing=[0])
-    calls = [replies.once(("owner", "key"), b"", work) for _ in range(3)]
+    platform = Platform(CapacityError("full"))
+    calls = [platform.call() for _ in range(3)]
     first, *others = await asyncio.gather(*calls, return_exceptions=True)
-    assert (type(first), others) == (CapacityError, [1, 1])
+    assert (type(first), others) == (CapacityError, ["2", "2"])
 
 
-@pytest.mark.parametrize(("owner", "reply"), [("owner", 0), ("other", 1)])
-async def test_a_key_is_its_owners_alone(owner, reply):
-    replies, work = Replies(), counter()
-    await replies.once(("owner", "key"), b"", work)
-    assert await replies.once((owner, "key"), b"", work) == reply
-
-
-async def test_the_oldest_keys_are_forgotten(monkeypatch):
-    monkeypatch.setattr(idempotency, "_KEPT_KEYS", 2)
-    replies, work = Replies(), counter()
-    assert [await replies.once(("owner", key), b"", work) for key in "abcba"] == [0, 1, 2, 1, 3]
+async def test_a_key_that_is_neither_free_nor_answered_asks_for_a_repeat():
+    with pytest.raises(UnavailableError):
+        await Platform(*[RepeatedRequestError()] * 10).call()

@@ -15,6 +15,7 @@ from aenv_e2b_api.cli.options import POSITIVE, AliasedGroup, label_option, label
 
 _RECORDS = "/aenv/v1/records"
 _PAGE = 1000
+_ALL_TASKS = 2**31
 _POLL_SECONDS = 0.5
 
 _COLUMNS: dict[str, Callable[[Json], object]] = {
@@ -53,11 +54,12 @@ def record() -> None:
 
 
 @record.command("list")
-@click.option("--limit", "-n", type=POSITIVE, default=100, show_default=True, help="How many.")
+@click.option("--limit", "-n", type=POSITIVE, help="Only the last so many.")
 @_filters
-def list_(limit: int, output: str, **filters: Any) -> None:
+def list_(limit: int | None, output: str, **filters: Any) -> None:
     """List ended sandboxes, the last first. Also `ls`."""
-    rows = Api.chosen().pages(_RECORDS, most=limit, limit=min(limit, _PAGE), **_query(**filters))
+    page = min(limit or _PAGE, _PAGE)
+    rows = Api.chosen().pages(_RECORDS, most=limit, limit=page, **_query(**filters))
     print_rows(rows, output, _COLUMNS)
 
 
@@ -66,7 +68,7 @@ def list_(limit: int, output: str, **filters: Any) -> None:
 def summary(output: str, **filters: Any) -> None:
     """Count ended sandboxes by task and problem, the worst tasks first."""
     print_rows(
-        Api.chosen().get(f"{_RECORDS}/summary", **_query(**filters)),
+        Api.chosen().get(f"{_RECORDS}/summary", limit=_ALL_TASKS, **_query(**filters)),
         output,
         {
             "TASK": lambda row: row["task"],

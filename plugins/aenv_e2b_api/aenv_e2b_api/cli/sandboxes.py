@@ -12,9 +12,15 @@ from aenv_e2b_api.cli.lookup import (
     sandbox_completer,
     with_template,
 )
-from aenv_e2b_api.cli.options import POSITIVE, label_option, label_query, moment, timeout_option
+from aenv_e2b_api.cli.options import POSITIVE, label_option, label_query, moment
 
 _run_option = label_option("In place of an id: all that have this label. It can be repeated.")
+_timeout_option = click.option(
+    "--timeout",
+    type=POSITIVE,
+    metavar="SECS",
+    help="The lifetime from now.  [default: the sandbox's own timeout]",
+)
 
 
 def _is_for_run(named: object, labels: dict[str, str]) -> bool:
@@ -73,8 +79,8 @@ def pause(sandbox: str, labels: dict[str, str]) -> None:
 @click.command()
 @click.argument("sandbox", default="", shell_complete=sandbox_completer("paused"))
 @_run_option
-@timeout_option
-def resume(sandbox: str, labels: dict[str, str], timeout: int) -> None:
+@_timeout_option
+def resume(sandbox: str, labels: dict[str, str], timeout: int | None) -> None:
     """Resume a paused sandbox. Of a running one, this only lengthens the life."""
     if _is_for_run(sandbox, labels):
         _change_run("resume", {"metadata": labels, "timeout": timeout}, "Resumed")
@@ -125,8 +131,8 @@ def delete(sandboxes: tuple[str, ...], labels: dict[str, str]) -> None:
 @click.command()
 @sandbox_argument()
 @click.option("--count", "-n", type=POSITIVE, default=1, help="How many.  [default: 1]")
-@timeout_option
-def fork(sandbox: str, count: int, timeout: int) -> None:
+@_timeout_option
+def fork(sandbox: str, count: int, timeout: int | None) -> None:
     """Start copies of a sandbox, memory included, and print their ids."""
     api = Api.chosen()
     path = f"/sandboxes/{find_sandbox(api, sandbox)}/fork"

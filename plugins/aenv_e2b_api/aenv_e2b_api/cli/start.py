@@ -66,7 +66,7 @@ def connect(sandbox: str, user: str | None) -> None:
     """Open a shell in a sandbox, resuming it if it is paused."""
     api = Api.chosen()
     path = f"/sandboxes/{find_sandbox(api, sandbox)}/connect"
-    _attach(Envd(api, api.post(path, {"timeout": DEFAULT_TIMEOUT}), user), DEFAULT_TIMEOUT)
+    _attach(Envd(api, api.post(path), user), DEFAULT_TIMEOUT)
 
 
 def _attach(envd: Envd, lease_seconds: int) -> None:

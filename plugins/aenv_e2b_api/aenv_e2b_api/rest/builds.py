@@ -93,7 +93,7 @@ async def register_build(call: Call, body: NewBuild) -> RegisteredBuild:
     disk_mb = round(body.min_free_disk_mb * _DISK_OVERHEAD)
     size = body.cpu_count, body.memory_mb, disk_mb
     register = partial(call.templates.register_build, call.owner, name, tags, *size)
-    build = await call.once("build", register)
+    build = await call.build_once("build", lambda key: register(key=key))
     return {
         "templateID": build.template.id,
         "buildID": build.id,

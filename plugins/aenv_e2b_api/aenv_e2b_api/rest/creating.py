@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -14,14 +15,16 @@ from aenv_core.model.errors import (
     SandboxNotFoundError,
     UnsupportedError,
 )
+from aenv_core.model.receipt import Receipt
 from aenv_core.model.recipe import FromImage
-from aenv_core.model.sandbox import Lifecycle, Sandbox, SandboxRequest
+from aenv_core.model.sandbox import Lifecycle, RequestKey, Sandbox, SandboxRequest
 from aenv_e2b_api.errors import Error, api_failure
 from aenv_e2b_api.exchange import ClientGoneError
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.network import Network
 from aenv_e2b_api.rest.routing import Call, route
 from aenv_e2b_api.rest.sandboxes import RetentionSeconds
+from aenv_e2b_api.rest.timeouts import own_timeout
 from aenv_e2b_api.schema import Count, Message, NoOps, Seconds
 
 Results = Sequence[Sandbox | AenvError]
@@ -35,7 +38,7 @@ class _Options(Message):
     timeout: Seconds = 15
     metadata: dict[str, str] = Field(default_factory=dict)
     env_vars: dict[str, str] = Field(default_factory=dict)
-    allow_internet_access: StrictBool = True
+    allow_internet_access: StrictBool | None = None
     cpu_count: Count | None = None
     memory_mb: Count | None = Field(None, alias="memoryMB")
     network: Network = Network()
@@ -60,8 +63,9 @@ class _Options(Message):
             timeout_seconds=self.timeout,
             labels=self.metadata,
             env=self.env_vars,
-            egress=self.network.egress(internet=self.allow_internet_access),
-            ingress=self.network.ingress(),
+            egress=self.network.chosen_egress(self.allow_internet_access),
+            ingress=self.network.chosen_ingress(),
+            inherited=self.network.inherited(self.allow_internet_access),
             cpus=self.cpu_count,
             memory_mb=self.memory_mb,
             disk_mb=disk_mb,
@@ -71,9 +75,10 @@ class _Options(Message):
 
 class NewSandbox(_Options):
     template: str = Field(alias="templateID", min_length=1)
-    allow_internet_access: StrictBool = Field(
-        True, validation_alias=AliasChoices("allow_internet_access", "allowInternetAccess")
+    allow_internet_access: StrictBool | None = Field(
+        None, validation_alias=AliasChoices("allow_internet_access", "allowInternetAccess")
     )
+    """Without it or `denyOut`, what a snapshot's sandbox was denied stays denied."""
     mcp: dict[str, object] = Field(default_factory=dict)
     """Not supported."""
 
@@ -102,7 +107,8 @@ class NewColdSandbox(_Options):
 
 class Fork(Message):
     count: Count = 1
-    timeout: Seconds = 15
+    timeout: Seconds | None = None
+    """By default, the parent's."""
 
 
 class ForkResult(TypedDict, total=False):
@@ -119,6 +125,8 @@ async def create_sandbox(call: Call, body: NewSandboxV2) -> views.Connection:
 @route("POST /sandboxes", 201)
 async def create_sandbox_v1(call: Call, body: NewSandbox) -> views.Connection:
     """Create a sandbox, as older SDKs do."""
+    if body.allow_internet_access:  # They send it unasked, so it must not open a snapshot's rules.
+        body = body.model_copy(update={"allow_internet_access": None})
     return await _from_template(call, body)
 
 
@@ -131,13 +139,18 @@ async def create_cold_sandbox(call: Call, body: NewColdSandbox) -> views.Connect
 @route("POST /sandboxes/{sandboxID}/fork", 201)
 async def fork_sandbox(call: Call, sandbox_id: str, body: Fork) -> list[ForkResult]:
     """Clone a sandbox with its memory. Each child has a result of its own."""
-    fork = partial(call.sandboxes.fork, call.owner, sandbox_id, body.count, body.timeout)
+
+    async def fork(key: RequestKey | None) -> Results:
+        if (seconds := body.timeout) is None:
+            seconds = own_timeout(await call.sandboxes.get(call.owner, sandbox_id))
+        return await call.sandboxes.fork(call.owner, sandbox_id, body.count, seconds, key=key)
+
     # 201 even if every child failed: the SDK would repeat the whole fork after a 429.
     return [
         {"sandbox": views.connection(child, call.domain)}
         if isinstance(child, Sandbox)
         else {"error": api_failure(child).body}
-        for child in await _start(call, "fork", fork)
+        for child in await _start(call, "fork", fork, partial(_made, call))
     ]
 
 
@@ -149,10 +162,14 @@ async def _from_template(call: Call, body: NewSandbox) -> views.Connection:
 
 
 async def _create(call: Call, request: SandboxRequest) -> views.Connection:
-    async def create() -> Results:
-        return [await call.sandboxes.create(call.owner, request)]
+    async def create(key: RequestKey | None) -> Results:
+        return [await call.sandboxes.create(call.owner, replace(request, key=key))]
 
-    (sandbox,) = await _start(call, "create", create, partial(_lives, call))
+    async def recall(receipt: Receipt) -> Results | None:
+        made = await _made(call, receipt)
+        return made if isinstance(made[0], Sandbox) else None
+
+    (sandbox,) = await _start(call, "create", create, recall)
     assert isinstance(sandbox, Sandbox)
     call.headers.append((b"x-agentenv-sandbox-id", sandbox.id.encode()))
     return views.connection(sandbox, call.domain)
@@ -161,15 +178,14 @@ async def _create(call: Call, request: SandboxRequest) -> views.Connection:
 async def _start(
     call: Call,
     kind: str,
-    start: Callable[[], Awaitable[Results]],
-    still_holds: Callable[[Results], Awaitable[bool]] | None = None,
+    start: Callable[[RequestKey | None], Awaitable[Results]],
+    recall: Callable[[Receipt], Awaitable[Results | None]],
 ) -> Results:
     exchange = call.exchange
-    if key := exchange.header(b"idempotency-key"):
-        request = exchange.scope["raw_path"] + call.payload
-        return await call.service.replies.once((call.owner, kind, key), request, start, still_holds)
+    if exchange.header(b"idempotency-key"):
+        return await call.once(kind, start, recall)
     async with exchange.while_connected():
-        results = await start()
+        results = await start(None)
     if exchange.client_left:
         # Nobody will learn their ids, so they would hold their places until they expire.
         for result in results:
@@ -180,11 +196,13 @@ async def _start(
     return results
 
 
-async def _lives(call: Call, results: Results) -> bool:
-    try:
-        for result in results:
-            if isinstance(result, Sandbox):
-                await call.sandboxes.get(call.owner, result.id)
-    except SandboxNotFoundError:
-        return False
-    return True
+async def _made(call: Call, receipt: Receipt) -> Results:
+    """The catalog keeps no token of a sandbox that has ended, so that one is an error now."""
+
+    async def find(each: str | AenvError) -> Sandbox | AenvError:
+        try:
+            return await call.sandboxes.get(call.owner, each) if isinstance(each, str) else each
+        except SandboxNotFoundError as error:
+            return error
+
+    return [await find(each) for each in receipt.sandboxes]

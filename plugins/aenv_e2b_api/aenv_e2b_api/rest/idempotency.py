@@ -1,59 +1,50 @@
-"""Does a request once per `Idempotency-Key`, and gives its repeats the first reply."""
+"""Does a request once per `Idempotency-Key`, and gives its repeats what the first one made."""
 
 import asyncio
 import hashlib
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
-from aenv_core.model.errors import ConflictError, InvalidRequestError
+from aenv_core.interfaces.history import History
+from aenv_core.model.errors import InvalidRequestError, RepeatedRequestError, UnavailableError
+from aenv_core.model.receipt import Receipt
+from aenv_core.model.sandbox import RequestKey
 
 T = TypeVar("T")
 
-_KEPT_KEYS = 30_000
 _MAX_KEY_LENGTH = 1024
+_TRIES = 3
 
 
-@dataclass
-class _Attempt:
-    digest: bytes
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    reply: Any = None
+def request_key(kind: str, header: str, request: bytes) -> RequestKey:
+    if len(header) > _MAX_KEY_LENGTH:
+        raise InvalidRequestError(f"the Idempotency-Key exceeds {_MAX_KEY_LENGTH} characters")
+    return RequestKey(f"{kind} {header}", hashlib.sha256(request).hexdigest())
 
 
-class Replies:
-    """Remembers the latest keys. A failure is not remembered, so its repeat tries again."""
+class Repeats:
+    """A failure leaves no receipt, so its repeat tries again."""
 
     def __init__(self) -> None:
-        self._attempts: OrderedDict[tuple[str, ...], _Attempt] = OrderedDict()
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        """Only spare work: the platform itself makes nothing twice."""
 
     async def once(
         self,
-        key: tuple[str, ...],
-        request: bytes,
-        work: Callable[[], Awaitable[T]],
-        still_holds: Callable[[T], Awaitable[bool]] | None = None,
+        history: History,
+        owner: str,
+        key: RequestKey,
+        work: Callable[[RequestKey], Awaitable[T]],
+        recall: Callable[[Receipt], Awaitable[T | None]],
     ) -> T:
-        """`key` is the owner, the kind of work and the header."""
-        if len(key[-1]) > _MAX_KEY_LENGTH:
-            raise InvalidRequestError(f"the Idempotency-Key exceeds {_MAX_KEY_LENGTH} characters")
-        digest = hashlib.sha256(request).digest()
-        while earlier := self._attempts.get(key):
-            await earlier.settled.wait()
-            reply: T | None = earlier.reply
-            if reply is not None and (not still_holds or await still_holds(reply)):
-                if earlier.digest != digest:
-                    raise ConflictError("this Idempotency-Key was used for a different request")
-                return reply
-            if self._attempts.get(key) is earlier:
-                del self._attempts[key]
-
-        attempt = self._attempts[key] = _Attempt(digest)
-        if len(self._attempts) > _KEPT_KEYS:
-            self._attempts.popitem(last=False)
-        try:
-            attempt.reply = result = await work()
-            return result
-        finally:
-            attempt.settled.set()
+        """`recall` gives None if what the receipt names has gone, which frees the key."""
+        async with self._turns.setdefault((owner, key.name), asyncio.Lock()):
+            for _ in range(_TRIES):
+                receipt = await history.receipt(owner, key)
+                if receipt and (earlier := await recall(receipt)) is not None:
+                    return earlier
+                with suppress(RepeatedRequestError):  # another server was faster
+                    return await work(key)
+        raise UnavailableError("the last sandbox of this Idempotency-Key is still ending")

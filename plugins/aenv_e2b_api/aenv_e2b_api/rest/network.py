@@ -11,6 +11,13 @@ from aenv_e2b_api.schema import Message, NoOps
 _Entry = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH + len("*.."))]
 _Entries = Annotated[list[_Entry], Field(max_length=MAX_RULES)]
 _HOST_MASK = r"^(([A-Za-z0-9._-]|\$\{PORT\})+(:([0-9]{1,5}|\$\{PORT\}))?)?$"
+# The model's name for each option.
+_EGRESS_FIELDS = {"allow_out": "allow", "deny_out": "deny", "dns_servers": "dns_servers"}
+_INGRESS_FIELDS = {
+    "allow_public_traffic": "is_public",
+    "mask_request_host": "host_mask",
+    "expose_localhost_ports": "exposes_loopback",
+}
 
 
 class _EgressRules(Message):
@@ -33,10 +40,28 @@ class Network(_EgressRules):
     mask_request_host: str = Field("", max_length=MAX_NAME_LENGTH, pattern=_HOST_MASK)
     expose_localhost_ports: StrictBool = True
 
-    def ingress(self) -> Ingress:
+    def chosen_egress(self, internet: bool | None) -> Egress | None:
+        if internet is None and self.model_fields_set.isdisjoint(_EGRESS_FIELDS):
+            return None
+        return self.egress(internet=internet is not False)
+
+    def chosen_ingress(self) -> Ingress | None:
+        if self.model_fields_set.isdisjoint(_INGRESS_FIELDS):
+            return None
         return Ingress(
             self.allow_public_traffic, self.mask_request_host, self.expose_localhost_ports
         )
+
+    def inherited(self, internet: bool | None) -> tuple[str, ...]:
+        """What a snapshot still decides, so that one option does not open all the rest."""
+        given, kept = self.model_fields_set, []
+        # A caller who says what is denied has given the whole of the egress rules.
+        denies = internet is not None or "deny_out" in given
+        if not denies and not given.isdisjoint(_EGRESS_FIELDS):
+            kept += ["internet", *(_EGRESS_FIELDS[name] for name in _EGRESS_FIELDS.keys() - given)]
+        if not given.isdisjoint(_INGRESS_FIELDS):
+            kept += [_INGRESS_FIELDS[name] for name in _INGRESS_FIELDS.keys() - given]
+        return tuple(kept)
 
 
 class NetworkUpdate(_EgressRules):

@@ -9,6 +9,7 @@ from aenv_core.model.sandbox import OnTimeout, Resumption, Tier
 from aenv_e2b_api.exchange import StatusError
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.timeouts import resume_timeout
 from aenv_e2b_api.schema import Count, Message, Seconds
 
 _AGENT_SECONDS = 5
@@ -21,6 +22,7 @@ class Pausing(Message):
 
 class Connecting(Message):
     timeout: Seconds = 300
+    """By default, a paused sandbox gets its own timeout if that is longer."""
     memory: StrictBool = True
     cpu_count: Count | None = None
     memory_mb: Count | None = Field(None, alias="memoryMB")
@@ -86,7 +88,10 @@ async def resume_sandbox(call: Call, sandbox_id: str, body: Resuming) -> views.C
 async def _resume(
     call: Call, sandbox_id: str, body: Connecting, on_timeout: OnTimeout | None = None
 ) -> views.Connection:
-    request = Resumption(body.timeout, body.memory, body.cpu_count, body.memory_mb, on_timeout)
+    seconds = body.timeout
+    if "timeout" not in body.model_fields_set:
+        seconds = resume_timeout(await call.sandboxes.get(call.owner, sandbox_id), seconds)
+    request = Resumption(seconds, body.memory, body.cpu_count, body.memory_mb, on_timeout)
     sandbox, was_paused = await call.sandboxes.resume(call.owner, sandbox_id, request)
     if was_paused:
         call.status = 201

@@ -34,6 +34,11 @@ class RecordPage(RecordFilter):
     """The X-Next-Token header of the page before."""
 
 
+class SummaryQuery(RecordFilter):
+    limit: Positive = MAX_PAGE
+    """How many tasks."""
+
+
 class ProblemDetail(TypedDict):
     kind: Problem
     fault: Fault
@@ -89,9 +94,9 @@ async def list_records(call: Call, query: RecordPage) -> list[RecordSummary]:
 
 
 @route("GET /aenv/v1/records/summary")
-async def summarize_records(call: Call, query: RecordFilter) -> list[TaskOutcomes]:
+async def summarize_records(call: Call, query: SummaryQuery) -> list[TaskOutcomes]:
     """Count ended sandboxes by task, fault and problem. The worst tasks come first."""
-    summaries = await call.history.summarize(call.owner, query.query())
+    summaries = await call.history.summarize(call.owner, query.query(), query.limit)
     return [
         {
             "task": each.task,

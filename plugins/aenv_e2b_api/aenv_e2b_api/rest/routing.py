@@ -11,9 +11,12 @@ from typing import Any, TypeVar, get_type_hints
 
 from aenv_core.interfaces.platform import Platform
 from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.receipt import Receipt
+from aenv_core.model.sandbox import RequestKey
+from aenv_core.model.template import Build
 from aenv_e2b_api.addressing import Addressing
 from aenv_e2b_api.exchange import Exchange
-from aenv_e2b_api.rest.idempotency import Replies
+from aenv_e2b_api.rest.idempotency import Repeats, request_key
 from aenv_e2b_api.schema import Message, Query
 
 T = TypeVar("T")
@@ -29,7 +32,7 @@ class Service:
     platform: Platform
     addressing: Addressing
     max_body: int
-    replies: Replies = field(default_factory=Replies)
+    repeats: Repeats = field(default_factory=Repeats)
     event_streams: Counter[str] = field(default_factory=Counter)
 
 
@@ -51,12 +54,25 @@ class Call:
     def domain(self) -> str:
         return self.service.addressing.domain(self.exchange.host)
 
-    async def once(self, kind: str, work: Callable[[], Awaitable[T]]) -> T:
-        """A repeat with the same Idempotency-Key gets the first result."""
-        if not (key := self.exchange.header(b"idempotency-key")):
-            return await work()
-        request = self.exchange.scope["raw_path"] + self.payload
-        return await self.service.replies.once((self.owner, kind, key), request, work)
+    async def once(
+        self,
+        kind: str,
+        work: Callable[[RequestKey | None], Awaitable[T]],
+        recall: Callable[[Receipt], Awaitable[T | None]],
+    ) -> T:
+        """A repeat with the same Idempotency-Key gets what `recall` makes of the first's result."""
+        if not (header := self.exchange.header(b"idempotency-key")):
+            return await work(None)
+        key = request_key(kind, header, self.exchange.scope["raw_path"] + self.payload)
+        return await self.service.repeats.once(self.history, self.owner, key, work, recall)
+
+    async def build_once(
+        self, kind: str, work: Callable[[RequestKey | None], Awaitable[Build]]
+    ) -> Build:
+        async def recall(receipt: Receipt) -> Build | None:
+            return receipt.build
+
+        return await self.once(kind, work, recall)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from aenv_core.model.errors import AenvError, SandboxNotFoundError
 from aenv_core.model.sandbox import Resumption, Sandbox
 from aenv_e2b_api.errors import Error, api_failure
 from aenv_e2b_api.rest.routing import Call, route
+from aenv_e2b_api.rest.timeouts import resume_timeout
 from aenv_e2b_api.schema import Message, Seconds
 
 _AT_ONCE = 16
@@ -27,6 +28,7 @@ class RunPausing(Run):
 
 class RunResuming(Run):
     timeout: Seconds = 300
+    """By default, each gets its own timeout if that is longer."""
 
 
 class Outcome(TypedDict):
@@ -47,11 +49,15 @@ async def pause_run(call: Call, body: RunPausing) -> list[Outcome]:
 @route("POST /aenv/v1/runs/resume")
 async def resume_run(call: Call, body: RunResuming) -> list[Outcome]:
     """Resume the paused sandboxes that have these labels."""
-    paused, request = (
-        [each for each in await _of(call, body) if each.pause],
-        Resumption(body.timeout),
-    )
-    return await for_each(paused, lambda each: call.sandboxes.resume(call.owner, each, request))
+    paused = {each.id: each for each in await _of(call, body) if each.pause}
+
+    async def resume(sandbox_id: str) -> None:
+        seconds = body.timeout
+        if "timeout" not in body.model_fields_set:
+            seconds = resume_timeout(paused[sandbox_id], seconds)
+        await call.sandboxes.resume(call.owner, sandbox_id, Resumption(seconds))
+
+    return await for_each(paused.values(), resume)
 
 
 @route("POST /aenv/v1/runs/kill")

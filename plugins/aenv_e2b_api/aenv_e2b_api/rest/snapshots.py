@@ -1,5 +1,7 @@
 """Takes and lists snapshots. They are used and deleted as templates."""
 
+from functools import partial
+
 from pydantic import Field, StrictBool
 from typing_extensions import TypedDict
 
@@ -35,14 +37,8 @@ class SnapshotInfo(TypedDict):
 @route("POST /sandboxes/{sandboxID}/snapshots", 201)
 async def create_snapshot(call: Call, sandbox_id: str, body: NewSnapshot) -> SnapshotInfo:
     """Save a sandbox's disk and memory as a template. The sandbox stays as it is."""
-
-    async def take() -> SnapshotInfo:
-        sandboxes = call.sandboxes
-        return _view(
-            await sandboxes.snapshot(call.owner, sandbox_id, body.name, memory=body.memory)
-        )
-
-    return await call.once("snapshot", take)
+    take = partial(call.sandboxes.snapshot, call.owner, sandbox_id, body.name, memory=body.memory)
+    return _view(await call.build_once("snapshot", lambda key: take(key=key)))
 
 
 @route("GET /snapshots")

@@ -368,3 +368,24 @@ def test_the_console_and_its_terminal_work_through_either_gateway(one, other):
     shown = succeeded(other.http.get(f"/console/api/sandboxes/{sandbox.sandbox_id}"))
     assert shown["live"]["samples"]
     assert any("bash" in line["message"] for line in shown["log"])
+
+
+def test_a_request_with_a_key_is_done_once_through_either_gateway(one, other):
+    def both(path, **body):
+        def post(client):
+            return client.http.post(path, json=body, headers={"idempotency-key": "both"})
+
+        with ThreadPoolExecutor() as threads:
+            first, second = map(succeeded, threads.map(post, (one, other)))
+        return first, second
+
+    first, second = both("/v2/sandboxes", templateID="base")
+    assert first["sandboxID"] == second["sandboxID"]
+    path = f"/sandboxes/{first['sandboxID']}"
+    (first,), (second,) = both(f"{path}/fork")
+    assert first["sandbox"]["sandboxID"] == second["sandbox"]["sandboxID"]
+    assert len(one.listed()) == 2
+    for call, name in ((f"{path}/snapshots", "taken-once"), ("/v3/templates", "built-once")):
+        first, second = both(call, name=name)
+        assert first == second
+        assert one.http.delete(f"/templates/{name}").is_success

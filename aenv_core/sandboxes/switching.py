@@ -27,6 +27,7 @@ from aenv_core.model.sandbox import (
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.pause_clock import seconds_of
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster, load_of
 from aenv_core.sandboxes.supply import Supply
@@ -209,8 +210,7 @@ class Switching:
                     saved = resident.snapshot if memory else resident.snapshot.without_memory()
                     await self._replace_instance(resident, record, saved, "resumed")
                 elif memory:
-                    await self._roster.change(resident, record, "resumed")
-                    await resident.instance.thaw_or_lose()
+                    await self._resume_frozen(resident, record, held)
                 else:
                     saved = await resident.save(self._capture, held, memory=False, durable=False)
                     await self._replace_instance(resident, record, saved, "resumed")
@@ -218,6 +218,28 @@ class Switching:
             await self._tiers.note_problem(resident, error)
             raise
         self._run(resident, "resumed")
+
+    async def _resume_frozen(self, resident: Resident, record: Sandbox, held: ExitStack) -> None:
+        """A thaw, unless that would show its programs too long a pause and a restore would not."""
+        instance, pause = resident.instance, resident.record.pause
+        assert instance
+        assert pause
+        overdue = await self._tiers.clock.at_resume(resident)
+        obstacle = overdue and overdue.obstacle
+        if overdue and not obstacle:
+            try:
+                saved = await resident.save(self._capture, held, memory=True, durable=False)
+                await self._replace_instance(resident, record, saved, "resumed")
+                return
+            except AenvError as error:
+                self._roster.require_alive(resident)
+                obstacle = str(error)
+        await self._roster.change(resident, record, "resumed")
+        await instance.thaw_or_lose()
+        if obstacle and not resident.has_ended:
+            words = f"Its programs' clocks counted a pause of {seconds_of(pause):.0f} s: {obstacle}"
+            journal = self._roster.herald.journals.of(record.id, record.owner)
+            journal.note("warn", words, event="pause counted")
 
     async def rollback(
         self, resident: Resident, snapshot: Snapshot, resources: Resources, lifetime: timedelta

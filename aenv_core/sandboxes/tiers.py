@@ -5,8 +5,9 @@ import logging
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from aenv_core.catalog.database import Catalog
 from aenv_core.model.errors import (
@@ -18,6 +19,7 @@ from aenv_core.model.errors import (
 from aenv_core.model.sandbox import Pause, Sandbox, Tier
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instances import Instances
+from aenv_core.sandboxes.pause_clock import PauseClock, seconds_of
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.settings.schema import Settings
@@ -58,18 +60,30 @@ class Tiers:
         self._capture = capture
         self._publisher = publisher
         self._saving = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+        self.clock = PauseClock(settings.pause.counted_seconds, instances.capabilities)
+        self._saved_early = WeakKeyDictionary[Resident, datetime]()
+        """The start of each pause that has left the frozen tier early, to stop its clocks."""
 
     def schedule(self, resident: Resident) -> None:
         """Have it go to its next tier in time, if it has one."""
         pause = resident.record.pause
         errand = None
         if pause and pause.tier == Tier.FROZEN:
-            waited = (datetime.now(UTC) - pause.since).total_seconds()
-            delay = self._frozen_seconds - waited if pause.keeps_memory else 0
-            errand = self._advance(resident, Tier.LOCAL, delay)
+            errand = self._leave_frozen(resident, pause)
         elif pause and pause.tier == Tier.LOCAL:
-            errand = self._advance(resident, Tier.STORE, self._store_after_seconds)
+            delay = self._store_after_seconds
+            if self._saved_early.get(resident) == pause.since:  # a short pause costs no upload
+                delay += max(self._frozen_seconds - seconds_of(pause), 0)
+            errand = self._advance(resident, Tier.STORE, delay)
         resident.set_errand(self._roster.errands, errand)
+
+    async def _leave_frozen(self, resident: Resident, pause: Pause) -> None:
+        seconds = self._frozen_seconds if pause.keeps_memory else 0
+        if self.clock.counted_seconds < seconds:
+            await asyncio.sleep(self.clock.counted_seconds - seconds_of(pause))
+            if (overdue := await self.clock.when_due(resident)) and not overdue.obstacle:
+                self._saved_early[resident], seconds = pause.since, 0
+        await self._advance(resident, Tier.LOCAL, seconds - seconds_of(pause))
 
     async def amend(self, resident: Resident, record: Sandbox) -> None:
         """Within an operation. If the store may have the earlier record, it gets this one too."""

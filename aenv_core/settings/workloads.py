@@ -36,6 +36,7 @@ class PoolSettings(Section):
 
 class PauseSettings(Section):
     frozen_seconds: NonNegativeFloat = 30
+    counted_seconds: NonNegativeFloat = 1
     wait_for: Literal["frozen", "local", "store"] = "frozen"
 
 

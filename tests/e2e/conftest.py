@@ -50,7 +50,8 @@ def make_client(make_server: Callable[..., Server]) -> Callable[..., Client]:
 
 @pytest.fixture(scope="session")
 def unpooled_server(pytestconfig: pytest.Config) -> Iterator[Server]:
-    with _running(pytestconfig, NO_POOL | {"AENV_PAUSE__FROZEN_SECONDS": "3600"}) as server:
+    staying_frozen = {"AENV_PAUSE__FROZEN_SECONDS": "3600", "AENV_PAUSE__COUNTED_SECONDS": "3600"}
+    with _running(pytestconfig, NO_POOL | staying_frozen) as server:
         yield server
 
 

@@ -16,7 +16,7 @@ REQUEST = SandboxRequest("base", 3600)
 
 @pytest.fixture
 async def node():
-    node = Node(pause={"frozen_seconds": 3600})
+    node = Node(pause={"frozen_seconds": 3600, "counted_seconds": 3600})
     try:
         await node.start()
         yield node

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -135,3 +136,18 @@ for address, port in {places}:
     with client.create("small") as sandbox:
         sandbox.files.write("/try.py", program, user="root")
         assert output(sandbox, "python3 /try.py", user="root") == PUBLIC
+
+
+def test_a_connection_to_the_outside_outlasts_a_pause_of_some_seconds(client):
+    listener = client.world.outside.listen(WEB_PORT + 1)
+    with listener, client.create("small") as sandbox:
+        echo = f"exec 3<> /dev/tcp/{PUBLIC}/{WEB_PORT + 1}; cat <&3 >&3"
+        sandbox.commands.run(echo, background=True, timeout=0)
+        with listener.accept()[0] as peer:
+            sandbox.pause()
+            time.sleep(2)
+            sandbox.connect()
+            peer.sendall(b"x")
+            assert peer.recv(1) == b"x"
+        log = [entry["message"] for entry in record_of(client, sandbox)["log"]]
+        assert any("counted a pause" in line and "connections" in line for line in log)

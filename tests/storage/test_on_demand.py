@@ -61,6 +61,7 @@ def server(remote):
         "AENV_PLUGINS__OVERLAYBD__READ_TIMEOUT_SECONDS": "2",
         "AENV_PLUGINS__OVERLAYBD__MIN_FREE_DISK_MB": "0",
         "AENV_PAUSE__FROZEN_SECONDS": "3600",
+        "AENV_PAUSE__COUNTED_SECONDS": "3600",
     }
     with Server(NO_POOL | settings) as server:
         Client(server).build(Template().from_image(f"{remote.front.host}/lazy"), "lazy")

@@ -31,7 +31,7 @@ class ContainerVmm:
             criu, lack = None, f"{found.message}; {found.cure}"
         else:
             criu, lack = found, None
-        self.capabilities = Capabilities(lack, resizes=True)
+        self.capabilities = Capabilities(lack, resizes=True, rewinds_clocks=True)
         self._fleet = Fleet(ContainerMachine)
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
         home = Cgroup.of_home(host.instance)

@@ -12,7 +12,7 @@ from aenv_core.model.errors import SetupError
 from aenv_core.model.node import Finding
 from aenv_core.network import forwarding, nftables, routes, rules, slots
 from aenv_core.network.access import Access, find_access
-from aenv_core.network.conflicts import find_blocking_firewalls
+from aenv_core.network.foreign.openings import Openings
 from aenv_core.network.gate.keeper import stop_gate
 from aenv_core.network.layout import SLOT_INDEXES, Layout, link_prefix
 from aenv_core.network.pins import remove_all_pins
@@ -39,12 +39,12 @@ def probe_network(settings: NetworkSettings, host: Host) -> list[Finding]:
     if not routes.free_ranges(host.instance, settings.address_pools, access.needed):
         message = "The host's routes leave no free range for sandboxes"
         findings.append(Finding("failure", message, "add an unused range to network.address_pools"))
-    return findings + find_blocking_firewalls()
+    return findings + Openings(host.instance).examine()
 
 
 def setup_network(settings: NetworkSettings, host: Host, say: Callable[[str], None]) -> None:
     """Says what serving will do. Rules don't survive a reboot, so each start installs them."""
-    for finding in find_access(settings).findings:
+    for finding in (*find_access(settings).findings, *Openings(host.instance).examine()):
         say(f"{finding.message}: {finding.cure}" if finding.cure else finding.message)
     if closed := forwarding.closed_links(routes.host_routes()):
         say(forwarding.notice(closed))
@@ -60,6 +60,7 @@ def teardown_network(host: Host) -> None:
     for link in _links(host):
         slots.delete_link(link)
     routes.release_ranges(host.instance)
+    Openings(host.instance).remove()
     if nftables.has_table(table := rules.host_table(host.instance)):
         nftables.run(nftables.remove_table(table))
     forwarding.restore_links()

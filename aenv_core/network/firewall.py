@@ -6,6 +6,7 @@ from ipaddress import IPv4Network
 
 from aenv_core.network import forwarding, nftables, routes, rules
 from aenv_core.network.access import Access
+from aenv_core.network.foreign.openings import Openings
 from aenv_core.network.layout import Layout
 from aenv_core.settings.network import NetworkSettings
 
@@ -25,6 +26,7 @@ class Firewall:
         self.layout = Layout(instance, addresses, routes.default_mtu(routes.host_routes()))
         self._access = access
         self._opened_links: set[str] = set()
+        self._openings = Openings(instance)
 
     def install(self, say: Callable[[str], None]) -> None:
         routes.hold_range(self.layout.instance, self.layout.addresses)
@@ -33,6 +35,7 @@ class Firewall:
         self._opened_links = forwarding.open_links(self._opened_links.union(closed))
         if closed:
             say(forwarding.notice(closed))
+        self._openings.install(say)
 
     def repair(self) -> None:
         """Reloading the host's own firewall often flushes every table, ours too."""
@@ -41,3 +44,4 @@ class Firewall:
             logger.warning("The sandboxes' firewall rules were removed; putting them back")
             self.install(logger.info)
         routes.hold_range(self.layout.instance, self.layout.addresses)
+        self._openings.repair()

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import socket
 import struct
 import subprocess
 from typing import Any
@@ -11,6 +12,8 @@ from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.errors import SetupError
 
 _GET_TABLE = 10 << 8 | 1
+_GET_GENERATION = 10 << 8 | 16
+_GENERATION_BYTES = slice(24, 28)  # of the reply, whose first attribute it is
 _FAMILY_IP = 2
 
 
@@ -48,6 +51,18 @@ def listing(what: str, kind: str) -> list[dict[str, Any]]:
     """The objects of one kind that `nft list WHAT` shows."""
     items = json.loads(_nft("--json", f"list {what}"))["nftables"]
     return [item[kind] for item in items if kind in item]
+
+
+def table_with_handles(name: str) -> str:
+    """`name` starts with its family. The elements of sets, which may be many, are left out."""
+    return _nft("--handle", "--terse", f"list table {name}")
+
+
+def generation() -> int:
+    """Changes with every change of any table. Cheap."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.NETLINK_NETFILTER) as channel:
+        channel.send(request(_GET_GENERATION, bytes(4)))
+        return int.from_bytes(channel.recv(256)[_GENERATION_BYTES])
 
 
 def has_table(name: str) -> bool:

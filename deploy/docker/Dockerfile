@@ -5,8 +5,8 @@ FROM $BASE_IMAGE AS runtime
 # The libraries after libseccomp2 are CRIU's.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates debian-archive-keyring e2fsprogs iproute2 mmdebstrap mount nftables python3 \
-        tini util-linux xfsprogs libseccomp2 libnet1 libnl-3-200 libprotobuf-c1 libuuid1 \
+        ca-certificates debian-archive-keyring e2fsprogs iproute2 iptables mmdebstrap mount nftables \
+        python3 tini util-linux xfsprogs libseccomp2 libnet1 libnl-3-200 libprotobuf-c1 libuuid1 \
     && rm -rf /var/lib/apt/lists/*
 
 FROM runtime AS build

@@ -233,22 +233,6 @@ def test_the_probe_and_set_up_change_nothing(world, home):
     assert world.host.run(HOST_STATE) == before
 
 
-@pytest.mark.parametrize(
-    ("table", "chain", "cure"),
-    [
-        ("ip filter", "FORWARD", "iptables -I DOCKER-USER -i aenv+ -j ACCEPT"),
-        ("inet office", "routed", "insert rule inet office routed"),
-    ],
-)
-def test_the_probe_finds_a_firewall_that_drops_forwarded_packets(world, home, table, chain, cure):
-    hook = "type filter hook forward priority 0; policy drop;"
-    world.host.run(f"nft 'table {table} {{ chain DOCKER-USER {{}}; chain {chain} {{ {hook} }}; }}'")
-    [warning] = [finding for finding in probe_network(SETTINGS, home) if finding.level != "ok"]
-    assert cure in warning.cure
-    world.host.run(f"""nft 'insert rule {table} {chain} iifname "aenv*" accept'""")
-    assert {finding.level for finding in probe_network(SETTINGS, home)} == {"ok"}
-
-
 @pytest.mark.parametrize("restarts", [True, False])
 async def test_opened_links_are_known_after_a_flush_with_no_server(world, home, serve, restarts):
     before = world.host.run(HOST_STATE)

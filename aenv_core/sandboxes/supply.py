@@ -1,6 +1,7 @@
 """Gets instances for sandboxes, and makes room for them: first the pool goes, then the frozen."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -8,7 +9,13 @@ from functools import partial
 from typing import NamedTuple
 
 from aenv_core.host.cpu import this_cpu
-from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.errors import (
+    AenvError,
+    CapacityError,
+    DiskFullError,
+    InvalidRequestError,
+    UnavailableError,
+)
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress
 from aenv_core.model.snapshot import Snapshot
@@ -24,6 +31,8 @@ from aenv_core.waiting import WaitingRoom
 
 _WATCH_SECONDS = 0.5
 _NOTHING = Load()
+
+logger = logging.getLogger(__name__)
 
 
 class Turn(NamedTuple):
@@ -158,6 +167,31 @@ class Supply:
         resources: Resources,
         egress: Egress | None = None,
         check: Callable[[], None] | None = None,
+    ) -> Instance:
+        """A warm template whose memory does not restore is booted. A sandbox's memory never is."""
+        start = partial(self._start_as_saved, resources=resources, egress=egress, check=check)
+        if not snapshot.is_warm_template:
+            return await start(snapshot)
+        if snapshot.id in self._instances.unrestorable:
+            return await start(snapshot.without_memory())
+        try:
+            return await start(snapshot)
+        except (CapacityError, DiskFullError, UnavailableError):
+            raise
+        except AenvError as error:
+            logger.warning(
+                "Booting template snapshot %s, which does not restore: %s", snapshot.id, error
+            )
+        instance = await start(snapshot.without_memory())
+        self._instances.unrestorable.add(snapshot.id)  # only now is its memory to blame
+        return instance
+
+    async def _start_as_saved(
+        self,
+        snapshot: Snapshot,
+        resources: Resources,
+        egress: Egress | None,
+        check: Callable[[], None] | None,
     ) -> Instance:
         instance = await self._instances.start(snapshot, resources, egress=egress, check=check)
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -27,6 +28,8 @@ from aenv_core.templates.steps import Change
 Make = Callable[[], Awaitable[Snapshot]]
 
 _SHELL_SECONDS = 30
+# On a host where no save restores, creates should mostly just boot.
+_RENEWAL_SECONDS = 600
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +62,7 @@ class Workshop:
         self._fittings = asyncio.Semaphore(parallel)
         self._pulls: Flights[StoredFile] = Flights()
         self._steps: Flights[Snapshot] = Flights()
+        self._renew_after: dict[str, float] = {}
         self.vmm = instances.vmm_name
 
     async def image_disk(self, image: Image, log: Log) -> StoredFile:
@@ -183,7 +187,9 @@ class Workshop:
         """A warm template as this node can restore it at this size, where that beats a boot."""
         formats = {file.format for file in template.memory.values()}
         fits = template.resources == resources and self.template_format in formats
-        if fits or not (self.template_format and template.is_warm_template):
+        unrestorable = self._instances.unrestorable
+        is_usable = (fits or not self.template_format) and template.id not in unrestorable
+        if is_usable or not template.is_warm_template:
             return template
 
         async def boot_and_save() -> Snapshot:
@@ -194,4 +200,8 @@ class Workshop:
                 )
 
         key = digest(template.id, resources, self.template_format)
-        return await self.cached(owner, key, boot_and_save, logger.debug, held, force=False)
+        own = await self.cached(owner, key, boot_and_save, logger.debug, held, force=False)
+        if own.id in unrestorable and time.monotonic() > self._renew_after.get(key, 0):
+            self._renew_after[key] = time.monotonic() + _RENEWAL_SECONDS
+            return await self.cached(owner, key, boot_and_save, logger.debug, held, force=True)
+        return own

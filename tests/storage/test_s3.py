@@ -120,3 +120,8 @@ def test_wrong_credentials_are_named_and_not_shown(settings, monkeypatch, caplog
     assert said in finding.message
     for secret in ("hush-hush", SECRET_KEY):
         assert secret not in finding.message + caplog.text
+
+
+def test_a_directory_bucket_is_refused_by_name(settings):
+    [finding] = PROVIDER.probe(settings().model_copy(update={"bucket": "b--usw2-az1--x-s3"}), HOST)
+    assert (finding.level, "is a directory bucket" in finding.message) == ("failure", True)

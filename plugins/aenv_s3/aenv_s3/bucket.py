@@ -26,6 +26,8 @@ R = TypeVar("R")
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.2, 5
 # So that one large blob leaves threads for the reads that guests wait for.
 _PARTS_AT_ONCE = 8
+# AWS reserves them for directory buckets, and for the access points of those.
+_DIRECTORY_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
 class Bucket:
@@ -92,6 +94,11 @@ async def open_bucket(settings: S3Settings) -> AsyncIterator[Bucket]:
     """It sends no request, so a server can start during an outage."""
     if not (name := settings.bucket):
         raise SetupError("the s3 snapshot store has no bucket; set plugins.s3.bucket")
+    if name.endswith(_DIRECTORY_SUFFIXES):
+        raise SetupError(
+            f"{_title(name)} is a directory bucket (S3 Express One Zone), which needs session "
+            "signing and takes no Content-MD5; set plugins.s3.bucket to a general purpose bucket"
+        )
     try:
         client = await asyncio.to_thread(make_client, settings)
     except (BotoCoreError, OSError, ValueError) as error:

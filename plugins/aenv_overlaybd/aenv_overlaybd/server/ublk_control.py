@@ -1,5 +1,6 @@
 """Adds, starts and removes a home's ublk devices. All calls block, and raise OSError."""
 
+import errno
 import os
 import struct
 import time
@@ -7,12 +8,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from aenv_core.host.processes import kernel_version
 from aenv_overlaybd.server.uring import Ring, address_of
 
 SECTOR = 512
+RAISE_LIMIT = "load ublk_drv with a higher ublks_max, such as 4096"
 
 _CONTROL = "/dev/ublk-control"
 _DEVICES = Path("/sys/class/ublk-char")
+_LIMIT, _DEFAULT_LIMIT = Path("/sys/module/ublk_drv/parameters/ublks_max"), 64
+# From then on, and in the updates of some older kernels, the limit spares root's devices.
+_FIRST_UNLIMITED = (6, 15)
 _GET_INFO, _GET_FEATURES = 0x8020_7502, 0x8020_7513
 _ADD, _DELETE, _START, _SET_PARAMETERS = 0xC020_7504, 0xC020_7505, 0xC020_7506, 0xC020_7508
 _ANY, _NO_QUEUE = 0xFFFF_FFFF, 0xFFFF
@@ -57,9 +63,26 @@ def why_no_ublk() -> str | None:
     return None
 
 
+def device_limit() -> int | None:
+    """How many devices the kernel may allow on this host."""
+    return _ublks_max() if kernel_version() < _FIRST_UNLIMITED else None
+
+
+def _ublks_max() -> int:
+    with suppress(OSError):
+        return int(_LIMIT.read_text())
+    return _DEFAULT_LIMIT
+
+
 def add(instance: str, depth: int, largest_read: int) -> int:
     info = bytearray(_INFO.pack(1, depth, largest_read, _ANY, _mark(instance)))
-    _call(_ADD, _ANY, info)
+    try:
+        _call(_ADD, _ANY, info)
+    except OSError as error:
+        if error.errno == errno.EACCES and len(list(_DEVICES.glob("ublkc*"))) >= _ublks_max():
+            cause = f"the host has all {_ublks_max()} ublk devices that its kernel allows"
+            raise OSError(f"{cause}: {RAISE_LIMIT}") from error
+        raise
     return int(_INFO.unpack(info)[3])
 
 

@@ -145,7 +145,8 @@ class Creating:
                     traffic_token=secrets.token_hex(32),
                     task=task,
                 )
-                seconds, claim = time.monotonic() - began, request.key and Claim(request.key)
+                seconds = time.monotonic() - began
+                claim = Claim(request.key) if request.key else None
                 await self._roster.add(sandbox, instance, seconds, claim)
         self._roster.herald.metrics.start_seconds.labels(sandbox.started_by).observe(seconds)
         if build.id:

@@ -9,6 +9,7 @@ import fnmatch
 import hashlib
 import os
 import posixpath
+import re
 import stat
 import tarfile
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ from aenv_core.model.errors import InvalidRequestError
 
 _Parts = tuple[str, ...]
 _EVERYTHING: Sequence[_Parts] = [()]
+_MAX_CHARACTERS, _MAX_LINES, _MAX_DIRECTIVE = 1 << 20, 50_000, 1000
+_DIRECTIVE = re.compile(r"\ufeff?\s*#\s*\w+\s*=")
 _MOUNT_ALIASES = {
     "src": "source",
     "dst": "target",
@@ -72,7 +75,10 @@ class Context:
 def read_dockerfile(path: Path) -> str:
     """UTF-8, or UTF-16 with a BOM, with any system's line ends."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(4 * _MAX_CHARACTERS + 1)
+        if len(data) > 4 * _MAX_CHARACTERS:  # no character takes more
+            raise _too_large(path)
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
@@ -81,7 +87,33 @@ def read_dockerfile(path: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidRequestError(f"{path} is not UTF-8, at line {line}") from error
     # Among LFs, a CR of its own is part of a command, as in `tr -d '^M'`.
-    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+    text = text.replace("\r\n" if "\n" in text else "\r", "\n")
+    check_size(text, path)
+    return text
+
+
+def check_size(text: str, subject: Path | str = "the Dockerfile") -> None:
+    """Refuses what would keep the parser busy for long."""
+    if len(text) > _MAX_CHARACTERS or text.count("\n") > _MAX_LINES:
+        raise _too_large(subject)
+    for line in text.split("\n", 4)[:4]:  # there are three directives, and then it stops looking
+        if len(line) > _MAX_DIRECTIVE and _DIRECTIVE.match(line):
+            raise InvalidRequestError(
+                f"{subject} begins with a `# NAME=VALUE` of over {_MAX_DIRECTIVE} characters"
+            )
+    # The parser goes through a `${...}` again for each one around it.
+    opened, work = [], 0
+    for brace in re.finditer(r"\$\{|\}", text):
+        if brace[0] != "}":
+            opened.append(brace.start())
+        elif opened and (work := work + brace.start() - opened.pop()) > 2 * _MAX_CHARACTERS:
+            raise InvalidRequestError(f"{subject} has too much text in nested variables")
+
+
+def _too_large(subject: Path | str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{subject} exceeds {_MAX_CHARACTERS} characters or {_MAX_LINES} lines"
+    )
 
 
 def scan_context(folder: Path, dockerfile: str, path: Path | None = None) -> Context | None:
@@ -89,6 +121,7 @@ def scan_context(folder: Path, dockerfile: str, path: Path | None = None) -> Con
 
     `path` is the Dockerfile's own, beside which `NAME.dockerignore` takes the usual one's place.
     """
+    check_size(dockerfile)
     if not (sources := _sources(dockerfile)):
         return None
     candidates = [*([Path(f"{path}.dockerignore")] if path else []), folder / ".dockerignore"]

@@ -1,12 +1,13 @@
 """Finds the images in an OCI layout or a `docker save` archive, as a folder or a tar."""
 
+import os
 import posixpath
 import re
-import shutil
 import tarfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pydantic import Field, RootModel
 
@@ -14,7 +15,7 @@ from aenv_core.images import manifest
 from aenv_core.images.digests import verified
 from aenv_core.images.failures import one_line
 from aenv_core.images.manifest import Config, Descriptor, Document, Index
-from aenv_core.images.tarstream import DAMAGE, StrictTarInfo, decompressed
+from aenv_core.images.tarstream import CHUNK_BYTES, DAMAGE, StrictTarInfo, decompressed, too_large
 from aenv_core.model.errors import CorruptDataError, ImageError
 
 FULL_NAME = "io.containerd.image.name"
@@ -42,9 +43,9 @@ class _Saved(Document):
     layers: list[str] | None = Field(None, alias="Layers")
 
 
-def read_archive(path: Path, work: Path) -> list[ArchivedImage]:
-    """A tar's files are put in `work`."""
-    files = _Files(_folder_files(path) if path.is_dir() else _tar_files(path, work))
+def read_archive(path: Path, work: Path, max_bytes: int) -> list[ArchivedImage]:
+    """A tar's files are put in `work`. `max_bytes` is for one image."""
+    files = _Files(_folder_files(path) if path.is_dir() else _tar_files(path, work, max_bytes))
     # Newer Dockers write both. Theirs lists only the platform whose layers are there.
     if files.find("manifest.json"):
         saved = manifest.parse(
@@ -90,7 +91,7 @@ def _folder_files(folder: Path) -> Callable[[str], Path | None]:
     return find
 
 
-def _tar_files(path: Path, work: Path) -> Callable[[str], Path | None]:
+def _tar_files(path: Path, work: Path, max_bytes: int) -> Callable[[str], Path | None]:
     """Files are stored under numbers, so the archive's own names never reach the host."""
     files: dict[str, Path] = {}
     links: dict[str, str] = {}
@@ -106,9 +107,11 @@ def _tar_files(path: Path, work: Path) -> Callable[[str], Path | None]:
                 elif entry.islnk():
                     links[name] = entry.linkname
                 elif entry.isreg() and (content := archive.extractfile(entry)):
+                    if entry.size > max_bytes:
+                        raise too_large()
                     files[name] = work / f"member-{number}"
                     with files[name].open("wb") as copy:
-                        shutil.copyfileobj(content, copy)
+                        _copy_with_holes(content, copy)
     except DAMAGE as error:
         raise CorruptDataError(f"it is not a whole tar archive: {one_line(error)}") from error
 
@@ -119,6 +122,16 @@ def _tar_files(path: Path, work: Path) -> Callable[[str], Path | None]:
         return files.get(name)
 
     return find
+
+
+def _copy_with_holes(content: IO[bytes], copy: IO[bytes]) -> None:
+    """Zeros, which cost an archive next to nothing, then cost the disk nothing."""
+    while data := content.read(CHUNK_BYTES):
+        if data == bytes(len(data)):
+            copy.seek(len(data), os.SEEK_CUR)
+        else:
+            copy.write(data)
+    copy.truncate()
 
 
 def _digest_in(name: str) -> str | None:

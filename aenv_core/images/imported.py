@@ -20,7 +20,7 @@ from aenv_core.images.image import Log
 from aenv_core.images.manifest import Defaults, Document, Layer, parse
 from aenv_core.images.reference import Reference, parse_reference
 from aenv_core.images.scratch import Scratch, held
-from aenv_core.images.tarstream import DAMAGE, TarStream
+from aenv_core.images.tarstream import DAMAGE, TarStream, too_large
 from aenv_core.model.errors import CorruptDataError, ImageError
 from aenv_core.settings.images import ImageSettings
 
@@ -53,7 +53,7 @@ class ImportedImages:
         """Imports every image in the archive, or none. An image of the same name is replaced."""
         action = f"import {one_line(path)}"
         with explained(action), about(f"cannot {action}"), self.scratch.blocking_folder() as work:
-            images = read_archive(path, work)
+            images = read_archive(path, work, self._max_bytes)
             names = _names(images, name)
             records = []
             for image, references in zip(images, names, strict=True):
@@ -90,6 +90,8 @@ class ImportedImages:
 
     def _stage(self, layer: ArchivedLayer, diff_id: str, work: Path) -> Layer:
         """Checks a private copy of the layer, and leaves it in `work` under its digest."""
+        if layer.file.stat().st_size > self._max_bytes:
+            raise too_large()
         copy = work / "layer"
         if layer.file.parent == work:
             os.link(layer.file, copy)

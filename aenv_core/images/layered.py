@@ -20,6 +20,7 @@ from aenv_core.images.image import Content, Image, Log
 from aenv_core.images.manifest import Defaults, Layer
 from aenv_core.images.programs import running
 from aenv_core.images.scratch import Scratch, remove_tree
+from aenv_core.images.tarstream import too_large
 from aenv_core.interfaces.images import Blob
 from aenv_core.model.errors import CorruptDataError, ImageError
 from aenv_core.settings.images import ImageSettings
@@ -34,7 +35,7 @@ _REPORT_SECONDS = 1
 
 def check_size(layers: Sequence[Layer | Blob], settings: ImageSettings) -> None:
     if sum(layer.size for layer in layers) > settings.max_size_mb << 20:
-        raise ImageError("the image is larger than images.max_size_mb allows")
+        raise too_large()
 
 
 def make_image(identity: object, defaults: Defaults | None, content: Content) -> Image:

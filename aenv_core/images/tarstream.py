@@ -59,6 +59,10 @@ def decompressed(file: io.BufferedReader) -> IO[bytes]:
     return file
 
 
+def too_large() -> ImageError:
+    return ImageError("the image is larger than images.max_size_mb allows")
+
+
 class TarStream:
     def __init__(self, file: io.BufferedReader, diff_id: str, max_bytes: int) -> None:
         self.size = 0
@@ -74,6 +78,7 @@ class TarStream:
         ) as archive:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
+                self._check_size(archive.offset - tarfile.BLOCKSIZE)  # before any of it is written
                 yield entry
 
     def content(self, entry: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
@@ -117,9 +122,12 @@ class TarStream:
         self._verifier.update(data)
         self.size += len(data)
         self._position += len(data)
-        if self.size > self._max_bytes:
-            raise ImageError("the image is larger than images.max_size_mb allows")
+        self._check_size(self.size)
         return data
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise too_large()
 
 
 class _Headers:

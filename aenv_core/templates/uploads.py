@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, Literal, cast
 
 from aenv_core.durable import sync
 from aenv_core.ids import new_id
@@ -22,6 +23,7 @@ from aenv_core.model.errors import DiskFullError, InvalidRequestError, NotFoundE
 _DIGEST = re.compile(r"[0-9a-f]{16,128}")
 # A build holds these in memory.
 _MAX_MEMBERS, _MAX_DESCRIPTIONS = 1_000_000, 256 << 20
+_MAX_PADDING = 16 << 20
 _KEPT_SECONDS = 24 * 3600
 _COLLECT_SECONDS = 3600
 
@@ -31,21 +33,39 @@ def _check_size(size: int, max_mb: int) -> None:
         raise InvalidRequestError(f"the upload exceeds templates.max_upload_mb ({max_mb})")
 
 
-def _decompress(path: Path, max_mb: int) -> None:
+class _Copying:
+    """Writes what is read through it to a file."""
+
+    def __init__(self, source: IO[bytes], copy: IO[bytes], max_mb: int) -> None:
+        self._source, self._copy, self._max_mb = source, copy, max_mb
+
+    def read(self, size: int) -> bytes:
+        data = self._source.read(size)
+        _check_size(self._copy.tell() + len(data), self._max_mb)
+        self._copy.write(data)
+        return data
+
+
+def _check_and_decompress(path: Path, max_mb: int) -> None:
     """Builds read files in any order, and each step back would decompress from the start."""
     with path.open("rb") as packed:
         if (content := decompressed(packed)) is packed:
+            _check_members(packed, "r:", max_mb)
             return
         path.unlink()
         with path.open("xb") as plain:
-            while data := content.read(1 << 20):
-                _check_size(plain.tell() + len(data), max_mb)
-                plain.write(data)
+            # In one pass, so that a file that is too large is refused at its header.
+            copying = _Copying(content, plain, max_mb)
+            _check_members(cast(IO[bytes], copying), "r|", max_mb)
+            end = plain.tell()
+            while copying.read(1 << 20):  # the checksum comes last
+                if plain.tell() - end > _MAX_PADDING:
+                    raise tarfile.ReadError(f"over {_MAX_PADDING >> 20} MiB follow its end")
 
 
-def _check_members(path: Path, max_mb: int) -> None:
+def _check_members(file: IO[bytes], mode: Literal["r:", "r|"], max_mb: int) -> None:
     count = size = characters = 0
-    with tarfile.open(path, "r:", tarinfo=StrictTarInfo) as archive:
+    with tarfile.open(fileobj=file, mode=mode, tarinfo=StrictTarInfo, bufsize=64 << 10) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             count += 1
@@ -64,8 +84,7 @@ def _check_members(path: Path, max_mb: int) -> None:
 def _prepare(path: Path, max_mb: int) -> None:
     """A damaged one would fail every later build of the same files."""
     try:
-        _decompress(path, max_mb)
-        _check_members(path, max_mb)
+        _check_and_decompress(path, max_mb)
     except (*DAMAGE, OSError, ValueError) as error:
         # The last two also come of a seek past what a file can hold.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):

@@ -1,6 +1,7 @@
 """What buildah cannot vouch for: the cache, start commands, failures and bare images."""
 
 import os
+import re
 import subprocess
 import uuid
 
@@ -120,6 +121,20 @@ def test_patterns_find_only_a_stages_files_and_archives_keep_their_modes(builds,
     """
     found = output(builds, builds.build(dockerfile, tmp_path), "ls -A /got; stat -c %a /got/.env")
     assert found == [".env", "640"]
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 100 << 30), (100, 1 << 30)])
+def test_sparse_files_that_cannot_fit_are_refused_unwritten(builds, image, tmp_path, count, size):
+    """A disk that had filled up would name a file of the destination."""
+    hole = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": str(size)}
+    holes = (oci.file(f"hole{n}", b"0\n", pax_headers=hole) for n in range(count))
+    (tmp_path / "a.tar").write_bytes(oci.tar(*holes))
+    failure = builds.attempt(f"FROM {image}\nADD a.tar /", tmp_path).failure
+    assert failure == "Dockerfile line 2: the files do not fit in a disk of 10240 MB"
+    maker = f"FROM {image}\nWORKDIR /made\nRUN truncate -s {size} $(seq {count})\nFROM {image}"
+    for line in ("COPY --from=0 /made /got", "RUN --mount=from=0,source=/made,target=/got true"):
+        failure = builds.attempt(f"{maker}\n{line}").failure
+        assert re.fullmatch(r"Dockerfile line 5: path '/made/\d+' .*no space left.*", failure)
 
 
 def test_from_image_replaces_the_base_of_the_last_stage(builds, image):

@@ -3,12 +3,16 @@
 
 #include <glob.h>
 #include <search.h>
+#include <sys/statvfs.h>
 #include <sys/xattr.h>
 
 struct inode { dev_t device; ino_t number; char *first_name; };
 
+typedef void visit_fn(const char *path, const char *name, const struct stat *);
+
 static void *linked_inodes;
 static dev_t root_device;
+static uint64_t room;
 
 // Tells of each path that fits a pattern. One that exists as it is written fits itself.
 void help_match(const struct user *user, struct cursor *fields) {
@@ -80,8 +84,15 @@ static void pack_entry(const char *path, const char *name, const struct stat *st
     if (S_ISREG(status->st_mode) && !linked) pack_content(path, status->st_size);
 }
 
+static void take_room(const char *path, const char *name, const struct stat *status) {
+    if (!S_ISREG(status->st_mode) || earlier_name(status, name)) return;
+    errno = ENOSPC;
+    if ((uint64_t)status->st_size > room) fail(path);
+    room -= status->st_size;
+}
+
 // Sockets are left out, and so is what is mounted, such as /proc.
-static void pack_inside(const char *folder, const char *folder_name) {
+static void visit_inside(const char *folder, const char *folder_name, visit_fn *visit) {
     struct dirent **entries;
     int count = scandir(folder, &entries, is_named, alphasort);
     if (count < 0) fail(folder);
@@ -90,8 +101,8 @@ static void pack_inside(const char *folder, const char *folder_name) {
         struct stat status;
         if (lstat(path, &status)) fail(path);
         if (S_ISDIR(status.st_mode) ? status.st_dev == root_device : !S_ISSOCK(status.st_mode)) {
-            pack_entry(path, name, &status);
-            if (S_ISDIR(status.st_mode)) pack_inside(path, name);
+            visit(path, name, &status);
+            if (S_ISDIR(status.st_mode)) visit_inside(path, name, visit);
         }
         free(path);
         free(name);
@@ -100,19 +111,28 @@ static void pack_inside(const char *folder, const char *folder_name) {
     free(entries);
 }
 
+static void visit_pairs(struct cursor fields, visit_fn *visit) {
+    static char real[PATH_MAX];
+    struct stat status;
+    linked_inodes = NULL;
+    while (fields.at < fields.end) {
+        char *path = take_text(&fields), *name = take_text(&fields), *last = strrchr(path, '/');
+        if (!realpath(path, real) || lstat(real, &status)) fail(path);
+        if (!S_ISDIR(status.st_mode) || (last && !strcmp(last, "/."))) visit(real, name, &status);
+        if (S_ISDIR(status.st_mode)) visit_inside(real, name, visit);
+    }
+}
+
 // Takes pairs of a path, which is followed, and its new name. A folder gives only its contents,
 // unless its path ends with "/.".
 void help_pack(const struct user *user, struct cursor *fields) {
-    static char real[PATH_MAX];
     struct stat status;
+    struct statvfs disk;
     (void)user;
-    if (stat("/", &status)) fail("/");
+    if (stat("/", &status) || statvfs("/", &disk)) fail("/");
     root_device = status.st_dev;
-    while (fields->at < fields->end) {
-        char *path = take_text(fields), *name = take_text(fields);
-        if (!realpath(path, real) || lstat(real, &status)) fail(path);
-        const char *last = strrchr(path, '/');
-        if (!S_ISDIR(status.st_mode) || (last && !strcmp(last, "/."))) pack_entry(real, name, &status);
-        if (S_ISDIR(status.st_mode)) pack_inside(real, name);
-    }
+    // The other guest's disk is as large as this one's, and gets sparse files in full.
+    room = (uint64_t)disk.f_blocks * disk.f_frsize;
+    visit_pairs(*fields, take_room);
+    visit_pairs(*fields, pack_entry);
 }

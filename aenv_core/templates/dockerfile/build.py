@@ -176,7 +176,7 @@ class DockerfileBuilder:
                 for path in action.paths:
                     await make_workdir(guest, path, action.user)
             case CopyFiles():
-                await copy_files(guest, action, self._tar)
+                await copy_files(guest, action, self._tar, self._assembly.resources.disk_mb)
             case CopyFrom():
                 async with self._assembly.second_guest(origin) as reader:
                     await copy_from(reader, guest, action, self._assembly.resources.disk_mb)

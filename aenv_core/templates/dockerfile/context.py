@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from aenv_core.images.tarstream import StrictTarInfo
 from aenv_core.model.errors import InvalidRequestError
 
 _MAX_LINK_HOPS = 40
+_MAX_EXTRA_MATCHES = 10_000
 
 
 @dataclass
@@ -44,10 +46,13 @@ class Context:
     def __init__(self, tar: Path | None) -> None:
         """Reads the whole file, so it is for a thread."""
         self._root = _folder()
+        # Through links to folders, a pattern can reach one file by any number of paths.
+        self._max_matches = _MAX_EXTRA_MATCHES
         if tar:
             with tarfile.open(tar, tarinfo=StrictTarInfo) as archive:
                 for member in archive:
                     self._add(archive, member)
+                    self._max_matches += 1
 
     def _add(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         if not (parts := source_parts(member.name)):
@@ -85,14 +90,17 @@ class Context:
         return trail[-1]
 
     def select(self, source: str) -> list[Selection]:
-        paths: list[tuple[str, ...]] = [()]
+        paths: Sequence[tuple[str, ...]] = [()]
         for pattern in source_parts(source):
-            paths = [
+            matches = (
                 (*path, name)
                 for path in paths
                 for name in sorted((self._follow(path) or _folder()).children)
                 if part_matches(pattern, name)
-            ]
+            )
+            paths = list(itertools.islice(matches, self._max_matches + 1))
+            if len(paths) > self._max_matches:
+                raise InvalidRequestError(f"{source[:200]!r} matches too many paths through links")
         return [self._selection(path) for path in paths]
 
     def whole(self, source: str) -> Selection | None:

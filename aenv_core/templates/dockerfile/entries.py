@@ -6,6 +6,7 @@ import posixpath
 import stat
 import tarfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
@@ -17,6 +18,7 @@ from aenv_core.model.errors import InvalidRequestError
 from aenv_core.templates.dockerfile.context import Selection
 
 _CHUNK = 256 << 10
+_MAX_MEMBERS = 1_000_000
 _XATTR = "SCHILY.xattr."
 _KINDS = {
     tarfile.DIRTYPE: stat.S_IFDIR,
@@ -52,21 +54,45 @@ def is_archive(tar: Path, selection: Selection) -> bool:
             return False
 
 
+def sizes(tar: Path, selection: Selection, unpacks: bool) -> Iterator[int]:
+    """Of each file that a copy would write. A sparse one is written in full."""
+    if not unpacks:
+        members = {member.offset: member for _, member in selection.members}
+        yield from (member.size for member in members.values() if member.isreg())
+        return
+    with _reading(tar, selection) as archive:
+        for count, member in enumerate(_members(archive), 1):
+            if count > _MAX_MEMBERS:
+                raise InvalidRequestError(f"{selection.name!r} holds over {_MAX_MEMBERS} files")
+            yield member.size
+
+
 def unpacked(tar: Path, selection: Selection, folder: str) -> Iterator[bytes]:
     def inside(name: str) -> str:
         return posixpath.join(folder, *source_parts(name))
 
+    with _reading(tar, selection) as archive:
+        for member in _members(archive):
+            if member.islnk():
+                yield archive_entry(inside(member.name), 0, 0, target=inside(member.linkname))
+            elif source_parts(member.name):
+                yield from _entry(archive, member, inside(member.name))
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]
+        yield member
+
+
+@contextmanager
+def _reading(tar: Path, selection: Selection) -> Iterator[tarfile.TarFile]:
     try:
         with (
             tarfile.open(tar) as context,
             _open_inside(context, selection.members[0][1]) as archive,
         ):
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]
-                if member.islnk():
-                    yield archive_entry(inside(member.name), 0, 0, target=inside(member.linkname))
-                elif source_parts(member.name):
-                    yield from _entry(archive, member, inside(member.name))
+            yield archive
     except (*DAMAGE, OSError) as error:
         raise InvalidRequestError(f"{selection.name!r} is damaged: {one_line(error)}") from error
 

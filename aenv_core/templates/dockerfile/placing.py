@@ -11,7 +11,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 from aenv_core.guest.client import Guest, archive_entry, once
-from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.errors import DiskFullError, InvalidRequestError
 from aenv_core.templates.copying import in_batches
 from aenv_core.templates.dockerfile import entries
 from aenv_core.templates.dockerfile.actions import (
@@ -28,7 +28,7 @@ from aenv_core.templates.steps import make_workdir
 _NOT_MATCHED = re.compile(r"^/(dev|proc|sys)(/|$)|/\.\.?(/|$)")
 
 
-async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None) -> None:
+async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None, limit_mb: int) -> None:
     destination = action.destination
     owner, mode = destination.owner or "0:0", destination.mode
 
@@ -38,6 +38,8 @@ async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None) -> None:
         return entries.is_archive(tar, source)
 
     archives = await asyncio.to_thread(lambda: list(map(is_archive, action.sources)))
+    if tar:
+        await asyncio.to_thread(_require_room, tar, action.sources, archives, limit_mb)
     names = [
         None if unpacks or (isinstance(source, Selection) and source.is_folder) else source.name
         for source, unpacks in zip(action.sources, archives, strict=True)
@@ -57,6 +59,16 @@ async def copy_files(guest: Guest, action: CopyFiles, tar: Path | None) -> None:
                 await _unpack(guest, archive, destination.owner, None)  # Docker keeps its modes
         if plain and tar:
             await _unpack(guest, in_batches(entries.copied(tar, plain)), owner, mode)
+
+
+def _require_room(
+    tar: Path, sources: Sequence[Selection | Inline], archives: Sequence[bool], limit_mb: int
+) -> None:
+    left = limit_mb << 20
+    for source, unpacks in zip(sources, archives, strict=True):
+        for size in entries.sizes(tar, source, unpacks) if isinstance(source, Selection) else ():
+            if (left := left - size) < 0:
+                raise DiskFullError(f"the files do not fit in a disk of {limit_mb} MB")
 
 
 async def copy_from(origin: Guest, guest: Guest, action: CopyFrom, limit_mb: int) -> None:

@@ -12,7 +12,7 @@ from e2b_dockerfile_utils import (
 )
 
 from aenv_core.guest.processes import check_variables
-from aenv_core.host.dockerfiles import mounts_of
+from aenv_core.host.dockerfiles import check_size, mounts_of
 from aenv_core.images.manifest import host_architecture
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 from aenv_core.model.recipe import FromDockerfile
@@ -107,6 +107,7 @@ def parse(request: FromDockerfile) -> Dockerfile:
 
 
 def _syntax(text: str) -> DockerfileAst:
+    check_size(text)
     if unfit := re.search("[\0\ud800-\udfff]", text):
         with at_line(text.count("\n", 0, unfit.start()) + 1):
             raise InvalidRequestError("it is not text: save the file as UTF-8")

@@ -125,12 +125,42 @@ def test_only_dockers_own_syntax_is_read():
         ("USER $A\n" * 200, "variables add over 2 MiB"),
         ("ARG" + " B" * 20_000, "at most 20000 arguments"),
         ("WORKDIR $A", "longer than 4096 bytes"),
+        ("USER ${A##*x*x*y}", r"too many \* for variables this long"),
+        ("ARG STARS=*x*x*y\nUSER ${A%$STARS}", r"too many \* for variables this long"),
     ],
-    ids=["one line", "many lines", "words", "a path"],
+    ids=["one line", "many lines", "words", "a path", "a pattern", "a pattern in a variable"],
 )
 def test_a_short_text_cannot_stand_for_a_huge_one(lines, message):
     with pytest.raises(InvalidRequestError, match=message):
         plan(f"FROM a\nARG A\n{lines}", A="x" * 100_000)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("FROM a\n" + "# a comment\n" * 700_000, "exceeds 1048576 characters or 50000 lines"),
+        ("FROM a\nRUN " + "a\\\n" * 1_000_000, "exceeds"),
+        ("FROM a" + "\n" * 50_001, "exceeds"),
+        ("FROM a\nENV A=" + "a" * (1 << 20), "exceeds"),
+        ("#a=b" + " " * 500_000 + "c\nFROM a", "NAME=VALUE` of over 1000 characters"),
+        ("FROM a\nENV A=" + "${A:-" * 200 + "a" * 20_000 + "}" * 200, "in nested variables"),
+    ],
+    ids=["comments", "continued lines", "empty lines", "one line", "a directive", "nesting"],
+)
+def test_a_huge_text_is_refused_by_client_and_server_before_it_is_parsed(tmp_path, text, message):
+    (tmp_path / "Dockerfile").write_text(text)
+    with pytest.raises(InvalidRequestError, match=message):
+        read_dockerfile(tmp_path / "Dockerfile")
+    with pytest.raises(InvalidRequestError, match=message):
+        scan_context(tmp_path, text)
+    with pytest.raises(InvalidRequestError, match=message):
+        parse(FromDockerfile(text))
+
+
+def test_usual_patterns_are_within_the_limit():
+    text = "FROM a\nARG V LONG\nENV A=${V%%.*}-${V#*.}-${V//./_} B=${LONG##*/}"
+    env = plan(text, V="3.12.1", LONG="a/" * 50_000 + "b").settings.env
+    assert env == {"A": "3-12.1-3_12_1", "B": "b"}
 
 
 def test_variables_cannot_grow_without_bound():
@@ -183,6 +213,13 @@ def test_links_in_a_context_lead_nowhere_else(tmp_path):
     for source in ("host", "loop"):
         with pytest.raises(InvalidRequestError, match="a link to nothing in the context"):
             context.select(source)
+
+
+def test_a_pattern_cannot_multiply_through_links(tmp_path):
+    context = context_of(tmp_path, *(oci.symlink(name, ".") for name in "abcdefghij"))
+    assert len(context.select("*/*")) == 100
+    with pytest.raises(InvalidRequestError, match="too many paths through links"):
+        context.select("*/" * 20)
 
 
 def test_a_file_and_a_link_to_it_become_two_copies(tmp_path):

@@ -42,7 +42,10 @@ def set_sysctl(name: str, value: int | str) -> None:
 
 def closed_links(routes: Iterable[Route]) -> list[str]:
     """The host's links that would drop replies to sandboxes."""
-    links = {link for route in routes for link in route.links}
+    return closed_among({link for route in routes for link in route.links})
+
+
+def closed_among(links: Iterable[str]) -> list[str]:
     return sorted(
         link
         for link in links

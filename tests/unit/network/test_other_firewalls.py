@@ -144,3 +144,15 @@ async def test_a_locked_table_is_named_by_doctor_and_the_log(world, home, serve,
         assert "Only its owner can change the firewall table `ip locked`" in warning.message
         async with serve():
             assert "`ip locked`, which may cut sandboxes off" in caplog.text
+
+
+async def test_a_link_that_comes_later_carries_replies_too(world, serve, start_guest):
+    far = world.stack()
+    async with serve() as network:
+        guest = await start_guest(network)
+        world.host.link_to("vpn", far, "vpn")
+        world.host.run("ip addr add 12.0.0.1/24 dev vpn")
+        far.run("ip addr add 12.0.0.2/24 dev vpn")
+        far.listen(80)
+        await until(lambda: world.host.run("cat /proc/sys/net/ipv4/conf/vpn/forwarding") == "1\n")
+        assert guest.reaches("12.0.0.2", 80)

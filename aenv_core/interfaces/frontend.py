@@ -38,6 +38,11 @@ class SandboxCall:
 
 
 class Frontend(Protocol):
+    """One that serves pages to browsers also sets `has_pages = True`.
+
+    Sandboxes' pages then run only under their own host names, and never on the server's origin.
+    """
+
     def for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:
         """Claim a request that is addressed to a sandbox. Asked before any route is tried."""
 

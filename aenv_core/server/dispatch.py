@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_core.interfaces.frontend import Frontend, PortTarget, SandboxCall
 from aenv_core.server.metrics import MetricsPage
+from aenv_core.server.shared_origin import confined, worker_refusal
 
 Proxy = Callable[[PortTarget | SandboxCall, Scope, Receive, Send], Awaitable[None]]
 
@@ -18,6 +19,7 @@ async def _health(scope: Scope, receive: Receive, send: Send) -> None:
 class Dispatcher:
     def __init__(self, frontends: Sequence[Frontend], proxy: Proxy, metrics: MetricsPage) -> None:
         self._frontends = frontends
+        self._has_pages = any(getattr(frontend, "has_pages", False) for frontend in frontends)
         self._proxy = proxy
         self._requests = metrics.metrics.requests
         self._own: dict[str, ASGIApp] = {"/health": _health, "/metrics": metrics}
@@ -31,7 +33,13 @@ class Dispatcher:
             return send(message)
 
         claim = for_sandbox or self._for_api(scope)
-        if isinstance(claim, PortTarget | SandboxCall):
+        if isinstance(claim, PortTarget) and not self._is_named_by_host(claim, scope):
+            if error := worker_refusal(scope):
+                await claim.refuse(error)(scope, receive, count_and_send)
+            else:
+                reply = confined(count_and_send, is_inert=self._has_pages)
+                await self._proxy(claim, scope, receive, reply)
+        elif isinstance(claim, PortTarget | SandboxCall):
             await self._proxy(claim, scope, receive, count_and_send)
         else:
             await claim(scope, receive, count_and_send)
@@ -40,6 +48,13 @@ class Dispatcher:
         """Where a WebSocket is to go."""
         claim = self._for_sandbox(scope)
         return claim if isinstance(claim, PortTarget) else None
+
+    def _is_named_by_host(self, target: PortTarget, scope: Scope) -> bool:
+        """If the host name alone leads to that sandbox, the request's origin is the sandbox's."""
+        host = [field for field in scope["headers"] if field[0] == b"host"]
+        bare = {**scope, "headers": host, "path": "/", "raw_path": b"/", "query_string": b""}
+        named = self.port_target(bare)
+        return named is not None and named.sandbox_id == target.sandbox_id
 
     def _for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:
         for frontend in self._frontends:

@@ -1,0 +1,37 @@
+"""Keeps a sandbox's replies harmless where a browser takes them for the server's own.
+
+That is wherever headers or a URL's credentials name the sandbox, and the host name does not.
+Other clients ignore the headers that are added here.
+"""
+
+from collections.abc import Awaitable
+
+from starlette.types import Message, Scope, Send
+
+from aenv_core.model.errors import PermissionDeniedError
+
+# A stored reply would later be taken for the server's own file at that path.
+_NOT_STORED = b"cache-control", b"no-store"
+# No origin, scripts, forms or styles, so that the page cannot ask for a key either.
+_INERT = b"content-security-policy", b"sandbox; default-src 'none'"
+
+
+def worker_refusal(scope: Scope) -> PermissionDeniedError | None:
+    """Browsers send this header whenever they fetch a service worker's script."""
+    if any(name == b"service-worker" for name, _ in scope["headers"]):
+        return PermissionDeniedError("a service worker needs the sandbox's own host name")
+    return None
+
+
+def confined(send: Send, *, is_inert: bool) -> Send:
+    ours = [_NOT_STORED, _INERT] if is_inert else [_NOT_STORED]
+
+    def send_confined(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            # Ours come first, so that no open quote of the sandbox's can swallow them. A gateway
+            # finds them there already.
+            theirs = [field for field in message.get("headers", ()) if field not in ours]
+            message = {**message, "headers": ours + theirs}
+        return send(message)
+
+    return send_confined

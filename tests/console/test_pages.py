@@ -8,35 +8,13 @@ import pytest
 from e2b import BuildException, CommandExitException, Template
 from playwright.sync_api import expect
 
-from tests.support.client import home_cgroup, output, succeeded
+from tests.support.browser import MARKUP, link, row
+from tests.support.client import home_cgroup, succeeded
 from tests.support.envd import wait_until
-
-MARKUP = "<img src=x onerror=alert(1)><em>&amp;\"'</em>"
-
-
-def row(page, text):
-    return page.get_by_role("row").filter(has_text=text)
-
-
-def link(within, name):
-    return within.get_by_role("link", name=name, exact=True)
 
 
 def expect_no_markup(page):
     expect(page.locator("main img, main em")).to_have_count(0)
-
-
-def open_terminal(visit, sandbox):
-    page = visit(f"sandboxes/{sandbox.sandbox_id}")
-    link(page, "Terminal").click()
-    screen = page.frame_locator("iframe").locator(".xterm-rows")
-    expect(screen).to_contain_text("$")
-    return page, screen
-
-
-def type_line(page, line):
-    page.keyboard.insert_text(line)
-    page.keyboard.press("Enter")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +57,7 @@ def test_a_wrong_key_is_refused_and_the_right_one_is_kept_only_in_memory(visit, 
 def test_failures_lead_from_task_and_cause_to_a_record_with_its_log(visit, ended):
     page = visit()
     expect(row(page, "elsewhere")).to_be_visible()
-    page.get_by_label("Label").fill("run=7")
+    page.get_by_label("Label", exact=True).fill("run=7")
     page.keyboard.press("Enter")
     expect(row(page, "elsewhere")).to_have_count(0)
     expect(page.get_by_label("Label", exact=True)).to_be_focused()
@@ -116,7 +94,10 @@ def test_the_period_narrows_the_failures_and_a_bad_address_is_explained(visit, c
     expect(row(page, "late")).to_be_visible()
 
     page.goto(f"/console#/records?problem={quote(MARKUP)}")
-    expect(page.get_by_role("alert")).to_contain_text("Problem: Input should be")
+    expect(page.get_by_role("note")).to_have_text(
+        f"Ignored problem={MARKUP}: there is no such problem."
+    )
+    expect_no_markup(page)
 
 
 def test_a_live_sandbox_has_plots_that_follow_its_use(visit, sandbox):
@@ -142,8 +123,9 @@ def test_nodes_are_shown_to_an_admin(visit, sandbox):
     expect(row(page, "container")).to_contain_text(re.compile(r"ready1 of \d+.* busy.* free"))
 
 
-def test_a_failed_build_shows_its_log_as_text(visit, client):
-    steps = Template().from_template("base").run_cmd(f"echo said {shlex.quote(MARKUP)}; exit 3")
+def test_a_failed_build_shows_its_log_as_text_without_colour_codes(visit, client):
+    say = rf"printf '\033[1;31msaid\033(B\033[m %s\n' {shlex.quote(MARKUP)}"
+    steps = Template().from_template("base").run_cmd(f"{say}; exit 3")
     with pytest.raises(BuildException):
         client.build(steps, "broken")
     page = visit("templates")
@@ -151,46 +133,9 @@ def test_a_failed_build_shows_its_log_as_text(visit, client):
     link(page, "broken").click()
     expect(page.get_by_text("The build failed at step 1.")).to_be_visible()
     expect(page.get_by_label("Build log")).to_contain_text(f"said {MARKUP}")
+    expect(page.locator(".verdict")).to_contain_text(f"said {MARKUP}")
+    assert "\x1b" not in page.locator("main").text_content()
     expect_no_markup(page)
-
-
-def test_the_terminal_takes_keys_follows_its_size_and_ends_with_its_page(visit, sandbox):
-    page, screen = open_terminal(visit, sandbox)
-    page.keyboard.type("echo $((6 * 7)) $$ > pid; cat pid\n")
-    expect(screen).to_contain_text("42 ")
-    type_line(page, f"printf 'h\\303\\251llo %s\\n' {shlex.quote(MARKUP)}")
-    expect(screen).to_contain_text(f"héllo {MARKUP}")
-    expect(screen.locator("img, em")).to_have_count(0)
-
-    type_line(page, "yes flood$((1 + 1))")
-    expect(screen).to_contain_text("flood2")
-    page.keyboard.press("Control+c")
-    type_line(page, "echo calm$((1 + 2))")
-    expect(screen).to_contain_text("calm3")
-
-    width = "stty size < /proc/$(cut -d' ' -f2 pid)/fd/0 | cut -d' ' -f2"
-    assert int(output(sandbox, width)) > 100
-    page.set_viewport_size({"width": 600, "height": 600})
-    wait_until(lambda: int(output(sandbox, width)) < 80)
-
-    assert page.frames[1].evaluate("origin") == "null"
-    page.keyboard.press("Shift+Tab")
-    expect(link(page, sandbox.sandbox_id)).to_be_focused()
-    assert len(sandbox.commands.list()) == 1
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("figure")).to_have_count(3)
-    wait_until(lambda: not sandbox.commands.list())
-
-
-def test_a_terminal_says_why_it_closed(visit, sandbox):
-    page, screen = open_terminal(visit, sandbox)
-    type_line(page, "echo first$((0 + 1)); exit 5")
-    expect(page.get_by_role("status")).to_have_text("Closed: exited with 5")
-    expect(screen).to_contain_text("first1")
-    page.get_by_role("button", name="New shell").click()
-    expect(page.get_by_role("status")).to_have_text("Connected")
-    sandbox.kill()
-    expect(page.get_by_role("status")).to_contain_text("killed")
 
 
 def test_another_key_sees_nothing(visit, other_key, ended, sandbox):

@@ -1,7 +1,11 @@
 """What the console's routes refuse, and what they keep back."""
 
+from base64 import b64encode
+from contextlib import ExitStack
+
 import httpx
 import pytest
+from e2b import Sandbox
 
 from tests.support.client import WEB_PORT, output, start_web, succeeded
 from tests.support.console import SIZE, console_terminal, terminal_path
@@ -34,9 +38,10 @@ def test_every_route_needs_the_key_and_the_owner(client, sandbox, other_key):
     assert client.http.get("/console/api/nodes", headers=other).status_code == 403
 
     with console_terminal(client.http, sandbox) as terminal:
-        for path in (terminal_path(sandbox), f"{terminal.path}/input", f"{terminal.path}/size"):
+        calls = ("POST", terminal_path(sandbox)), ("POST", terminal.path), ("DELETE", terminal.path)
+        for method, path in calls:
             for key, status in (("", 401), (other_key, 404)):
-                reply = client.http.post(path, json=SIZE, headers={"x-api-key": key})
+                reply = client.http.request(method, path, json=SIZE, headers={"x-api-key": key})
                 assert reply.status_code == status
         assert "24 80" in terminal.last_words("stty size")
 
@@ -54,6 +59,7 @@ def test_no_reply_holds_a_sandboxs_variables_or_token(client, sandbox):
     ("path", "status", "words"),
     [
         ("api/summary?label=run", 400, "name=value"),
+        ("api/summary?label=run=a&label=run=b", 400, "one value"),
         ("api/summary?since=-1", 400, "since"),
         (f"api/summary?since={10**30}", 400, "since"),
         ("api/records?fault=mine", 400, "fault"),
@@ -71,21 +77,49 @@ def test_bad_input_is_explained(client, path, status, words):
 def test_terminals_are_limited_in_count_size_and_input(client, sandbox):
     path = terminal_path(sandbox)
     assert client.http.post(path, json={"columns": 0, "rows": 24}).status_code == 400
-    assert client.http.post(f"{path}/1/input", content="x").status_code == 404
-    with console_terminal(client.http, sandbox) as first, console_terminal(client.http, sandbox):
+    assert client.http.post(f"{path}/1", json={"shown": 0, "typed": 0}).status_code == 409
+    with ExitStack() as stack:
+        first, *_ = [stack.enter_context(console_terminal(client.http, sandbox)) for _ in range(16)]
         assert client.http.post(path, json=SIZE).status_code == 429
-        assert client.http.post(f"{first.path}/input", content="x" * 70_000).status_code == 400
+        for wrong in ({"input": "x" * 70_000}, {"input": "x"}, {"typed": 9}, {"shown": 1 << 30}):
+            reply = client.http.post(first.path, json={"shown": 0, "typed": 0} | wrong)
+            assert reply.status_code == 400, wrong
+        assert "42" in first.last_words("echo $((6 * 7))")
+        with console_terminal(client.http, sandbox):  # in the place of the one that has ended
+            assert client.http.post(path, json=SIZE).status_code == 429
+        with console_terminal(client.http, sandbox) as again:
+            assert "42" in again.last_words("echo $((6 * 7))")
     wait_until(lambda: not sandbox.commands.list())
-    with console_terminal(client.http, sandbox) as again:
-        assert "42" in again.last_words("echo $((6 * 7))")
 
 
-def test_a_shell_that_misses_one_hang_up_still_ends(client, sandbox):
-    line = """exec sh -c 'trap "trap - HUP" HUP; while :; do sleep 0.1; done'\n"""
+def test_a_repeated_call_neither_repeats_input_nor_loses_output(client, sandbox):
     with console_terminal(client.http, sandbox) as terminal:
-        client.http.post(f"{terminal.path}/input", content=line).raise_for_status()
+        typing = {"shown": 0, "typed": 0, "input": b64encode(b"echo x >> once\n").decode()}
+        for _ in range(3):
+            succeeded(client.http.post(terminal.path, json=typing))
+        terminal.typed = len(b"echo x >> once\n")
+        shown = terminal.last_words("seq 30000; echo lines=$(wc -l < once)")
+    assert "\r\n".join(map(str, range(1, 30001))) + "\r\nlines=1\r\n" in shown
+
+
+@pytest.mark.parametrize("handler", ["trap - HUP", ":"])
+def test_a_shell_that_misses_one_hang_up_or_all_still_ends(client, sandbox, handler):
+    line = f"""exec sh -c 'trap "{handler}" HUP; while :; do sleep 0.1; done'\n"""
+    with console_terminal(client.http, sandbox) as terminal:
+        terminal.exchange(line)
         wait_until(lambda: output(sandbox, "pgrep -x sleep; true"))
     wait_until(lambda: not sandbox.commands.list())
+
+
+def test_a_revoked_keys_shell_ends(client):
+    key = succeeded(client.http.post("/aenv/v1/keys", json={"name": "brief"}))["key"]
+    with httpx.Client(base_url=client.server.url, headers={"x-api-key": key}) as http:
+        sandbox = Sandbox.create("base", **client.sdk | {"api_key": key})
+        succeeded(http.post(terminal_path(sandbox), json=SIZE))
+    assert sandbox.commands.list()
+    key = succeeded(client.http.post("/aenv/v1/keys/brief/rotate"))["key"]
+    wait_until(lambda: not sandbox.commands.list())
+    Sandbox.kill(sandbox.sandbox_id, **client.sdk | {"api_key": key})
 
 
 def test_looking_wakes_no_sandbox(client):

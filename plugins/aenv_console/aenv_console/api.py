@@ -13,7 +13,7 @@ from aenv_console.queries import Query
 from aenv_console.replies import refusal, reply
 from aenv_console.shapes import Json
 from aenv_core.interfaces.platform import Platform
-from aenv_core.model.activity import Sample
+from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.errors import AenvError, PermissionDeniedError
 from aenv_core.model.record import Problem
 
@@ -63,11 +63,12 @@ class Api:
         await response(scope, receive, send)
 
     async def _key(self, owner: str, query: Query) -> Json:
+        about: Json = {"name": owner, "problems": list(Problem)}
         try:
             await self._platform.nodes.list(owner)
         except PermissionDeniedError:
-            return {"name": owner, "sees_nodes": False}
-        return {"name": owner, "sees_nodes": True}
+            return about | {"sees_nodes": False}
+        return about | {"sees_nodes": True}
 
     async def _summary(self, owner: str, query: Query) -> Json:
         tasks = await self._platform.history.summarize(owner, query.for_records())
@@ -83,7 +84,7 @@ class Api:
         found = [
             sandbox
             for sandbox in await self._platform.sandboxes.list(owner)
-            if query.labels.items() <= sandbox.labels.items()
+            if query.labels.items() <= sandbox.labels.items() and query.task in (None, sandbox.task)
         ]
         page = found[query.offset : query.offset + _SANDBOXES]
         histories = await asyncio.gather(*(self._samples(owner, each.id) for each in page))
@@ -103,13 +104,14 @@ class Api:
     async def _sandbox(self, sandbox_id: str, owner: str, query: Query) -> Json:
         sandboxes = self._platform.sandboxes
         record = await sandboxes.record(owner, sandbox_id)
-        shown: Json = {"record": shapes.of_record(record), "log": record.log, "live": None}
+        shown: Json = {"record": shapes.of_record(record), "live": None}
+        log: Sequence[Entry] = record.log
         with suppress(AenvError):  # the record alone is still worth showing
             if not record.ended_at:
                 live = shapes.of_sandbox(await sandboxes.get(owner, sandbox_id))
                 shown["live"] = live | {"samples": await self._samples(owner, sandbox_id)}
-            shown["log"] = (await sandboxes.log(owner, sandbox_id))[-_LOG_LINES:]
-        return shown
+            log = (await sandboxes.log(owner, sandbox_id))[-_LOG_LINES:]
+        return shown | {"log": [shapes.of_entry(entry, record) for entry in log]}
 
     async def _nodes(self, owner: str, query: Query) -> Json:
         return {"nodes": [shapes.of_node(node) for node in await self._platform.nodes.list(owner)]}

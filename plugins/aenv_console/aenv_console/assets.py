@@ -1,5 +1,7 @@
 """The pages and scripts. They hold no data, so they take no key."""
 
+import base64
+import hashlib
 from importlib.resources import files
 from pathlib import Path
 
@@ -36,6 +38,25 @@ _SCREEN = HEADERS | {
 }
 
 
+def _checked_links(contents: dict[str, bytes]) -> bytes:
+    """Loads the page's styles and modules, each only if it has its digest.
+
+    Headers that a browser adds could otherwise have a sandbox answer for one of them.
+    """
+
+    def source(attribute: str, name: str) -> str:
+        digest = base64.b64encode(hashlib.sha256(contents[name]).digest()).decode()
+        return f'{attribute}="/console/{name}" integrity="sha256-{digest}"'
+
+    modules = [name for name in contents if name.endswith(".js") and not name.startswith("screen/")]
+    tags = [
+        f'<link rel="stylesheet" {source("href", "console.css")} />',
+        *(f'<link rel="modulepreload" {source("href", name)} />' for name in sorted(modules)),
+        f'<script type="module" {source("src", "main.js")}></script>',
+    ]
+    return "\n".join(tags).encode()
+
+
 def load_assets() -> dict[str, Response]:
     """By path. No request ever names a file."""
     contents = {
@@ -43,6 +64,8 @@ def load_assets() -> dict[str, Response]:
         for file in _STATIC.rglob("*")
         if file.suffix in _TYPES
     }
+    links = _checked_links(contents)
+    contents["index.html"] = contents["index.html"].replace(b"<!-- checked links -->", links)
     bundle = files("trame_xterm") / "module" / "serve"
     contents["screen/xterm.js"] = (bundle / "trame-xterm.umd.js").read_bytes()
     contents["screen/xterm.css"] = (bundle / "style.css").read_bytes()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 from pydantic import BaseModel, PositiveInt
 from starlette.types import ASGIApp, Scope
@@ -22,12 +22,14 @@ class ConsoleSettings(BaseModel):
 
 
 class Console:
+    has_pages = True
+
     def __init__(
-        self, settings: ConsoleSettings, platform: Platform, assets: Mapping[str, ASGIApp]
+        self, platform: Platform, terminals: Terminals, assets: Mapping[str, ASGIApp]
     ) -> None:
         self._assets = assets
         self._api = Api(platform)
-        self._terminals = Terminals(platform, settings.max_terminals_per_key)
+        self._terminals = terminals
 
     def for_sandbox(self, scope: Scope) -> SandboxCall | None:
         if scope["path"].startswith("/console/terminals/"):
@@ -47,7 +49,9 @@ class Console:
 
 @asynccontextmanager
 async def _open(settings: ConsoleSettings, platform: Platform) -> AsyncIterator[Frontend]:
-    yield Console(settings, platform, await asyncio.to_thread(load_assets))
+    assets = await asyncio.to_thread(load_assets)
+    async with aclosing(Terminals(platform, settings.max_terminals_per_key)) as terminals:
+        yield Console(platform, terminals, assets)
 
 
 PROVIDER: Provider[ConsoleSettings, Platform, Frontend] = Provider(

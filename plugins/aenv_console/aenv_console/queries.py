@@ -30,6 +30,8 @@ class Query(BaseModel):
         if not all(equals for _, equals, _ in pairs):
             raise InvalidRequestError("a label is written as name=value")
         labels = {name: value for name, _, value in pairs}
+        if len(labels) < len({(name, value) for name, _, value in pairs}):
+            raise InvalidRequestError("a label can have only one value")
         try:
             return cls.model_validate({**given, "labels": labels, "faults": given.getlist("fault")})
         except ValidationError as error:

@@ -1,7 +1,8 @@
 """What the page is told. Fields are listed, since a sandbox also holds tokens and variables."""
 
+from aenv_core.model.activity import Entry
 from aenv_core.model.node import NodeStatus
-from aenv_core.model.record import Record
+from aenv_core.model.record import Ending, Record
 from aenv_core.model.sandbox import Sandbox
 from aenv_core.model.template import Build, Overview
 
@@ -12,6 +13,11 @@ def _pick(source: object, names: str) -> Json:
     return {name: getattr(source, name) for name in names.split()}
 
 
+def _cause(record: Record) -> str | None:
+    """E2B calls the usual end a kill, which among failures would read as one more."""
+    return "its client closed it" if record.ending == Ending.KILLED else record.cause
+
+
 def of_record(record: Record) -> Json:
     problems = [
         {"name": problem, "fault": problem.fault, "text": text}
@@ -19,9 +25,17 @@ def of_record(record: Record) -> Json:
     ]
     return {
         **_pick(record, "sandbox_id node task template_name labels resources account fault"),
-        **_pick(record, "started_at started_by ended_at ending cause"),
+        **_pick(record, "started_at started_by ended_at ending"),
+        "cause": _cause(record),
         "problems": problems,
     }
+
+
+def of_entry(entry: Entry, record: Record) -> Json:
+    shown = _pick(entry, "at level message")
+    if record.ended_at and entry.fields.get("event") == "ended":
+        shown["message"] = f"The sandbox ended: {_cause(record)}"
+    return shown
 
 
 def of_sandbox(sandbox: Sandbox) -> Json:

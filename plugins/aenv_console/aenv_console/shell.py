@@ -1,39 +1,39 @@
-"""A shell in a sandbox, with its output as lines of JSON."""
+"""A shell in a sandbox, with a buffer for its input and one for its output."""
 
 import asyncio
-import base64
-import time
-from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from typing import Self
 
-from starlette.types import Receive, Send
-
-from aenv_console.replies import HEADERS, encode
 from aenv_core.interfaces.guest import Processes, ProcessReader
-from aenv_core.model.errors import AenvError, CapacityError
+from aenv_core.model.errors import AenvError, CapacityError, InvalidRequestError, NotFoundError
 from aenv_core.model.guest import Command, Exit, TerminalSize
 
-_SIGHUP = 1
-_BEAT_SECONDS = 10
+_SIGHUP, _SIGKILL = 1, 9
+# bash can lose a signal that comes while it starts, and a program can ignore SIGHUP.
+_HANG_UP_SIGNALS = (_SIGHUP,) * 4 + (_SIGKILL,)
+_AGAIN_SECONDS = 0.5
+_HANG_UP_SECONDS = 30
+_BUFFER_BYTES = 64 << 10
 # A flood would keep the server busy, and fill buffers that must be shown before a Ctrl-C is.
 _BYTES_A_SECOND = 512 << 10
 _WRITE_SECONDS = 30
-_HANG_UP_SECONDS = 3
-_AGAIN_SECONDS = 0.5
-_HEADERS = HEADERS | {"content-type": "application/x-ndjson", "x-accel-buffering": "no"}
-
-
-async def _drop(event: object) -> None:
-    pass
 
 
 class Shell:
+    """Input and output go by their offsets, so a call that is repeated does no harm."""
+
     def __init__(self, processes: Processes, reader: ProcessReader) -> None:
         self._processes = processes
         self._reader = reader
-        self._has_exited = False
-        self.pid = reader.pid
+        self._input = bytearray()
+        self._output = bytearray()
+        self._shown = 0
+        self._has_input = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_news = asyncio.Event()
+        self.typed = 0
+        """How many bytes of input it has accepted."""
+        self.ending: Exit | AenvError | None = None
 
     @classmethod
     async def start(cls, processes: Processes, size: TerminalSize) -> Self:
@@ -41,63 +41,75 @@ class Shell:
         command = Command(["/bin/bash", "-l"], env, terminal=size)
         return cls(processes, await processes.start(command))
 
-    async def write(self, data: bytes) -> None:
-        try:
-            async with asyncio.timeout(_WRITE_SECONDS):
-                await self._processes.write(self.pid, data)
-        except TimeoutError:
-            raise CapacityError("the terminal does not read its input") from None
+    def type(self, offset: int, data: bytes) -> None:
+        """Accepts what it has not had yet, as far as there is room."""
+        if offset > self.typed:
+            raise InvalidRequestError("some of the terminal's input is missing")
+        new = data[self.typed - offset :][: _BUFFER_BYTES - len(self._input)]
+        if new:
+            self._input += new
+            self.typed += len(new)
+            self._has_input.set()
+
+    async def output_from(self, offset: int, wait_seconds: float) -> bytes:
+        """Forgets the output before `offset`."""
+        if not 0 <= offset - self._shown <= len(self._output):
+            raise InvalidRequestError("the terminal has no output at that offset")
+        del self._output[: offset - self._shown]
+        self._shown = offset
+        self._has_room.set()
+        if wait_seconds and not self._output and not self.ending:
+            self._has_news.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_seconds):
+                    await self._has_news.wait()
+        return bytes(self._output[offset - self._shown :])
 
     async def resize(self, size: TerminalSize) -> None:
-        await self._processes.resize(self.pid, size)
+        with suppress(NotFoundError):  # `ending` will say why
+            await self._processes.resize(self._reader.pid, size)
+
+    def end(self, ending: Exit | AenvError) -> None:
+        self.ending = self.ending or ending
+        self._has_news.set()
+
+    async def pass_input(self) -> None:
+        """Raises CapacityError if the shell takes none for too long."""
+        while await self._has_input.wait():
+            self._has_input.clear()
+            data = bytes(self._input)
+            try:
+                async with asyncio.timeout(_WRITE_SECONDS):
+                    with suppress(AenvError):  # the shell has ended, and its output will say why
+                        await self._processes.write(self._reader.pid, data)
+            except TimeoutError:
+                raise CapacityError("the terminal does not read its input") from None
+            del self._input[: len(data)]
+
+    async def pass_output(self) -> Exit:
+        while not isinstance(event := await self._reader.read(), Exit):
+            self._output += event.data
+            self._has_news.set()
+            await asyncio.sleep(len(event.data) / _BYTES_A_SECOND)
+            while len(self._output) >= _BUFFER_BYTES:
+                self._has_room.clear()
+                await self._has_room.wait()
+        return event
 
     async def hang_up(self) -> None:
-        """More than once, since a shell that is just starting can miss the signal."""
         with closing(self._reader), suppress(AenvError, TimeoutError):
+            if isinstance(self.ending, Exit):
+                return
             async with asyncio.timeout(_HANG_UP_SECONDS):
-                while not self._has_exited:
-                    await self._processes.signal(self.pid, _SIGHUP)
-                    self._has_exited = bool(await self._pass_output(_drop, _AGAIN_SECONDS))
+                for number in _HANG_UP_SIGNALS:
+                    await self._processes.signal(self._reader.pid, number)
+                    if await self._exits_soon():
+                        return
 
-    async def stream(
-        self, receive: Receive, send: Send, check_key: Callable[[], Awaitable[object]]
-    ) -> None:
-        """Returns when the shell or the sandbox ends, the key is revoked, or the client leaves."""
-        async with asyncio.TaskGroup() as group:
-            sending = group.create_task(self._send(send, check_key))
-            while (await receive())["type"] != "http.disconnect":  # also once the reply is whole
-                pass
-            sending.cancel()
-
-    async def _send(self, send: Send, check_key: Callable[[], Awaitable[object]]) -> None:
-        async def tell(event: object, *, more: bool = True) -> None:
-            line = encode(event) + b"\n"
-            await send({"type": "http.response.body", "body": line, "more_body": more})
-
-        headers = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await tell({"pid": self.pid})
-        try:
-            while not (end := await self._pass_output(tell, _BEAT_SECONDS)):
-                await check_key()
-                await tell({})  # so that no proxy takes the stream for dead
-        except AenvError as error:
-            return await tell({"error": str(error)}, more=False)
-        self._has_exited = True
-        return await tell({"exit": end}, more=False)
-
-    async def _pass_output(
-        self, tell: Callable[[object], Awaitable[None]], seconds: float
-    ) -> Exit | None:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            try:
-                async with asyncio.timeout(left):
-                    event = await self._reader.read()
-            except TimeoutError:
-                break
-            if isinstance(event, Exit):
-                return event
-            await tell({"output": base64.b64encode(event.data).decode()})
-            await asyncio.sleep(len(event.data) / _BYTES_A_SECOND)
-        return None
+    async def _exits_soon(self) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_AGAIN_SECONDS):
+                while not isinstance(await self._reader.read(), Exit):
+                    pass
+                return True
+        return False

@@ -14,20 +14,27 @@ export class Refusal extends Error {
   }
 }
 
+// Whether the same call may do better later.
+export const isPassing = ({ status }) => !(status >= 400 && status < 500) || status === 429;
+
+const PATIENCE_MILLISECONDS = 60000;
+
+// Gives the reply's JSON.
 export async function call(path, options) {
   let reply;
   try {
     const headers = { "x-api-key": key };
     reply = await fetch(`/console/${path}`, { headers, redirect: "error", ...options });
+    if (reply.ok) return await reply.json();
   } catch {
     throw new Refusal(0, "the server cannot be reached");
   }
-  if (reply.ok) return reply;
   const body = await reply.json().catch(() => ({}));
   throw new Refusal(reply.status, body.message ?? `the server answered ${reply.status}`);
 }
 
-export async function read(parts, query, signal) {
+export function read(parts, query, ...signals) {
   const path = parts.map(encodeURIComponent).join("/");
-  return (await call(`api/${path}?${new URLSearchParams(query)}`, { signal })).json();
+  const signal = AbortSignal.any([...signals, AbortSignal.timeout(PATIENCE_MILLISECONDS)]);
+  return call(`api/${path}?${new URLSearchParams(query)}`, { signal });
 }

@@ -1,8 +1,9 @@
-// The form that narrows a view by label and time.
+// The form that narrows a view by label and time, or finds a sandbox by its id.
 
 import { go, link } from "./address.js";
 import { h } from "./dom.js";
 import { duration, words } from "./format.js";
+import { applicable } from "./query.js";
 
 const PERIODS = new Map([
   ["3600", "Last hour"],
@@ -11,13 +12,6 @@ const PERIODS = new Map([
   ["0", "All time"],
 ]);
 
-// With the period that applies if the address names none.
-export function withPeriod(query) {
-  const full = new URLSearchParams(query);
-  if (!full.has("since")) full.set("since", "86400");
-  return full;
-}
-
 function periods(chosen) {
   const all = [...PERIODS];
   if (!PERIODS.has(chosen)) all.push([chosen, `Last ${duration(Number(chosen))}`]);
@@ -25,29 +19,43 @@ function periods(chosen) {
   return h("select", { id: "since", "aria-label": "Ended in" }, all.map(option));
 }
 
-export function filters({ parts }, query) {
-  const changed = (changes) => link(parts, query, { offset: null, token: null, ...changes });
-  const label = h("input", {
+// `names` are the parameters that the view takes. Gives the query that applies, and the elements.
+export function filters(visit, names) {
+  const { query, note } = applicable(visit.query, names);
+  const changed = (changes) => link(visit.parts, query, { offset: null, token: null, ...changes });
+  const input = h("input", {
     id: "label",
     "aria-label": "Label",
-    placeholder: "Label, as name=value",
-    pattern: ".*=.*",
-    title: "name=value",
+    placeholder: "Label as name=value, or a sandbox's id",
     autocomplete: "off",
     spellcheck: "false",
   });
   const period = query.has("since") && periods(query.get("since"));
 
-  function apply(event) {
+  function apply(text) {
+    const [, name, value] = text.match(/^(.*?)\s*=\s*(.*)$/) ?? [];
+    const others = query.getAll("label").filter((each) => each.split("=")[0] !== name);
+    const label = value === undefined ? others : [...others, `${name}=${value}`];
+    go(changed({ label, since: period ? period.value : null }));
+  }
+
+  async function findSandbox(text) {
+    const parts = ["sandboxes", text.toLowerCase()];
+    const unknown = `No sandbox has the id ${text}. A label is written as name=value.`;
+    try {
+      if (!/^[a-z0-9]+$/i.test(text)) throw new Error(unknown);
+      await visit.read(parts);
+      go(link(parts));
+    } catch (error) {
+      note.textContent = error.status === 404 ? unknown : error.message;
+    }
+  }
+
+  function submit(event) {
     event.preventDefault();
-    const name = `${label.value.split("=")[0]}=`;
-    const others = query.getAll("label").filter((each) => !label.value || !each.startsWith(name));
-    go(
-      changed({
-        label: [...others, label.value].filter(Boolean),
-        since: period ? period.value : null,
-      }),
-    );
+    const text = input.value.trim();
+    if (text && !text.includes("=")) findSandbox(text);
+    else apply(text);
   }
 
   function chip(name, value) {
@@ -56,17 +64,11 @@ export function filters({ parts }, query) {
     return h("a", { class: "chip removes", href, "aria-label": `Remove ${text}` }, text);
   }
 
-  if (period) period.addEventListener("change", () => period.form.requestSubmit());
+  if (period) period.addEventListener("change", () => apply(input.value.trim()));
   const chips = ["task", "fault", "problem", "label"].map((name) =>
     query.getAll(name).map((value) => chip(name, value)),
   );
   const button = h("button", { id: "apply" }, "Apply");
-  return h(
-    "form",
-    { class: "filters", role: "search", onsubmit: apply },
-    label,
-    period,
-    button,
-    chips,
-  );
+  const form = { class: "filters", role: "search", onsubmit: submit };
+  return { query, controls: [h("form", form, input, period, button, chips), note] };
 }

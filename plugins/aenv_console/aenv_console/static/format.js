@@ -21,7 +21,13 @@ export function duration(seconds) {
   return `${Math.round(seconds / 86400)} days`;
 }
 
-const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const TIME = {
+  hour: "2-digit",
+  minute: "2-digit",
+  second: "2-digit",
+  hourCycle: "h23",
+  timeZoneName: "short",
+};
 const CLOCK = new Intl.DateTimeFormat("en", TIME);
 const MOMENT = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", ...TIME });
 

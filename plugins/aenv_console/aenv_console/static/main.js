@@ -1,6 +1,9 @@
 // Signs in, and shows the view that the address names.
 
-import { read, useKey } from "./api.js";
+import { go } from "./address.js";
+import { Refusal, read, useKey } from "./api.js";
+import { rememberPlace, restorePlace } from "./place.js";
+import { useProblems } from "./query.js";
 import { failures } from "./views/failures.js";
 import { nodes } from "./views/nodes.js";
 import { records } from "./views/records.js";
@@ -27,34 +30,31 @@ function route([section, name, detail]) {
 function report(error) {
   if (error?.status === 401) signOut();
   const text = error?.message ?? "";
-  $("#problem").textContent = text.charAt(0).toUpperCase() + text.slice(1);
+  const sentence = text.charAt(0).toUpperCase() + text.slice(1);
+  if ($("#problem").textContent !== sentence) $("#problem").textContent = sentence;
+  if (visit) document.title = `${$("main h1")?.textContent ?? "Console"} · aenv`;
 }
 
 async function show() {
+  rememberPlace();
   visit?.end();
+  report(null);
   const current = (visit = new Visit(report));
   const [section, view] = route(current.parts);
   for (const tab of document.querySelectorAll("nav a")) {
     tab.ariaCurrent = tab.hash === `#/${section}` ? "page" : null;
   }
   $("main").ariaBusy = "true";
-  let content = [];
-  let problem = null;
-  try {
-    content = await view(current);
-  } catch (error) {
-    problem = error;
-  }
+  const content = await view(current);
   if (current.signal.aborted) return;
   const focused = document.activeElement;
-  $("main").replaceChildren(...content.filter(Boolean));
+  $("main").replaceChildren(...content.flat());
   $("main").ariaBusy = null;
   document.title = `${$("main h1")?.textContent ?? "Console"} · aenv`;
   if (!focused.closest("nav")) {
     ($(`main [id="${CSS.escape(focused.id)}"]`) ?? $("main")).focus({ preventScroll: true });
   }
-  scrollTo(0, 0);
-  report(problem);
+  restorePlace();
 }
 
 function setSignedIn(isSignedIn) {
@@ -63,9 +63,11 @@ function setSignedIn(isSignedIn) {
 }
 
 function signOut() {
+  rememberPlace();
   visit?.end();
   visit = null;
   useKey("");
+  $("#key").value = "";
   $("main").replaceChildren();
   $("#problem").textContent = "";
   document.title = "aenv";
@@ -76,21 +78,25 @@ function signOut() {
 async function signIn(event) {
   event.preventDefault();
   const key = $("#key").value.trim();
-  $("#key").value = "";
   try {
-    if (/[^ -~]/.test(key)) throw new Error("an API key has only ASCII characters");
+    if (/[^ -~]/.test(key)) throw new Refusal(401, "an API key has only ASCII characters");
     useKey(key);
-    const { name, sees_nodes } = await read(["key"]);
+    const { name, sees_nodes, problems } = await read(["key"]);
+    useProblems(problems);
     $("#owner").textContent = name;
     $('nav [href="#/nodes"]').hidden = !sees_nodes;
   } catch (error) {
     return report(error);
   }
+  $("#key").value = "";
   setSignedIn(true);
   await show();
 }
 
 $("#sign-in").addEventListener("submit", signIn);
 $("#sign-out").addEventListener("click", signOut);
+$("nav").addEventListener("click", ({ target }) => target.hash === location.hash && go(target.hash));
 addEventListener("hashchange", () => visit && show());
 addEventListener("pagehide", signOut); // or Back could bring the key back
+$("#unloaded").remove();
+signOut();

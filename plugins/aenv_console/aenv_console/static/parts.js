@@ -23,24 +23,25 @@ export const heading = (title, ...beside) =>
 export const sandboxLink = (id) => h("a", { class: "id", href: link(["sandboxes", id]) }, id);
 
 // Each column is a title, a function from a row to its cell, and optionally a class.
-export function table(name, columns, rows) {
+export function table(name, columns, rows, keyOf = (row) => row.id) {
   const titles = columns.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
   const cells = (row) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
   const body = h(
     "tbody",
     {},
-    rows.map((row) => h("tr", {}, cells(row))),
+    rows.map((row) => h("tr", { "data-key": keyOf(row) }, cells(row))),
   );
   const head = h("thead", {}, h("tr", {}, titles));
   return h("div", { class: "card wide" }, h("table", { "aria-label": name }, head, body));
 }
 
 export function facts(pairs) {
-  const fact = ([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value));
+  const fact = ([name, value]) =>
+    h("div", { "data-key": name }, h("dt", {}, name), h("dd", {}, value));
   return h("dl", { class: "card facts" }, pairs.filter(Boolean).map(fact));
 }
 
-export function pager({ parts, query }, { total, page_size }) {
+export function pager(parts, query, { total, page_size }) {
   const offset = Number(query.get("offset"));
   if (!offset && total <= page_size) return null;
   const to = (text, start) => h("a", { href: link(parts, query, { offset: start || null }) }, text);
@@ -54,7 +55,5 @@ export function pager({ parts, query }, { total, page_size }) {
   );
 }
 
-const COLOURS = /\x1b\[[0-9;?]*[A-Za-z]/g;
-
 export const logLine = ({ at, level, message }) =>
-  h("li", { class: level }, h("time", {}, clock(at)), h("span", {}, message.replace(COLOURS, "")));
+  h("li", { class: level, "data-key": at }, h("time", {}, clock(at)), h("span", {}, message));

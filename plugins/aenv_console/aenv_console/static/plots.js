@@ -31,10 +31,11 @@ export function sparkline(measure, samples) {
   return h("span", { class: "sparkline" }, curve(measure, samples), now);
 }
 
-export function plot(measure, samples) {
+// `highest` is the peak in the record, which may lie between two samples or before the first.
+export function plot(measure, samples, highest = 0) {
   const { name, used, limit, text } = measure;
   const last = samples.at(-1);
-  const peak = text(Math.max(...samples.map(used)));
+  const peak = text(Math.max(highest, ...samples.map(used)));
   return h(
     "figure",
     { class: "card plot", "aria-label": name },

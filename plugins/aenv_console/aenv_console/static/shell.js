@@ -1,106 +1,111 @@
-// A shell in a sandbox: its output is one stream, and its input is posted in order.
+// A shell in a sandbox. Short calls take turns to carry its input and output, since a stream would
+// hold one of the six connections that a browser has for all its tabs.
 
-import { call } from "./api.js";
+import { call, isPassing } from "./api.js";
 
-const MAX_POST_BYTES = 32 << 10;
-
-// Gives all the events that have come at once.
-async function* batches(body) {
-  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { done, value } = await reader.read().catch(() => ({ done: true }));
-    if (done) return;
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    yield lines.map((line) => JSON.parse(line));
-  }
-}
-
-function outputOf(events) {
-  const text = events.map(({ output = "" }) => atob(output)).join("");
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  return bytes;
-}
+const MAX_INPUT_BYTES = 32 << 10;
+// Milliseconds. The rest between calls grows while nothing happens.
+const SHORTEST_REST = 15;
+const LONGEST_REST = 500;
+const SILENCE = 3000;
+const PATIENCE = 20000;
 
 export class Shell {
   #path;
-  #ending = new AbortController();
   #signal;
   #size;
-  #pid = null;
   #newSize = null;
-  #typed = [];
-  #isPosting = false;
-  #failure = null;
+  #input = [];
+  #typed = 0;
+  #shown = 0;
+  #rest = 0;
+  #wake = () => {};
 
   constructor(sandboxId, size, signal) {
     this.#path = `terminals/${encodeURIComponent(sandboxId)}`;
     this.#size = size;
-    this.#signal = AbortSignal.any([signal, this.#ending.signal]);
+    this.#signal = signal;
   }
 
-  // Gives why it ended. It awaits `onOutput`, so a slow screen slows the program down.
-  async run(onStart, onOutput) {
+  // Gives why the shell ended, or throws a refusal. `onAnswer` is told whether the server answers.
+  // `onOutput` is awaited, so a slow screen slows the program down.
+  async run(onAnswer, onOutput) {
+    // Not aborted, since only its reply names what is to be closed.
+    const { name } = await call(this.#path, { method: "POST", body: JSON.stringify(this.#size) });
+    this.#path += `/${name}`;
+    const ending = new AbortController();
+    const signal = AbortSignal.any([this.#signal, ending.signal]);
+    // If this call is lost, the server ends the shell once the page has been silent for a while.
+    const close = () => call(this.#path, { method: "DELETE", keepalive: true }).catch(() => {});
+    if (signal.aborted) close();
+    this.#signal.addEventListener("abort", close, { signal: ending.signal });
+    document.addEventListener("visibilitychange", () => this.#hurry(), { signal });
     try {
-      const reply = await this.#post("", JSON.stringify(this.#size));
-      for await (const events of batches(reply.body)) {
-        if (events[0]?.pid) {
-          this.#pid = events[0].pid;
-          onStart();
-          this.#flush();
-        }
-        const output = outputOf(events);
-        if (output.length) await onOutput(output);
-        const { exit, error } = events.at(-1) ?? {};
-        if (exit)
-          return exit.signal ? `ended by signal ${exit.signal}` : `exited with ${exit.code}`;
-        if (error) return error;
-      }
-      return this.#failure ?? "the connection was lost";
-    } catch (error) {
-      return error.message;
+      return await this.#converse(onAnswer, onOutput);
     } finally {
-      this.#ending.abort();
+      ending.abort();
+      if (!this.#signal.aborted) close();
     }
   }
 
   type(data) {
-    for (const byte of data) this.#typed.push(byte);
-    this.#flush();
+    for (const byte of data) this.#input.push(byte);
+    this.#hurry();
   }
 
   resize(size) {
     this.#newSize = size;
-    this.#flush();
+    this.#hurry();
   }
 
-  #post(path, body) {
-    return call(this.#path + path, { method: "POST", body, signal: this.#signal });
+  #hurry() {
+    this.#rest = 0;
+    this.#wake();
   }
 
-  async #flush() {
-    if (this.#isPosting || !this.#pid) return;
-    this.#isPosting = true;
-    try {
-      while (this.#newSize || this.#typed.length) {
-        const size = this.#newSize;
-        this.#newSize = null;
-        if (size) await this.#post(`/${this.#pid}/size`, JSON.stringify(size));
-        else
-          await this.#post(
-            `/${this.#pid}/input`,
-            new Uint8Array(this.#typed.splice(0, MAX_POST_BYTES)),
-          );
+  async #converse(onAnswer, onOutput) {
+    while (!this.#signal.aborted) {
+      this.#rest = Math.min(Math.max(this.#rest * 1.5, SHORTEST_REST), LONGEST_REST);
+      const { output, ending } = await this.#exchange(onAnswer);
+      if (output) {
+        const bytes = Uint8Array.from(atob(output), (each) => each.charCodeAt(0));
+        this.#shown += bytes.length;
+        this.#rest = Math.min(this.#rest, SHORTEST_REST);
+        // The server must go on hearing from a page whose screen is stuck.
+        await Promise.race([onOutput(bytes), new Promise((go) => setTimeout(go, PATIENCE))]);
       }
-      this.#isPosting = false;
+      if (ending) return ending;
+      if (!this.#rest) continue;
+      await new Promise((resolve) => setTimeout((this.#wake = resolve), this.#rest));
+    }
+  }
+
+  // One that fails can be repeated: the offsets tell the server what has arrived.
+  async #exchange(onAnswer) {
+    const size = this.#newSize;
+    const body = JSON.stringify({
+      shown: this.#shown,
+      typed: this.#typed,
+      input: btoa(String.fromCharCode(...this.#input.slice(0, MAX_INPUT_BYTES))),
+      size,
+      is_hidden: document.hidden,
+    });
+    const silence = setTimeout(onAnswer, SILENCE, false);
+    try {
+      const signal = AbortSignal.any([this.#signal, AbortSignal.timeout(PATIENCE)]);
+      const reply = await call(this.#path, { method: "POST", body, signal });
+      this.#input.splice(0, reply.typed - this.#typed);
+      if (reply.typed > this.#typed) this.#rest = Math.min(this.#rest, SHORTEST_REST);
+      this.#typed = reply.typed;
+      if (this.#newSize === size) this.#newSize = null;
+      onAnswer(true);
+      return reply;
     } catch (error) {
-      // Typing on after a gap could run another command than was meant. If the shell is gone,
-      // its stream says why.
-      if (error.status === 404) return;
-      this.#failure = error.message;
-      this.#ending.abort();
+      if (!isPassing(error)) throw error;
+      onAnswer(false);
+      return {};
+    } finally {
+      clearTimeout(silence);
     }
   }
 }

@@ -1,18 +1,24 @@
 // Ended sandboxes, by task and by cause.
 
 import { link } from "../address.js";
-import { h } from "../dom.js";
-import { filters, withPeriod } from "../filters.js";
+import { h, redraw } from "../dom.js";
+import { filters } from "../filters.js";
 import { count, percent, words } from "../format.js";
 import { empty, heading, table, toneOf } from "../parts.js";
 
 const MAX_TASKS = 1000;
 
 export async function failures(visit) {
-  const query = withPeriod(visit.query);
-  const { tasks, fault_of } = await visit.read(["summary"], query);
-  const top = [heading("Failures"), filters(visit, query)];
-  if (!tasks.length) return [...top, empty("No sandbox that matches ended in this time.")];
+  const { query, controls } = filters(visit, ["label", "task", "fault", "problem", "since"]);
+  const box = h("div");
+  await visit.poll(box, async () => {
+    redraw(box, summary(query, await visit.read(["summary"], query)));
+  });
+  return [heading("Failures", visit.updated), controls, box];
+}
+
+function summary(query, { tasks, fault_of }) {
+  if (!tasks.length) return empty("No sandbox that matches ended in this time.");
 
   const records = (changes) => link(["records"], query, changes);
   const sum = (figure) => tasks.reduce((total, task) => total + (figure(task) ?? 0), 0);
@@ -64,7 +70,6 @@ export async function failures(visit) {
     ["Causes", causes],
   ];
   return [
-    ...top,
     h(
       "div",
       { class: "tiles" },
@@ -72,7 +77,7 @@ export async function failures(visit) {
       tile("Sandbox faults", "sandbox", "Met a limit or a rule of their own"),
       tile("Ended", null, `In ${count(tasks.length)} ${tasks.length === 1 ? "task" : "tasks"}`),
     ),
-    table("Tasks", columns, tasks),
+    table("Tasks", columns, tasks, (row) => row.task),
     tasks.length >= MAX_TASKS &&
       h("p", { class: "muted" }, "Only the worst 1,000 tasks are counted."),
   ];

@@ -28,9 +28,9 @@ const COLUMNS = [
 
 export async function nodes(visit) {
   const list = h("div");
-  await visit.poll(async () => {
+  await visit.poll(list, async () => {
     const { nodes } = await visit.read(["nodes"]);
     redraw(list, nodes.length ? table("Nodes", COLUMNS, nodes) : empty("No node has joined."));
   });
-  return [heading("Nodes"), list];
+  return [heading("Nodes", visit.updated), list];
 }

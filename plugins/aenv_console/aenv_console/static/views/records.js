@@ -1,8 +1,8 @@
 // The records behind a figure of the failures.
 
 import { link } from "../address.js";
-import { h } from "../dom.js";
-import { filters, withPeriod } from "../filters.js";
+import { h, redraw } from "../dom.js";
+import { filters } from "../filters.js";
 import { bytes, duration, moment } from "../format.js";
 import { badge, empty, heading, sandboxLink, table } from "../parts.js";
 
@@ -24,18 +24,24 @@ const COLUMNS = [
 ];
 
 export async function records(visit) {
-  const query = withPeriod(visit.query);
-  const { records, token } = await visit.read(["records"], query);
+  const names = ["label", "task", "fault", "problem", "since", "token"];
+  const { query, controls } = filters(visit, names);
   const page = (text, token) => h("a", { href: link(visit.parts, query, { token }) }, text);
-  return [
-    heading("Records"),
-    filters(visit, query),
-    records.length ? table("Records", COLUMNS, records) : empty("No record matches."),
-    h(
-      "p",
-      { class: "pager" },
-      query.has("token") && page("Newest", null),
-      token && page("Older", token),
-    ),
-  ];
+  const box = h("div");
+  await visit.poll(box, async () => {
+    const { records, token } = await visit.read(["records"], query);
+    redraw(
+      box,
+      records.length
+        ? table("Records", COLUMNS, records, (record) => record.sandbox_id)
+        : empty("No record matches."),
+      h(
+        "p",
+        { class: "pager" },
+        query.has("token") && page("Newest", null),
+        token && page("Older", token),
+      ),
+    );
+  });
+  return [heading("Records", visit.updated), controls, box];
 }

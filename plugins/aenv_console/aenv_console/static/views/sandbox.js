@@ -37,7 +37,7 @@ function details(record, live) {
     ["CPU time", duration(account.cpu_seconds)],
     ["Peak memory", bytes(account.peak_memory_bytes)],
     ["Peak disk", bytes(account.peak_disk_bytes)],
-    account.paused_seconds && ["Paused for", duration(account.paused_seconds)],
+    account.paused_seconds > 0 && ["Paused for", duration(account.paused_seconds)],
   ]);
 }
 
@@ -51,9 +51,11 @@ function labels(record) {
 export async function sandbox(visit) {
   const id = visit.parts[1];
   const page = h("div");
-  await visit.poll(async () => {
+  await visit.poll(page, async () => {
     const { record, live, log } = await visit.read(["sandboxes", id]);
     const state = record.ended_at ? "ended" : (live?.state ?? "out_of_reach");
+    const { peak_memory_bytes, peak_disk_bytes } = record.account;
+    const peaks = { Memory: peak_memory_bytes, Disk: peak_disk_bytes };
     const shell = h(
       "a",
       { class: "button primary", href: link(["sandboxes", id, "terminal"]) },
@@ -67,7 +69,7 @@ export async function sandbox(visit) {
         h(
           "div",
           { class: "tiles" },
-          MEASURES.map((each) => plot(each, live.samples)),
+          MEASURES.map((each) => plot(each, live.samples, peaks[each.name])),
         ),
       details(record, live),
       labels(record),

@@ -15,14 +15,15 @@ const COLUMNS = [
 ];
 
 export async function sandboxes(visit) {
+  const { query, controls } = filters(visit, ["label", "task", "offset"]);
   const list = h("div");
-  await visit.poll(async () => {
-    const page = await visit.read(["sandboxes"], visit.query);
+  await visit.poll(list, async () => {
+    const page = await visit.read(["sandboxes"], query);
     const rows = page.sandboxes;
     const shown = rows.length
       ? table("Sandboxes", COLUMNS, rows)
       : empty("No live sandbox matches.");
-    redraw(list, shown, pager(visit, page));
+    redraw(list, shown, pager(visit.parts, query, page));
   });
-  return [heading("Sandboxes"), filters(visit, visit.query), list];
+  return [heading("Sandboxes", visit.updated), controls, list];
 }

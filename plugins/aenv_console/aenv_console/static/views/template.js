@@ -19,6 +19,7 @@ export async function template(visit) {
   const log = h("ol", { class: "card log", "aria-label": "Build log" });
   const note = h("p", { class: "muted" });
   let chosen = named;
+  let build = null;
   let offset = 0;
 
   function name(build) {
@@ -46,9 +47,9 @@ export async function template(visit) {
     }
   }
 
-  await visit.poll(async () => {
+  await visit.poll(top, async () => {
     chosen ??= (await visit.read(["templates", id])).builds[0].id;
-    const build = await readLog();
+    if (!build || ["waiting", "building"].includes(build.state)) build = await readLog();
     const { name, builds } = await visit.read(["templates", id]);
     redraw(
       top,
@@ -56,7 +57,6 @@ export async function template(visit) {
       table("Builds", columns, builds),
       build.failure && failure(build.failure),
     );
-    return ["waiting", "building"].includes(build.state);
   });
   return [top, h("h2", {}, "Build log"), note, log];
 }

@@ -4,6 +4,7 @@ import { link } from "../address.js";
 import { h, redraw } from "../dom.js";
 import { count, moment, size } from "../format.js";
 import { badge, empty, heading, pager, table } from "../parts.js";
+import { applicable } from "../query.js";
 
 const COLUMNS = [
   ["Template", ({ id, name }) => h("a", { href: link(["templates", id]) }, name), "name"],
@@ -15,12 +16,13 @@ const COLUMNS = [
 ];
 
 export async function templates(visit) {
+  const { query, note } = applicable(visit.query, ["offset"]);
   const list = h("div");
-  await visit.poll(async () => {
-    const page = await visit.read(["templates"], visit.query);
+  await visit.poll(list, async () => {
+    const page = await visit.read(["templates"], query);
     const rows = page.templates;
     const shown = rows.length ? table("Templates", COLUMNS, rows) : empty("There is no template.");
-    redraw(list, shown, pager(visit, page));
+    redraw(list, shown, pager(visit.parts, query, page));
   });
-  return [heading("Templates"), list];
+  return [heading("Templates", visit.updated), note, list];
 }

@@ -1,0 +1,83 @@
+"""An open terminal: a shell that lives for as long as its page keeps calling."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from aenv_console.shell import Shell
+from aenv_core.host.tasks import to_completion
+from aenv_core.interfaces.platform import Platform
+from aenv_core.model.errors import AenvError, NotFoundError, UnauthenticatedError
+
+_WATCH_SECONDS = 3
+_LEASE_SECONDS = 60
+# A browser slows a hidden tab to a call a minute, and may freeze it.
+_HIDDEN_LEASE_SECONDS = 8 * 3600
+_SILENT_SECONDS = 180
+
+
+class Terminal:
+    def __init__(self, platform: Platform, owner: str, sandbox_id: str, shell: Shell) -> None:
+        self._platform = platform
+        self._closed = asyncio.Event()
+        self._heard_at = time.monotonic()
+        self._lease: float = _LEASE_SECONDS
+        self.owner = owner
+        self.sandbox_id = sandbox_id
+        self.shell = shell
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether a new terminal may take its place."""
+        return bool(self.shell.ending) or time.monotonic() - self._heard_at > _SILENT_SECONDS
+
+    def renew(self, *, is_hidden: bool) -> None:
+        self._heard_at = time.monotonic()
+        self._lease = _HIDDEN_LEASE_SECONDS if is_hidden else _LEASE_SECONDS
+
+    def close(self) -> None:
+        self.shell.end(NotFoundError("the terminal was closed"))
+        self._closed.set()
+
+    async def run(self, api_key: str) -> None:
+        """Returns once it is closed or its lease is over. Until then, its ending can be read."""
+        try:
+            await self._run_shell(api_key)
+        finally:
+            await to_completion(self.shell.hang_up())
+        await self._until_left()
+
+    async def _run_shell(self, api_key: str) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                work = self._read(), self.shell.pass_input(), self._watch(api_key)
+                tasks = [group.create_task(each) for each in (*work, self._until_left())]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    task.cancel()
+        except* AenvError as errors:
+            first = errors.exceptions[0]
+            assert isinstance(first, AenvError)
+            self.shell.end(first)
+
+    async def _read(self) -> None:
+        self.shell.end(await self.shell.pass_output())
+
+    async def _until_left(self) -> None:
+        while not self._closed.is_set() and time.monotonic() - self._heard_at < self._lease:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS):
+                    await self._closed.wait()
+        self.close()
+
+    async def _watch(self, api_key: str) -> None:
+        """Checks the key, and takes samples: an idle sandbox is otherwise seldom measured."""
+        while True:
+            try:
+                await self._platform.authenticate(api_key)
+                await self._platform.sandboxes.samples(self.owner, self.sandbox_id)
+            except UnauthenticatedError:
+                raise
+            except AenvError:
+                pass  # the catalog is away, or the shell's output is about to say why it ended
+            await asyncio.sleep(_WATCH_SECONDS)

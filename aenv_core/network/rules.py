@@ -40,6 +40,10 @@ _REFUSE = """
         goto refuse
     }"""
 SLOT_TABLE = "aenv"
+# Each takes an entry in the host's table of tracked connections, usually one of 262,144.
+MAX_CONNECTIONS = 8192
+# The kernel forgets at most 8 closed ones in a tick, so a higher rate would make the count wrong.
+_NEW_CONNECTIONS = "500/second burst 4096 packets"
 
 
 def host_table(instance: str) -> str:
@@ -120,9 +124,13 @@ table ip aenv {{
     }}
     chain divert {{
     }}
+    chain connections {{
+    }}
     chain outbound {{
         ip saddr != {GUEST.ip} drop
         ct direction original jump egress
+        # Only a connection's first packet, since UDP stays `new` until it is answered.
+        ct status & confirmed == 0 jump connections
         accept
     }}
     chain input {{
@@ -153,7 +161,17 @@ table ip aenv {{
         oifname "{UPLINK}" snat to {address}
     }}
 }}
-"""
+{connection_rules()}"""
+
+
+def connection_rules() -> str:
+    """Keep one sandbox from filling the host's table. Running this again begins a new count."""
+    limits = [
+        f"limit rate over {_NEW_CONNECTIONS} drop",  # TCP tries again
+        f"meta l4proto {{ tcp, udp }} ct count over {MAX_CONNECTIONS} goto block",
+    ]
+    # A slot that an earlier release made lacks the chain.
+    return "add chain ip aenv connections\n" + _refill("connections", limits)
 
 
 def egress_rules(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> str:

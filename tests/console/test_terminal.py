@@ -8,7 +8,7 @@ import signal
 from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP, link
-from tests.support.client import output
+from tests.support.client import output, succeeded
 from tests.support.envd import wait_until
 
 
@@ -118,8 +118,24 @@ def test_a_terminal_says_when_the_server_is_silent_and_loses_nothing(
     expect(status).to_have_text("Connected")
 
 
-def test_what_a_terminal_uses_for_a_while_is_in_the_plot(visit, sandbox):
+def test_a_restart_closes_a_terminal_and_ends_its_shell(visit, client, sandbox, expected_errors):
+    expected_errors.append("net::ERR_")
+    page, _ = open_terminal(visit, sandbox)
+    client.server.stop()
+    client.server.start()
+    expect(page.get_by_role("status")).to_contain_text("Closed: the server has restarted")
+    assert not sandbox.commands.list()
+    page.get_by_role("button", name="New shell").click()
+    expect(page.get_by_role("status")).to_have_text("Connected")
+
+
+def test_what_a_terminal_uses_for_a_while_is_in_the_plot(visit, client, sandbox):
+    def is_idle():
+        shown = succeeded(client.http.get(f"/console/api/sandboxes/{sandbox.sandbox_id}"))
+        return shown["live"]["samples"][-1]["cpu_share"] < 0.002
+
     page, screen = open_terminal(visit, sandbox)
+    wait_until(is_idle)
     program = "import time; held = b'x' * (600 << 20); time.sleep(7)"
     type_line(page, f"python3 -c {shlex.quote(program)}; echo done$((1 + 1))")
     expect(screen).to_contain_text("done2")

@@ -26,7 +26,7 @@ export function filters(visit, names) {
   const input = h("input", {
     id: "label",
     "aria-label": "Label",
-    placeholder: "Label as name=value, or a sandbox's id",
+    placeholder: "name=value, or a sandbox's id",
     autocomplete: "off",
     spellcheck: "false",
   });

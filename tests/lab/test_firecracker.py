@@ -5,6 +5,7 @@ import os
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
@@ -14,7 +15,7 @@ from aenv_core.model.guest import Command
 from aenv_core.model.machine import Resources
 from aenv_core.testing.vmm import VmmSuite
 from aenv_core.testing.vmm_rig import connected, run, start_python
-from aenv_firecracker import memory, requests
+from aenv_firecracker import memory, requests, trial
 from aenv_firecracker.jail import Jail
 from aenv_firecracker.probe import probe
 from tests.support.rig import firecracker_settings, open_firecracker_rig
@@ -85,6 +86,8 @@ async def test_each_vm_is_jailed_and_maps_the_one_memory_file(clone, booted):
 async def test_root_has_its_own_kernel_but_not_the_agents_channel(clone):
     machine, _ = await clone()
     await run(machine, "mount -t tmpfs own /mnt; unshare -Urn true; sysctl -w kernel.pid_max=9999")
+    # What Firecracker would not save, on a host that has it.
+    await run(machine, "! grep -qw -e shstk -e user_shstk -e ibt /proc/cpuinfo")
     await run(machine, "kill -9 1; kill -STOP 1; kill -9 -1; test -c /dev/fuse -a -c /dev/net/tun")
     dial = """
 import socket
@@ -99,13 +102,16 @@ print([reaches(cid, port) for cid in (1, 2, 3) for port in (1, 2)].count(True))"
     [
         ("echo c > /proc/sysrq-trigger", "Kernel panic - not syncing: sysrq", "Call Trace"),
         ("python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'", "shut itself", "aenv"),
+        # Firecracker has no power switch, so it runs on.
+        ("echo o > /proc/sysrq-trigger", "its kernel stopped", "Power down"),
     ],
 )
 async def test_a_guest_that_stops_says_why(rig, clone, script, cause, console):
     machine, spec = await clone()
     async with connected(machine.connect) as guest:
         await guest.processes.start(Command(["sh", "-c", f"sleep 1; {script}"]))
-    assert cause in await machine.wait()
+    async with asyncio.timeout(60):
+        assert cause in await machine.wait()
     assert console in await machine.console()
     await machine.stop()
     assert rig.traces(spec) == []
@@ -118,8 +124,8 @@ async def test_a_killed_vmm_says_so_and_its_console_is_bounded_and_printable(clo
     async with asyncio.timeout(60):
         while "last" not in await machine.console():
             await asyncio.sleep(0.1)
-    os.kill(machine.blocking.jail.vmm.pid, signal.SIGKILL)
-    assert "Firecracker was killed by signal 9" in await machine.wait()
+        os.kill(machine.blocking.jail.vmm.pid, signal.SIGKILL)
+        assert "Firecracker was killed by signal 9" in await machine.wait()
     console = await machine.console()
     assert (console.isprintable(), len(console) < 2000) == (True, True)
     with pytest.raises(AenvError, match="ended"):
@@ -162,15 +168,27 @@ async def test_a_failed_boot_names_its_cause_and_leaves_nothing(rig):
     assert rig.traces(spec) == os.listdir(rig.host.home / "firecracker/machines") == []
 
 
-async def test_a_probe_guest_that_never_answers_fails_the_probe(rig, tmp_path):
-    settings = firecracker_settings(probe_seconds=0.01)
-    host = replace(rig.host, cache=tmp_path)
-    (tmp_path / "firecracker").mkdir()
+async def failed_probe(rig, cache, **changes):
+    settings = firecracker_settings(**changes)
+    (cache / "firecracker").mkdir()
     for folder in ("kernel", settings.version):
-        (tmp_path / "firecracker" / folder).symlink_to(rig.host.cache / "firecracker" / folder)
-    [finding] = await asyncio.to_thread(probe, settings, host)
-    assert (finding.level, "did not answer" in finding.message) == ("failure", True)
-    assert os.listdir(tmp_path / "firecracker/passed") == []
+        (cache / "firecracker" / folder).symlink_to(rig.host.cache / "firecracker" / folder)
+    [finding] = await asyncio.to_thread(probe, settings, replace(rig.host, cache=cache))
+    assert (finding.level, os.listdir(cache / "firecracker/passed")) == ("failure", [])
+    return finding.message
+
+
+async def test_a_probe_guest_that_never_answers_fails_the_probe(rig, tmp_path):
+    assert "did not answer" in await failed_probe(rig, tmp_path, probe_seconds=0.01)
+
+
+async def test_a_probe_guest_that_dies_of_its_restore_fails_the_probe(rig, tmp_path, monkeypatch):
+    def lose_pages(_source, pages):
+        with open(pages, "wb") as file:
+            file.truncate(128 << 20)
+
+    monkeypatch.setattr(trial, "shutil", SimpleNamespace(copyfile=lose_pages))
+    assert "ran, but not once Firecracker" in await failed_probe(rig, tmp_path)
 
 
 async def test_a_snapshot_from_an_unlike_host_is_refused(rig, booted, tmp_path):

@@ -61,6 +61,10 @@ def _problems(api, request):
 
 
 def disagreements(api, version):
+    # Older files call the list of CPUID modifiers an object, though their parser takes a list.
+    cpu = api["definitions"].get("CpuConfig", {}).get("properties", {})
+    if cpu.get("cpuid_modifiers", {}).get("type") == "object":
+        cpu["cpuid_modifiers"] = {"type": "array"}
     return sorted(
         {
             f"{request.method} {request.path}: {problem}"

@@ -13,6 +13,7 @@ _TAIL = 1500
 # The kernel's timestamps, and what a trace holds besides its calls: guesses, code and registers.
 _NOISE = re.compile(r"^\[ *[\d.]+\] +(?:(?:\? |Code: |(?!RIP)R\w\w: ).*)?", re.MULTILINE)
 _LAST_WORDS = re.compile(r"(?:Kernel panic - not syncing|aenv): .*")
+_STOPPING = re.compile(r"^reboot: |^sysrq: (?:Resetting|Power Off)")
 
 
 class Journal:
@@ -32,6 +33,13 @@ class Journal:
     def console(self) -> str:
         return " | ".join(self._lines)[-_TAIL:]
 
+    @property
+    def has_last_words(self) -> bool:
+        return any(_LAST_WORDS.search(line) or _STOPPING.search(line) for line in self._lines)
+
+    def mentions(self, words: str) -> bool:
+        return any(words in line for line in self._lines)
+
     def with_console(self, cause: str) -> str:
         return with_console(cause, self.console)
 
@@ -43,6 +51,9 @@ class Journal:
             return f"Firecracker was killed by signal {number} ({signal.strsignal(number)})"
         if code := os.WEXITSTATUS(self._status):
             return f"Firecracker failed with status {code}"
+        return self.guests_cause()
+
+    def guests_cause(self) -> str:
         for line in reversed(self._lines):
             if words := _LAST_WORDS.search(line):
                 return words[0].removeprefix("aenv: ")[:300]

@@ -43,11 +43,14 @@ def read_state(files: Mapping[str, Path], memory_mb: int) -> tuple[Origin, str, 
     about = json.loads(line)
     if about["layout"] != _LAYOUT:
         raise UnsupportedError("its memory was saved by a newer aenv")
-    return Origin(**about["origin"]), about["format"], state
+    return Origin(**about["origin"], kernel=about.get("kernel", "")), about["format"], state
 
 
 def pack_state(origin: Origin, state_format: str, state: bytes) -> bytes:
-    about = {"layout": _LAYOUT, "origin": asdict(origin), "format": state_format}
+    fields = asdict(origin)
+    # Beside the origin, in which a node that is not yet upgraded takes no new field.
+    kernel = fields.pop("kernel")
+    about = {"layout": _LAYOUT, "origin": fields, "kernel": kernel, "format": state_format}
     content = json.dumps(about).encode() + b"\n" + state
     return hashlib.sha256(content).digest() + content
 

@@ -1,5 +1,7 @@
-"""The Firecracker and the CPU that a VM runs on, which a restore must match."""
+"""The Firecracker, the CPU and the host's kernel that a VM runs on, which a restore must match."""
 
+import platform
+import re
 from dataclasses import dataclass
 
 from aenv_core.host.cpu import this_cpu
@@ -12,11 +14,13 @@ class Origin:
     firecracker: str
     cpu: str
     features: list[str]
+    kernel: str = ""
+    """The host's. Empty in what was saved before it was noted."""
 
     @classmethod
     def of_this_host(cls, version: Version) -> "Origin":
         cpu = this_cpu()
-        return cls(str(version), cpu.model, sorted(cpu.features))
+        return cls(str(version), cpu.model, sorted(cpu.features), platform.release())
 
     @property
     def version(self) -> Version:
@@ -36,3 +40,18 @@ class Origin:
             raise UnsupportedError(
                 f"its memory was saved on a CPU with {', '.join(missing)}, which this host's lacks"
             )
+        if _series(self.kernel) > _series(host.kernel):
+            raise UnsupportedError(
+                f"its memory was saved on Linux {self.kernel}, and this host has the older "
+                f"{host.kernel}: boot that kernel, or start it without memory"
+            )
+
+    def doubt(self, host: "Origin") -> str:
+        """To add to a failed restore's cause. Firecracker promises none on another kernel."""
+        if self.kernel in ("", host.kernel):
+            return ""
+        return f" (its memory was saved on Linux {self.kernel}, and this host has {host.kernel})"
+
+
+def _series(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)[:2]]

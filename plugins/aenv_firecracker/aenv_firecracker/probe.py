@@ -1,31 +1,27 @@
-"""Whether this host can run microVMs. `/dev/kvm` alone proves nothing, so a guest must answer."""
+"""Whether this host can run microVMs. `/dev/kvm` alone proves nothing, so a guest is tried."""
 
 import hashlib
 import platform
-import secrets
 import subprocess
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
-from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.processes import boot_id, kernel_version
-from aenv_core.host.trials import empty_disks, lone_slot
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
-from aenv_core.model.machine import MachineSpec, Resources
 from aenv_core.model.node import Finding
+from aenv_firecracker import cpuid
 from aenv_firecracker.assets import Assets, download_missing, find_assets
 from aenv_firecracker.settings import FirecrackerSettings
+from aenv_firecracker.trial import RestoreError, try_guest
+from aenv_firecracker.tuning import slow_starts
 from aenv_firecracker.versions import NEWEST
-from aenv_firecracker.vms import Vms
 
 _OLDEST_KERNEL = (5, 19)
 _CPU_INFO = Path("/proc/cpuinfo")
 _KVM = Path("/dev/kvm")
 _USE_KVM = "use bare metal, or a VM with nested virtualization"
+_WAIT_LONGER = "on a slow host, raise plugins.firecracker.probe_seconds"
 
 
 def lack_of_kvm() -> Finding | None:
@@ -58,10 +54,17 @@ def probe(settings: FirecrackerSettings, host: Host) -> list[Finding]:
         return [Finding("failure", str(error))]
     try:
         _try_once_per_boot(settings, host, assets)
+    except RestoreError as error:
+        message = (
+            f"a probe guest ran, but not once Firecracker {assets.version} had restored it "
+            f"on Linux {platform.release()}: {error}"
+        )
+        cure = f"use a host kernel that Firecracker's docs/kernel-policy.md lists; {_WAIT_LONGER}"
+        return [Finding("failure", message, cure)]
     except (AenvError, OSError, subprocess.SubprocessError) as error:
-        cure = "on a slow host, raise plugins.firecracker.probe_seconds"
-        return [Finding("failure", f"a probe guest failed: {error}", cure)]
-    findings = [Finding("ok", f"a guest of Firecracker {assets.version} has answered")]
+        return [Finding("failure", f"a probe guest failed: {error}", _WAIT_LONGER)]
+    message = f"a guest of Firecracker {assets.version} has answered after a save and a restore"
+    findings = [Finding("ok", message), *slow_starts()]
     if assets.version.series > NEWEST.series:
         message = f"Firecracker {assets.version} is newer than any that aenv was checked with"
         findings.append(Finding("warning", message, f"use {NEWEST}"))
@@ -70,18 +73,9 @@ def probe(settings: FirecrackerSettings, host: Host) -> list[Finding]:
 
 def _try_once_per_boot(settings: FirecrackerSettings, host: Host, assets: Assets) -> None:
     programs = [program.stat().st_mtime_ns for program in (assets.firecracker, assets.jailer)]
-    name = hashlib.sha256(f"{boot_id()} {assets} {programs}".encode()).hexdigest()[:32]
-    passed = host.cache / "firecracker" / "passed" / name
-    if passed.exists():
-        return
-    passed.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=passed.parent)))
-        host = replace(host, home=home, instance=secrets.token_hex(4))
-        stack.callback(Cgroup.of_home(host.instance).remove)
-        hasty = settings.model_copy(update={"guest_timeout_seconds": settings.probe_seconds})
-        spec = MachineSpec("probe", Resources(1, 128, 1), 16, empty_disks(home), lone_slot(stack))
-        vm = Vms(hasty, host, assets).start(spec)
-        stack.callback(vm.stop, keep_disk=False)
-        vm.control.dial_agent().close()
-    passed.touch()
+    tried = boot_id(), assets, programs, settings.kernel_arguments, cpuid.HIDDEN
+    passed = host.cache / "firecracker/passed" / hashlib.sha256(repr(tried).encode()).hexdigest()
+    if not passed.exists():
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        try_guest(settings, host, assets, passed.parent)
+        passed.touch()

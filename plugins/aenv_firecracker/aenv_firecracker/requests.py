@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aenv_core.model.machine import MachineSpec
+from aenv_firecracker import cpuid
 from aenv_firecracker.versions import Version
 
 # Names in the jail. Snapshots hold some of them, so they never change.
@@ -32,7 +33,9 @@ class Request(NamedTuple):
 def to_boot(
     spec: MachineSpec, version: Version, for_init: list[str], *, tracked: bool, reporting: bool
 ) -> list[Request]:
-    own = [_X86_ARGUMENTS] if platform.machine() == "x86_64" else []
+    is_x86 = platform.machine() == "x86_64"
+    own = [_X86_ARGUMENTS] if is_x86 else []
+    cpu = [Request("PUT", "/cpu-config", {"cpuid_modifiers": cpuid.modifiers()})] if is_x86 else []
     source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS}
     source["boot_args"] = " ".join([_KERNEL_ARGUMENTS, *own, *for_init])
     size = {"vcpu_count": spec.resources.cpus, "mem_size_mib": spec.resources.memory_mb}
@@ -43,6 +46,7 @@ def to_boot(
     drives = [IMAGE, TEMPLATE, PRIVATE] if spec.disks.template else [IMAGE, PRIVATE]
     return [
         Request("PUT", "/machine-config", size | {"track_dirty_pages": tracked}),
+        *cpu,
         Request("PUT", "/boot-source", source),
         *map(_drive, drives),
         Request("PUT", "/network-interfaces/eth0", link),

@@ -43,6 +43,11 @@ class Version(NamedTuple):
         return self >= (1, 14, 0)
 
     @property
+    def maps_devices(self) -> bool:
+        """As memory. Newer ones compare it with the file's size, which is 0 for a device."""
+        return self < (1, 14, 0)
+
+    @property
     def tracking_field(self) -> str:
         """What switches dirty page tracking on at a restore."""
         return "track_dirty_pages" if self >= (1, 13, 0) else "enable_diff_snapshots"

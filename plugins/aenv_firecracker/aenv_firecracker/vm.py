@@ -79,6 +79,7 @@ class Vm:
         self._traces = traces
         self._is_flushed = False
         self._has_lost_writes = False
+        self._has_stopped = False
         self._may_have_given_back = record.origin.version.reports_free_pages
 
     def take_over(self) -> None:
@@ -90,7 +91,19 @@ class Vm:
     def journal(self) -> Journal:
         return Journal(self._journal)
 
+    def console_changed_at(self) -> int:
+        with suppress(OSError):
+            return self._journal.stat().st_mtime_ns
+        return 0
+
+    def kill_as_stopped(self) -> None:
+        """For a guest that has stopped by itself, which is then the cause of its end."""
+        self._has_stopped = True
+        self.jail.kill()
+
     def why_it_ended(self) -> str:
+        if self._has_stopped:
+            return self.journal().guests_cause()
         with suppress(OSError):
             if self.cgroup.usage().oom_kills:
                 return "the host killed Firecracker for want of memory"

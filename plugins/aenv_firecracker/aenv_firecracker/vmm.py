@@ -11,6 +11,7 @@ from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.machine import Capabilities, MachineSpec
 from aenv_firecracker.assets import find_assets
 from aenv_firecracker.balloon import CAN_RECLAIM, Reclaimer
+from aenv_firecracker.deaths import LOOK_SECONDS, DeathWatch
 from aenv_firecracker.machine import VmMachine
 from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.vms import Vms, remove_all
@@ -31,19 +32,20 @@ class FirecrackerVmm:
         found = await asyncio.to_thread(self._vms.recover, wanted)
         return {name: self.fleet.adopt(vm) for name, vm in found.items()}
 
-    async def reclaim(self, reclaimer: Reclaimer, idle_seconds: float) -> None:
+    async def keep_visiting(self, visitor: Reclaimer | DeathWatch, seconds: float) -> None:
         while True:
-            await asyncio.sleep(idle_seconds)
+            await asyncio.sleep(seconds)
             vms = [machine.blocking for machine in self.fleet.live]
-            await to_completion(asyncio.to_thread(reclaimer.visit, vms))
+            await to_completion(asyncio.to_thread(visitor.visit, vms))
 
 
 @asynccontextmanager
 async def open_vmm(settings: FirecrackerSettings, host: Host) -> AsyncIterator[FirecrackerVmm]:
     vms = await asyncio.to_thread(lambda: Vms(settings, host, find_assets(settings, host)))
     vmm, reclaimer, tasks = FirecrackerVmm(vms), Reclaimer(), Tasks()
+    tasks.spawn(vmm.keep_visiting(DeathWatch(), LOOK_SECONDS))
     if CAN_RECLAIM:
-        tasks.spawn(vmm.reclaim(reclaimer, settings.idle_seconds))
+        tasks.spawn(vmm.keep_visiting(reclaimer, settings.idle_seconds))
     try:
         yield vmm
     finally:

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -15,7 +16,7 @@ from aenv_core.host.processes import open_process
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.machine import HOSTNAME, MachineSpec, Resources
-from aenv_firecracker import requests
+from aenv_firecracker import cpuid, requests
 from aenv_firecracker.assets import Assets
 from aenv_firecracker.balloon import CAN_RECLAIM
 from aenv_firecracker.control import Operation
@@ -44,19 +45,20 @@ class Vms:
             own.mkdir(0o700, parents=True, exist_ok=True)
         self._parent = Cgroup.of_home(host.instance)
         self._parent.create_parent()
-        self._origin = Origin.of_this_host(assets.version)
-        chosen = settings.kernel_arguments, settings.free_page_reporting
-        made_of = repr((self._origin, assets.boot.name, chosen)).encode()
+        self.origin = Origin.of_this_host(assets.version)
+        chosen = settings.kernel_arguments, settings.free_page_reporting, cpuid.HIDDEN
+        made_of = repr((self.origin, assets.boot.name, chosen)).encode()
         self.state_format = f"firecracker-{hashlib.sha256(made_of).hexdigest()[:16]}"
-        """Of a VM that boots now. It changes with the CPU, Firecracker, kernel and agent."""
+        """Of a VM that boots now. It changes with the CPU, Firecracker, agent and kernels."""
 
     def start(self, spec: MachineSpec) -> Vm:
         _require_possible(spec.resources)
-        state, state_format = None, self.state_format
+        state, state_format, origin = None, self.state_format, self.origin
         files = {name: self._assets.boot / name for name in (requests.KERNEL, requests.INITRAMFS)}
         if spec.memory:
             origin, state_format, state = read_state(spec.memory, spec.resources.memory_mb)
-            origin.require_fit(self._origin)
+            origin.require_fit(self.origin)
+            self._require_mappable(spec.memory[requests.PAGES])
             files = {requests.PAGES: spec.memory[requests.PAGES]}
         is_build = not spec.disks.template
         tracked = not is_build and self._assets.version.makes_diffs_of(spec.resources.memory_mb)
@@ -64,7 +66,7 @@ class Vms:
             cgroup = self._own(traces, spec.id)
             record = Record(
                 jail=self._launch(spec, cgroup, files),
-                origin=self._origin,
+                origin=self.origin,
                 state_format=state_format,
                 disk=spec.disks.private,
                 link_name=spec.network.link_name,
@@ -78,10 +80,17 @@ class Vms:
             cgroup.favour(is_favoured=False)
             (self._records / f"{spec.id}.json").write_text(record.model_dump_json())
         except BaseException as error:
-            failure = _explained(vm, error)
+            failure = _explained(vm, error, origin.doubt(self.origin))
             vm.stop(keep_disk=False)
             raise failure from error.__cause__
         return vm
+
+    def _require_mappable(self, pages: Path) -> None:
+        if not self._assets.version.maps_devices and pages.is_block_device():
+            raise UnsupportedError(
+                f"its memory is on the block device {pages}, and Firecracker takes only a file "
+                "from 1.14 on: use block storage that serves memory as a file"
+            )
 
     def _launch(self, spec: MachineSpec, cgroup: Cgroup, files: Mapping[str, Path]) -> Jail:
         size, disks = spec.resources, spec.disks
@@ -151,6 +160,8 @@ class Vms:
             journal = Journal(self._records / f"{machine_id}.journal")
             logger.warning("VM %s has ended: %s", machine_id, journal.with_console(journal.cause()))
             return None
+        # It has run on this boot of the host, whether or not its record names the kernel.
+        record.origin = replace(record.origin, kernel=self.origin.kernel)
         self._own(traces := ExitStack(), machine_id)
         vm = self._vm(machine_id, record, pidfd, traces)
         try:
@@ -170,16 +181,16 @@ def _require_possible(size: Resources) -> None:
         )
 
 
-def _explained(vm: Vm, error: BaseException) -> BaseException:
+def _explained(vm: Vm, error: BaseException, doubt: str) -> BaseException:
     """A failure of a start, with what the guest said of it."""
     cause = str(error)
     if isinstance(error, ProcessLookupError | ConnectionError):
         vm.jail.kill()
         vm.wait_for_end()
         cause = vm.why_it_ended()
-    elif not isinstance(error, TimeoutError):
+    elif not isinstance(error, TimeoutError) and not (doubt and isinstance(error, OSError)):
         return error
-    return AenvError(f"the microVM did not start: {vm.journal().with_console(cause)}")
+    return AenvError(f"the microVM did not start{doubt}: {vm.journal().with_console(cause)}")
 
 
 def _folder(host: Host) -> Path:

@@ -6,15 +6,18 @@ import select
 import signal
 import socket
 import subprocess
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
 from aenv_container import clocks, processes
 from aenv_container.connections import has_dialled_out
 from aenv_container.criu.images import deleted_file_bytes
+from aenv_container.criu.obstacles import PassingObstacleError
 from aenv_container.launch import AGENT_SOCKET
 from aenv_container.peaks import PeakMeter
 from aenv_container.saving import Saver
@@ -27,6 +30,7 @@ from aenv_core.model.machine import OUT_OF_MEMORY, Reading, Resources, Usage
 
 _EXIT_WAIT_MS = 30_000
 _WORTH_RECLAIMING = 1 << 20
+_OBSTACLE_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Container:
     saver: Saver
     peaks: PeakMeter
     resize: Callable[[Resources], None]
+    rehearse: Callable[[Path, Mapping[str, Path]], None]
+    """Raises CannotSaveError unless a saved disk and memory restore."""
     handles: ExitStack
     """Closes what this process holds of it, `pidfd` included. It can run on without them."""
     traces: ExitStack
@@ -129,15 +135,29 @@ class Container:
             if memory and deleted_file_bytes(memory) > min(_WORTH_RECLAIMING, free):
                 _free_deleted_files(disk)
 
-        if memory:
-            return self.save_memory(memory, keep_disk)
-        keep_disk()
-        return {}
+        if not memory:
+            keep_disk()
+            return {}
+        rehearse = partial(self.rehearse, disk)
+        for pause in _OBSTACLE_PAUSES:
+            with suppress(PassingObstacleError):  # comes before the disk is kept
+                return self.save_memory(memory, keep_disk, rehearse)
+            for image in list(memory.iterdir()):
+                image.unlink()
+            self.thaw()
+            time.sleep(pause)
+            self.freeze()
+        return self.save_memory(memory, keep_disk, rehearse)
 
-    def save_memory(self, folder: Path, keep_disk: Callable[[], None]) -> dict[str, str]:
+    def save_memory(
+        self,
+        folder: Path,
+        keep_disk: Callable[[], None],
+        rehearse: Callable[[Mapping[str, Path]], None],
+    ) -> dict[str, str]:
         if self.cgroup.is_thawed():
             raise OSError(errno.EBUSY, "it is not frozen")
-        return self.saver.save(self.id, self.pid, self.cgroup, folder, keep_disk)
+        return self.saver.save(self.id, self.pid, self.cgroup, folder, keep_disk, rehearse)
 
     def let_go(self) -> None:
         self.handles.close()

@@ -13,11 +13,12 @@ from pydantic import BaseModel, ValidationError
 from aenv_container import merging
 from aenv_container.container import Container
 from aenv_container.cores import Cores
-from aenv_container.criu.restore import restore
 from aenv_container.criu.worker import Criu
+from aenv_container.guest_network import disable_mptcp
 from aenv_container.launch import Launcher, run_launcher
 from aenv_container.peaks import PeakMeter
-from aenv_container.saving import Saver, restoring_limit, tighten
+from aenv_container.restoring import Restorer
+from aenv_container.saving import Saver
 from aenv_container.seccomp import compile_filter
 from aenv_container.shared_disks import SharedDisks
 from aenv_core.host.cgroups import Cgroup
@@ -25,8 +26,7 @@ from aenv_core.host.links import plug_veth
 from aenv_core.host.loop import attach_loop, reopen_loop
 from aenv_core.host.processes import ProcessIdentity, identify, open_process
 from aenv_core.interfaces.provider import Host
-from aenv_core.model.errors import UnsupportedError
-from aenv_core.model.machine import MachineSpec, Resources
+from aenv_core.model.machine import Disks, MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
 _SAVERS = "savers"
@@ -54,9 +54,9 @@ class Containers:
         self._parent = Cgroup.of_home(host.instance)
         self._parent.create_parent()
         savers = self._parent.child(_SAVERS)
-        self._criu = criu
         self._launcher = Launcher(folder, host.agent, compile_filter(), savers, merge=merge_memory)
         self._saver = Saver(criu, self._launcher, savers, folder / "saving")
+        self._restorer = Restorer(criu, self._launcher, self._scratch, self._cgroup)
         self.cores = Cores(self._parent.available_cores())
         self.disks = SharedDisks()
         (merging.join if merge_memory else merging.leave)(host)
@@ -89,21 +89,11 @@ class Containers:
         pid = run_launcher(self._launcher.to_boot(spec, cgroup, devices))
         with open(f"/proc/{pid}/ns/net", "rb", buffering=0) as network:
             plug_veth(spec.network, network.fileno())
+            disable_mptcp(network.fileno())
         return pid
 
     def _restore(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
-        """CRIU works in the guest's cgroup, so the guest's limits come last."""
-        if not self._criu:
-            raise UnsupportedError("this node cannot restore memory: run `aenv doctor`")
-        limit = spec.resources.memory_mb << 20
-        cgroup.limit_memory(restoring_limit(limit))
-
-        def confine() -> None:
-            tighten(cgroup, limit)
-            self._ration(spec, cgroup)
-
-        scratch = self._scratch / spec.id
-        return restore(self._criu, self._launcher, spec, cgroup, devices, scratch, confine)
+        return self._restorer.restore(spec, devices, partial(self._ration, spec, cgroup))
 
     def _ration(self, spec: MachineSpec, cgroup: Cgroup) -> None:
         cgroup.limit(cpus=spec.resources.cpus, processes=spec.max_processes)
@@ -124,8 +114,10 @@ class Containers:
         peaks = held.enter_context(closing(PeakMeter(cgroup, is_new=is_new)))
         stacks = held.pop_all(), traces.pop_all()
         resize = partial(self._resize, name, record)
+        disks = Disks(record.files["image"], record.files.get("template"), disk)
+        rehearse = partial(self._restorer.rehearse, name, disks, record.devices)
         return Container(
-            name, pid, pidfd, cgroup, disk, device, self._saver, peaks, resize, *stacks
+            name, pid, pidfd, cgroup, disk, device, self._saver, peaks, resize, rehearse, *stacks
         )
 
     def _resize(self, name: str, record: _Record, resources: Resources) -> None:
@@ -133,7 +125,8 @@ class Containers:
         draft.write_text(record.model_copy(update={"cpus": resources.cpus}).model_dump_json())
         draft.replace(self._records / name)
         cgroup = self._cgroup(name)
-        cgroup.limit_memory(resources.memory_mb << 20)
+        # A restore may have raised it.
+        cgroup.limit_memory(max(resources.memory_mb << 20, cgroup.memory_limit()))
         cgroup.limit_cpus(resources.cpus)
         self.cores.reassign(name, cgroup, resources.cpus)
 
@@ -178,6 +171,7 @@ class Containers:
                 for role in record.files.keys() - {"private"}:
                     self._share(held, record.files[role], record.devices[role])
                 self.cores.assign(machine_id, self._own(traces, machine_id), record.cpus)
+                disable_mptcp(pidfd)
             except OSError as error:
                 logger.error("cannot take over container %s: %s", machine_id, error)
                 return None

@@ -1,39 +1,18 @@
 """Saves containers, and sees to the saves that a dead server began. All calls block."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_container.criu.dump import dump
 from aenv_container.criu.worker import Criu
 from aenv_container.launch import Launcher
+from aenv_container.memory_limits import HEADROOM, tighten
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import AenvError
 
-# CRIU runs code of its own in each process, and the guest pays for that code's memory.
-_HEADROOM = 256 << 20
-_SLACK = 8 << 20
 _ORPHAN_SECONDS = 600
-
-
-def restoring_limit(limit: int) -> int:
-    """For a moment, a restored process has pages of its own that it then shares with its parent."""
-    return 2 * limit + _HEADROOM
-
-
-def tighten(cgroup: Cgroup, limit: int) -> None:
-    """Set its memory limit, or a higher one if that would kill.
-
-    A restore cannot share all pages that processes shared before, so they may need more.
-    """
-    needed = cgroup.anonymous_bytes() + cgroup.shared_bytes()
-    size = limit if needed < limit else needed + _SLACK
-    while size < cgroup.memory_limit():
-        with suppress(OSError):  # the kernel's own memory does not fit
-            cgroup.limit_memory(size)
-            return
-        size += _SLACK
 
 
 class Saver:
@@ -47,7 +26,13 @@ class Saver:
         marks.mkdir(exist_ok=True)
 
     def save(
-        self, name: str, pid: int, cgroup: Cgroup, folder: Path, keep_disk: Callable[[], None]
+        self,
+        name: str,
+        pid: int,
+        cgroup: Cgroup,
+        folder: Path,
+        keep_disk: Callable[[], None],
+        rehearse: Callable[[Mapping[str, Path]], None],
     ) -> dict[str, str]:
         if not self._criu:
             raise AenvError("this node cannot save memory: run `aenv doctor`")
@@ -57,8 +42,8 @@ class Saver:
         self._savers.favour()  # its guest is frozen meanwhile
         mark.touch()
         try:
-            cgroup.limit_memory(limit + _HEADROOM)
-            return dump(self._criu, self._launcher, pid, cgroup, folder, keep_disk)
+            cgroup.limit_memory(limit + HEADROOM)
+            return dump(self._criu, self._launcher, pid, cgroup, folder, keep_disk, rehearse, limit)
         finally:
             is_whole = _settle(cgroup, limit)
             mark.unlink()

@@ -37,4 +37,4 @@ def find_criu(cache: Path, configured: Path | None = None) -> Path:
         raise SetupError(f"plugins.container.criu ({configured}) is not CRIU {OLDEST} or newer")
     if is_new_enough(program := built_path(cache)):
         return program.absolute()
-    raise SetupError("CRIU has not been built")
+    raise SetupError("CRIU has not been built for this release of aenv")

@@ -3,12 +3,12 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from aenv_container import processes
-from aenv_container.criu import obstacles, worker
+from aenv_container.criu import datagrams, obstacles, rehearsal, worker
 from aenv_container.criu.images import populate_full_mappings, shield_agent
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import Fields
@@ -16,6 +16,7 @@ from aenv_container.criu.retouch import retouch
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.criu.writeback import early_writeback
 from aenv_container.launch import Launcher, host_mounts
+from aenv_container.memory_limits import room_left
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.packets import PacketLock
 from aenv_core.model.errors import AenvError
@@ -32,12 +33,16 @@ def dump(
     cgroup: Cgroup,
     folder: Path,
     keep_disk: Callable[[], None],
+    rehearse: Callable[[Mapping[str, Path]], None],
+    limit: int,
 ) -> dict[str, str]:
     """Blocks, and returns the formats of the files in `folder`.
 
     `keep_disk` is called while the disk has the links that CRIU makes to renamed and deleted files.
+    `rehearse` raises unless those files restore. `limit` is the guest's own, on memory.
     """
     obstacles.check(cgroup)
+    room = room_left(cgroup, limit)
     options: Fields = [
         (worker.PID, pid),
         (worker.LEAVE_RUNNING, True),
@@ -65,10 +70,14 @@ def dump(
                 worker.run(criu, launcher.to_dump(folder), worker.DUMP, options, on_step, seconds)
         except CriuError as error:
             raise _failure(error.log, folder) from error
-        (folder / "stats-dump").unlink(missing_ok=True)
-        shield_agent(folder)
-        populate_full_mappings(folder)
-        return pack(folder, has_tcp=bool(lock))
+    (folder / "stats-dump").unlink(missing_ok=True)
+    datagrams.keep(pid, cgroup, folder)
+    shield_agent(folder)
+    with rehearsal.staged(folder, limit, has_tcp=bool(lock)) as files:
+        if files:
+            rehearse(files)
+    populate_full_mappings(folder)
+    return pack(folder, has_tcp=bool(lock), room=room)
 
 
 def _failure(log: str, folder: Path) -> OSError | AenvError:

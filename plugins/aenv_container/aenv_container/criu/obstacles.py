@@ -8,20 +8,34 @@ from aenv_container.processes import is_in_vfork, status
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import CannotSaveError
 
-_ERROR = re.compile(r"^(?:\([\d.]+\) +)?(?:\d+: |pie: \d+: )?Error \([^)]*\): (.*)", re.MULTILINE)
+_ERROR = re.compile(r"^(?:\([\d.]+\))? *(?:(?:pie: )?(\d+): )?Error \([^)]*\): (.*)", re.MULTILINE)
 _HARMLESS = re.compile(r"RLIMIT_NOFILE|criu\.kdat")
 _PID = re.compile(r"\(pid: (\d+)\)")
+# What a running program is usually done with in a moment.
+_PASSING = {
+    r"The socket has data to read": "it has a netlink socket with unread data",
+    r"Unread inotify events": "it has unread inotify events",
+    r"Unaccepted connection to port (\d+)": r"it has not accepted a connection to its port \1",
+    r"Unsent data of a closed socket": "it has not read what a closed socket is still sending",
+    r"in-flight socket": "it has a unix connection that was used before being accepted",
+    r"Control messages in queue": "it has unread credentials on a unix socket",
+}
 _REASONS = {
+    **_PASSING,
+    r"^POSIX message queue (.*)": r"it has the POSIX message queue \1",
     r"io_uring": "it uses io_uring",
     r"Can't dump ghost file (.*) of \d+ size": r"it holds the deleted file \1, of more than 1 GiB",
     r"ctty inheritance": "a process holds the /dev/tty of a session that it has left",
     r"Zombies with threads": "its main thread has ended while others run",
-    r"The socket has data to read": "it has a netlink socket with unread data",
     r"Can't lookup mount=.* path=(.*)": r"it holds \1, a POSIX message queue or the like",
     r"Unsupported proto (\d+)": r"it has a socket of IP protocol \1",
     r"Can't dump file \d+ of that type .*\((.*)\)": r"it holds a kind of file (\1) that CRIU lacks",
 }
 _MAX_WORDS = 300
+
+
+class PassingObstacleError(CannotSaveError):
+    """The guest may be rid of it if it runs a little longer."""
 
 
 def _printable(text: str) -> str:
@@ -33,11 +47,13 @@ def _named(pid: int) -> str:
     return f"{_printable(fields['Name'])} (pid {fields['NSpid'].split()[-1]})"
 
 
-def _refusal(pid: int | None, reason: str) -> CannotSaveError:
+def _refusal(
+    pid: int | None, reason: str, kind: type[CannotSaveError] = CannotSaveError
+) -> CannotSaveError:
     with suppress(OSError):
         if pid:
-            return CannotSaveError(f"process {_named(pid)} cannot be saved: {reason}")
-    return CannotSaveError(f"the sandbox cannot be saved: {reason}")
+            return kind(f"process {_named(pid)} cannot be saved: {reason}")
+    return kind(f"the sandbox cannot be saved: {reason}")
 
 
 def check(cgroup: Cgroup) -> None:
@@ -73,14 +89,23 @@ def _is_stranded(pid: int, family: Mapping[int, tuple[int, int]]) -> bool:
     return pid != session
 
 
-def first_error(log: str) -> str:
-    """CRIU's own words."""
-    errors = [error for error in _ERROR.findall(log) if not _HARMLESS.search(error)]
-    return _printable(errors[0] if errors else log.strip().rpartition("\n")[2] or "CRIU crashed")
+def errors(log: str) -> list[tuple[int, str]]:
+    """CRIU's own words, each with the guest's pid for the process being restored, or 0."""
+    found = [(pid, text) for pid, text in _ERROR.findall(log) if not _HARMLESS.search(text)]
+    last_words = log.strip().rpartition("\n")[2] or "CRIU crashed"
+    return [(int(pid or 0), _printable(text)) for pid, text in found or [("", last_words)]]
 
 
 def explain(log: str) -> CannotSaveError:
-    error = first_error(log)
+    """Why a dump failed."""
+    _, error = errors(log)[0]
     known = (found.expand(why) for key, why in _REASONS.items() if (found := re.search(key, error)))
+    kind = PassingObstacleError if re.search("|".join(_PASSING), error) else CannotSaveError
     pid = _PID.search(log)
-    return _refusal(int(pid[1]) if pid else None, next(known, f"CRIU says: {error}"))
+    return _refusal(int(pid[1]) if pid else None, next(known, f"CRIU says: {error}"), kind)
+
+
+def unrestorable(cgroup: Cgroup, guest_pid: int, cause: str) -> CannotSaveError:
+    """For a save of the guest in `cgroup` whose rehearsal failed."""
+    pids = (pid for pid in cgroup.threads() if status(pid)["NSpid"].split()[-1] == str(guest_pid))
+    return _refusal(next(pids, None), f"it could not be restored ({cause})")

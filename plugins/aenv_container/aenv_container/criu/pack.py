@@ -35,6 +35,13 @@ class Index(BaseModel):
     """The offset, size and CRC-32 of each."""
     large: dict[_Name, int] = {}
     """The size of each."""
+    room: int | None = None
+    """The bytes that the guest could still allocate. The first release did not record them."""
+
+    def sizes(self, prefix: str) -> list[int]:
+        """Of the images whose names start so."""
+        found = [size for name, (_, size, _) in self.members.items() if name.startswith(prefix)]
+        return found + [size for name, size in self.large.items() if name.startswith(prefix)]
 
     @property
     def size(self) -> int:
@@ -54,12 +61,12 @@ def _copy(source: BinaryIO, destination: BinaryIO, size: int) -> int:
     return checksum
 
 
-def pack(folder: Path, *, has_tcp: bool) -> dict[str, str]:
+def pack(folder: Path, *, has_tcp: bool, room: int | None = None) -> dict[str, str]:
     """Replace the images in the folder. Returns the format of each file that is then there."""
     sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
     pages = [name for name in sizes if name.startswith("pages-") and sizes[name] >= _LARGE]
     large = sorted(pages, key=sizes.__getitem__)[-_MAX_LARGE:]
-    index = Index(host=_host(), has_tcp=has_tcp)
+    index = Index(host=_host(), has_tcp=has_tcp, room=room)
     index.large = {name: sizes.pop(name) for name in large}
     with open(folder / PACK, "xb") as file:
         offset = _ALIGNMENT
@@ -103,6 +110,11 @@ def _read_index(file: BinaryIO) -> Index:
     except ValidationError:
         pass
     raise _damaged(PACK, "has a bad index")
+
+
+def read_index(files: Mapping[str, Path]) -> Index:
+    with _open(files, PACK) as file:
+        return _read_index(file)
 
 
 def unpack(files: Mapping[str, Path], folder: Path) -> Index:

@@ -55,3 +55,6 @@ class Message:
 
     def string(self, field: int) -> bytes:
         return value if isinstance(value := self._fields.get(field), bytes) else b""
+
+    def message(self, field: int) -> "Message":
+        return Message(self.string(field))

@@ -1,16 +1,18 @@
 """Restores a guest into new disks, cgroups, ids and network."""
 
+import logging
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from aenv_container.criu import worker
+from aenv_container.criu import datagrams, worker
 from aenv_container.criu.images import map_ids
-from aenv_container.criu.obstacles import first_error
+from aenv_container.criu.obstacles import errors
 from aenv_container.criu.pack import unpack
 from aenv_container.criu.worker import Criu, CriuError
+from aenv_container.guest_network import disable_mptcp
 from aenv_container.launch import Launcher, host_mounts, id_map
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.links import plug_veth
@@ -18,6 +20,18 @@ from aenv_core.host.namespaces import entered_network
 from aenv_core.host.packets import PacketLock
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.machine import MachineSpec
+
+_LOGGED_ERRORS = 10
+
+logger = logging.getLogger(__name__)
+
+
+class RestoreError(AenvError):
+    def __init__(self, pid: int, cause: str) -> None:
+        """`pid` is the guest's for the process at fault, or 0."""
+        whose = f"in process {pid}, " if pid else ""
+        super().__init__(f"cannot restore the sandbox: {whose}{cause}")
+        self.pid, self.cause = pid, cause
 
 
 def restore(
@@ -49,6 +63,8 @@ def restore(
         elif name == "network-unlock" and lock:
             lock.release()
         elif name == "pre-resume":
+            with open(f"/proc/{guest}/ns/net", "rb", buffering=0) as network:
+                datagrams.deliver(scratch, network.fileno(), spec.network.guest.ip)
             confine()
 
     with ExitStack() as stack:
@@ -63,22 +79,26 @@ def restore(
             seconds = worker.seconds_for(index.size)
             worker.run(criu, arguments, worker.RESTORE, options, on_step, seconds)
         except CriuError as error:
-            raise _failure(first_error(error.log)) from error
+            found = errors(error.log)
+            words = "; ".join(text for _, text in found[:_LOGGED_ERRORS])
+            logger.warning("CRIU did not restore container %s: %s", spec.id, words)
+            raise _failure(*found[0]) from error
     return guest
 
 
 def _prepare_network(spec: MachineSpec, network: int) -> None:
     """As the launcher leaves it at a boot."""
     plug_veth(spec.network, network)
+    disable_mptcp(network)
     _, first, count = id_map(spec)[0]
     with entered_network(network):
         Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{first} {first + count - 1}")
         Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
 
 
-def _failure(cause: str) -> AenvError:
+def _failure(pid: int, cause: str) -> AenvError:
     if re.match(r"cpu: (CPU|FPU) ", cause):
         return UnsupportedError(
             f"the memory was saved on a CPU that this one cannot match: {cause}"
         )
-    return AenvError(f"cannot restore the sandbox: {cause}")
+    return RestoreError(pid, cause)

@@ -59,7 +59,8 @@ def _round_trip(criu: Criu, host: Host) -> None:
         spec = MachineSpec("saved", Resources(1, 128, 1), 16, disks, lone_slot(stack))
         with containers.start(spec) as original:
             original.freeze()
-            files = {name: memory / name for name in original.save_memory(memory, lambda: None)}
+            formats = original.save_memory(memory, lambda: None, lambda _: None)
+            files = {name: memory / name for name in formats}
         spec = replace(spec, id="restored", network=lone_slot(stack), memory=files)
         with containers.start(spec) as copy, copy.open_socket() as connection:
             connection.connect(copy.AGENT_ADDRESS)

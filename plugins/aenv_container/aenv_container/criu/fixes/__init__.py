@@ -1,0 +1,1 @@
+"""What we add to CRIU's source, by subject."""

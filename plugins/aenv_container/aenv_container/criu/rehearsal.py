@@ -1,0 +1,97 @@
+"""CRIU dumps some states that it cannot restore. So a save of any but the plainest is rehearsed:
+restored up to the moment at which it would run. Field numbers are those of images/*.proto.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenv_container.criu import images
+from aenv_container.criu.pack import pack
+from aenv_container.criu.protobuf import Message
+from aenv_container.launch import AGENT_SOCKET
+from aenv_container.memory_limits import host_memory
+
+# Images that are empty unless the guest holds something of their kind.
+_UNUSUAL = ("ipcns-", "sk-queues", "filelocks", "pagemap-shmem-")
+_FEW_PROCESSES, _LOW_DESCRIPTOR = 32, 1024
+_FILE, _PIPE, _INET, _UNIX, _EVENTFD, _EPOLL, _SIGNALFD, _TERMINAL = 1, 2, 4, 5, 6, 7, 9, 11
+_FILE_ENTRY, _PATH, _INET_ENTRY, _STATE, _UNIX_ENTRY, _NAME = 3, 6, 4, 6, 16, 11
+_ESTABLISHED, _LISTENING = 1, 10
+_PID, _PARENT, _GROUP, _SESSION, _DESCRIPTOR = 1, 2, 3, 4, 4
+_TASK, _TIMERS, _POSIX = 3, 7, 4
+
+
+def _messages(image: Path) -> list[Message]:
+    return list(map(Message, images.read(image))) if image.exists() else []
+
+
+def _is_plain_file(file: Message) -> bool:
+    kind = file.number(1)
+    if kind == _FILE:
+        return not file.message(_FILE_ENTRY).string(_PATH).startswith((b"/proc", b"/sys"))
+    if kind == _INET:
+        return file.message(_INET_ENTRY).number(_STATE) in (_ESTABLISHED, _LISTENING)
+    if kind == _UNIX:
+        return file.message(_UNIX_ENTRY).string(_NAME) in (b"", f"\0{AGENT_SOCKET}".encode())
+    return kind in (_PIPE, _EVENTFD, _EPOLL, _SIGNALFD, _TERMINAL)
+
+
+def _is_plain_family(processes: list[Message], *, has_terminal: bool) -> bool:
+    """Each group and session has its leader, but for what a command left in the background."""
+    groups = {process.number(_PID): process.number(_GROUP) for process in processes}
+    sessions = {process.number(_PID): process.number(_SESSION) for process in processes}
+    for process in processes:
+        pid, parent = process.number(_PID), process.number(_PARENT)
+        group, session = groups[pid], sessions[pid]
+        is_left = session not in sessions and group == session and not has_terminal
+        is_inherited = session in (pid, sessions.get(parent))
+        is_led = groups.get(group) == group and session in sessions
+        if not ((is_led and is_inherited) or (is_left and (is_inherited or parent == 1))):
+            return False
+    return True
+
+
+def _is_plain(folder: Path, sizes: Mapping[str, int]) -> bool:
+    processes = _messages(folder / "pstree.img")
+    if (
+        len(processes) > _FEW_PROCESSES
+        or any(
+            name.startswith(_UNUSUAL) and size > images.MAGIC_SIZE for name, size in sizes.items()
+        )
+        or len(_messages(folder / "remap-fpath.img")) > 1  # the agent runs from a deleted file
+    ):
+        return False
+    files = _messages(folder / "files.img")
+    cores = (_messages(folder / f"core-{each.number(_PID)}.img")[0] for each in processes)
+    tables = (images.read(folder / name) for name in sizes if name.startswith("fdinfo-"))
+    return (
+        all(map(_is_plain_file, files))
+        and _is_plain_family(processes, has_terminal=any(f.number(1) == _TERMINAL for f in files))
+        and not any(core.message(_TASK).message(_TIMERS).string(_POSIX) for core in cores)
+        and all(Message(t[-1]).number(_DESCRIPTOR) < _LOW_DESCRIPTOR for t in tables if t)
+    )
+
+
+@contextmanager
+def staged(folder: Path, limit: int, *, has_tcp: bool) -> Iterator[Mapping[str, Path]]:
+    """The files to rehearse with, from the images in `folder`. None if there is no need.
+
+    They lack the guest's pages, unless the question is whether those fit in the host.
+    """
+    sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
+    may_not_fit = sum(sizes.values()) > max(limit, host_memory()[0])
+    if not may_not_fit and _is_plain(folder, sizes):
+        yield {}
+        return
+    (stage := folder / "rehearsal").mkdir()
+    try:
+        for name in sizes:
+            os.link(folder / name, stage / name)
+        if not may_not_fit:
+            images.drop_pages(stage)
+        yield {name: stage / name for name in pack(stage, has_tcp=has_tcp)}
+    finally:
+        shutil.rmtree(stage)

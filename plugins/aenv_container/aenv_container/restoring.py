@@ -1,0 +1,113 @@
+"""Restores containers, and rehearses that for a save. All calls block."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from aenv_container.criu.obstacles import unrestorable
+from aenv_container.criu.pack import read_index
+from aenv_container.criu.restore import RestoreError, restore
+from aenv_container.criu.worker import Criu
+from aenv_container.launch import Launcher
+from aenv_container.memory_limits import (
+    HEADROOM,
+    host_memory,
+    needed_to_restore,
+    restored_limit,
+    tighten,
+)
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.files import clone
+from aenv_core.host.loop import attach_loop
+from aenv_core.host.trials import lone_slot
+from aenv_core.model.errors import CapacityError, UnsupportedError
+from aenv_core.model.machine import Disks, MachineSpec, Resources
+
+logger = logging.getLogger(__name__)
+
+
+class _RehearsedError(Exception):
+    """Stops a restore that has got as far as a rehearsal goes."""
+
+
+class Restorer:
+    def __init__(
+        self,
+        criu: Criu | None,
+        launcher: Launcher,
+        scratch: Path,
+        cgroup_of: Callable[[str], Cgroup],
+    ) -> None:
+        self._criu = criu
+        self._launcher = launcher
+        self._scratch = scratch
+        self._cgroup_of = cgroup_of
+
+    def restore(
+        self, spec: MachineSpec, devices: Mapping[str, Path], ration: Callable[[], None]
+    ) -> int:
+        """Returns the guest's pid. `ration` sets its limits other than on memory.
+
+        CRIU works in the guest's cgroup, so the guest's limits come last.
+        """
+        if not self._criu:
+            raise UnsupportedError(
+                "this node cannot restore memory: run `aenv setup`, then restart the server"
+            )
+        cgroup, limit = self._cgroup_of(spec.id), spec.resources.memory_mb << 20
+        index, scratch = read_index(spec.memory), self._scratch / spec.id
+        needed = needed_to_restore(index, limit)
+        given = min(needed, max(host_memory()[1], limit + HEADROOM))
+        cgroup.limit_memory(given)
+
+        def confine() -> None:
+            ration()
+            tighten(cgroup, restored_limit(cgroup, index, limit))
+
+        try:
+            return restore(self._criu, self._launcher, spec, cgroup, devices, scratch, confine)
+        except RestoreError as error:
+            if not cgroup.oom_kills():
+                raise
+            shortage = f"up to {needed >> 20} MiB of memory, and ran out with {given >> 20} MiB"
+            logger.warning("Restoring container %s needs %s", spec.id, shortage)
+            raise CapacityError(f"restoring the sandbox needs {shortage}") from error
+
+    def rehearse(
+        self,
+        name: str,
+        disks: Disks,
+        devices: Mapping[str, Path],
+        disk: Path,
+        memory: Mapping[str, Path],
+    ) -> None:
+        """Raise CannotSaveError unless `disk` and `memory`, saved of that container, restore.
+
+        The copy has a disk of its own and no way out, and is killed before it runs.
+        """
+        original, copy_id = self._cgroup_of(name), f"{name}-rehearsal"
+        cgroup, resources = self._cgroup_of(copy_id), Resources(1, original.memory_limit() >> 20, 1)
+        disks = replace(disks, private=disk.with_name(f"{disk.name}.rehearsal"))
+
+        def end() -> None:
+            cgroup.freeze()
+            cgroup.kill()
+            raise _RehearsedError
+
+        with ExitStack() as stack:
+            spec = MachineSpec(copy_id, resources, 1, disks, lone_slot(stack), memory)
+            stack.callback(disks.private.unlink, missing_ok=True)
+            clone(disk, disks.private)
+            private = stack.enter_context(closing(attach_loop(disks.private, read_only=False)))
+            stack.callback(cgroup.remove)
+            cgroup.create()
+            cgroup.favour()  # the original is frozen meanwhile
+            try:
+                with suppress(_RehearsedError):
+                    self.restore(spec, {**devices, "private": private.path}, end)
+            except RestoreError as error:
+                raise unrestorable(original, error.pid, error.cause) from error
+            except CapacityError as error:
+                raise unrestorable(original, 0, str(error)) from error

@@ -88,7 +88,8 @@ class Restorer:
         The copy has a disk of its own and no way out, and is killed before it runs.
         """
         original, copy_id = self._cgroup_of(name), f"{name}-rehearsal"
-        cgroup, resources = self._cgroup_of(copy_id), Resources(1, original.memory_limit() >> 20, 1)
+        limit = original.memory_limit() - HEADROOM  # which the save has added
+        cgroup, resources = self._cgroup_of(copy_id), Resources(1, limit >> 20, 1)
         disks = replace(disks, private=disk.with_name(f"{disk.name}.rehearsal"))
 
         def end() -> None:

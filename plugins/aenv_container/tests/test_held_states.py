@@ -5,6 +5,7 @@ import logging
 import re
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -103,12 +104,16 @@ KEPT = {
         ---
         start_own(); assert signal.sigtimedwait([signal.SIGUSR2], 50)
         start_other(); asked.put(1); assert got.get(timeout=50)""",
-    "a timerfd and an interval timer": """
-        fd = libc.timerfd_create(1, 0)
-        libc.timerfd_settime(fd, 0, struct.pack("4q", 0, 10**8, 0, 1), None)
+    "timerfds and an interval timer": """
+        def timerfd(flags, *times):
+            fd = libc.timerfd_create(1, 0)
+            libc.timerfd_settime(fd, flags, struct.pack("4q", *times), None)
+            return fd
+        fd, spent = timerfd(0, 0, 10**8, 0, 1), timerfd(1, 0, 0, 0, 1)
+        os.read(spent, 8)
         signal.setitimer(signal.ITIMER_REAL, 9000, 5)
         ---
-        os.read(fd, 8); os.read(fd, 8)
+        for _ in range(2): assert select.select([fd, spent], [], [], 50)[0] == [fd]; os.read(fd, 8)
         left, interval = signal.getitimer(signal.ITIMER_REAL)
         assert 8000 < left < 9000 and interval == 5""",
     "a protection key, if the CPU has them": """
@@ -228,15 +233,14 @@ async def test_a_refusal_says_why_and_the_guest_lives_on(rig, reason):
 
 async def test_a_save_waits_for_an_obstacle_that_passes(rig):
     state = """
-        watch = libc.inotify_init(); libc.inotify_add_watch(watch, b"/var/tmp", 0x100)
-        events = []; thread(lambda: events.append(os.read(watch, 99)[16:19]))
+        watch = libc.inotify_init(); libc.inotify_add_watch(watch, b"/etc/shells", 1)  # IN_ACCESS
+        reader = thread(lambda: os.read(watch, 99))
         ---
-        assert events == [b"new"]"""
+        reader.join(50); assert not reader.is_alive()"""
     machine, spec = await started(rig)
     pid = await hold(machine, state)
     await machine.freeze()
-    with open(f"/proc/{machine.blocking.pid}/root/var/tmp/new", "w"):
-        pass
+    Path(f"/proc/{machine.blocking.pid}/root/etc/shells").read_text()
     assert await outcome((await copied(rig, machine, spec))[0], pid) == "kept"
 
 
@@ -263,16 +267,16 @@ async def test_a_failed_restore_says_why(rig, monkeypatch, caplog):
 POOL = """
     import multiprocessing
     data = b"x" * (40 << 20)
-    def use(_): return len(data) + len(b"y" * (4 << 20))
+    def use(_): return len(data)
     pool = multiprocessing.Pool(16); del data
     ---
-    assert pool.map_async(use, range(64)).get(100) == [44 << 20] * 64
+    assert pool.map_async(use, range(64)).get(50) == [40 << 20] * 64
     b"z" * (40 << 20)"""
 
 
 async def saved_pool(rig):
-    """Its images hold five times its limit."""
-    machine, spec = await started(rig, resources=replace(RESOURCES, memory_mb=128))
+    """Its images hold four times its limit."""
+    machine, spec = await started(rig, resources=replace(RESOURCES, memory_mb=192))
     pid = await hold(machine, POOL)
     return await rig.save(machine, spec), pid
 
@@ -291,7 +295,7 @@ async def test_pages_that_only_children_share_restore_and_leave_room(rig, monkey
     assert await outcome(await rig.start(await rig.copy_of(saved)), pid) == "kept"
 
     monkeypatch.setattr(restoring, "host_memory", lambda: (1 << 40, 0))
-    with pytest.raises(CapacityError, match=r"needs up to \d+ MiB of memory, and ran out with 384"):
+    with pytest.raises(CapacityError, match=r"needs up to \d+ MiB of memory, and ran out with 448"):
         await rig.start(copy := await rig.copy_of(saved))
     assert rig.traces(copy) == []
 

@@ -14,12 +14,13 @@ from aenv_container.criu.fixes import (
     owners,
     proc_files,
     queues,
+    sysinfo,
     terminals,
     timers,
 )
 from aenv_core.model.errors import SetupError
 
-_SUBJECTS = (locks, terminals, deleted_files, memory, owners, proc_files, queues, timers)
+_SUBJECTS = (locks, terminals, deleted_files, memory, owners, proc_files, queues, timers, sysinfo)
 INSERTIONS = tuple(insertion for subject in _SUBJECTS for insertion in subject.INSERTIONS)
 
 

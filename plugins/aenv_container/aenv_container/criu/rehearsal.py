@@ -15,7 +15,7 @@ from aenv_container.launch import AGENT_SOCKET
 from aenv_container.memory_limits import host_memory
 
 # Images that are empty unless the guest holds something of their kind.
-_UNUSUAL = ("ipcns-", "sk-queues", "filelocks", "pagemap-shmem-")
+_UNUSUAL = ("ipcns-msg-", "ipcns-sem-", "ipcns-shm-", "sk-queues", "filelocks", "pagemap-shmem-")
 _FEW_PROCESSES, _LOW_DESCRIPTOR = 32, 1024
 _FILE, _PIPE, _INET, _UNIX, _EVENTFD, _EPOLL, _SIGNALFD, _TERMINAL = 1, 2, 4, 5, 6, 7, 9, 11
 _FILE_ENTRY, _PATH, _INET_ENTRY, _STATE, _UNIX_ENTRY, _NAME = 3, 6, 4, 6, 16, 11
@@ -77,7 +77,7 @@ def _is_plain(folder: Path, sizes: Mapping[str, int]) -> bool:
 
 @contextmanager
 def staged(folder: Path, limit: int, *, has_tcp: bool) -> Iterator[Mapping[str, Path]]:
-    """The files to rehearse with, from the images in `folder`. None if there is no need.
+    """The files to rehearse with, from the images in `folder`. Empty if there is no need.
 
     They lack the guest's pages, unless the question is whether those fit in the host.
     """

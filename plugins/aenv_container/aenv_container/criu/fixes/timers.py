@@ -1,4 +1,4 @@
-"""POSIX timers that signal one thread."""
+"""POSIX timers that signal one thread, and timerfds."""
 
 from aenv_container.criu.fixes.insertion import Insertion
 
@@ -17,6 +17,30 @@ INSERTIONS = (
         }
         if ((int)pte->clock_id == -2 /* the calling thread's CPU time */)
             pte->clock_id = ~(unsigned int)vtid << 3 | 6;
+        """,
+    ),
+    # A periodic timerfd shows no time left until its ticks are read, and CRIU would leave it off.
+    # One that is off, but was once set to an absolute time, would go off at once.
+    Insertion(
+        "timerfd.c",
+        "\t\tta->timerfd_n++;",
+        """
+        if (!tfe->vsec && !tfe->vnsec) {
+            if (tfe->ticks)
+                t->val.it_value = t->val.it_interval;
+            t->settime_flags = 0;
+        }
+        """,
+    ),
+    # CRIU adds only the clock's seconds, so the timer would be up to a second early.
+    Insertion(
+        "pie/restorer.c",
+        "\t\t\tt->val.it_value.tv_sec += (time_t)ts.tv_sec;",
+        """
+        if ((t->val.it_value.tv_nsec += ts.tv_nsec) >= 1000000000) {
+            t->val.it_value.tv_nsec -= 1000000000;
+            t->val.it_value.tv_sec++;
+        }
         """,
     ),
 )

@@ -157,6 +157,11 @@ KEPT = {
         for end in client, near: end.send(b"last"); end.close()
         ---
         for end in accepted, far: assert (end.recv(9), end.recv(9)) == (b"last", b"")""",
+    "an empty POSIX message queue": """
+        os.close(libc.mq_open(b"/empty", 0o102, 0o600, struct.pack("8q", 0, 3, 99, *[0] * 5)))
+        ---
+        assert not libc.mq_getattr(libc.mq_open(b"/empty", 2), shape := bytes(64))
+        assert struct.unpack("8q", shape)[1:4] == (3, 99, 0)""",
     "eventfds": """
         counter, semaphore = os.eventfd(0), os.eventfd(2, os.EFD_SEMAPHORE)
         os.eventfd_write(counter, 1 << 40)
@@ -175,8 +180,8 @@ REFUSED = {
         server = socket.create_server(("", 7000))
         with socket.create_connection(("127.0.0.1", 7000)) as client:
             held = server.accept(); client.setblocking(False); client.send(bytes(8 << 20))""",
-    "has the POSIX message queue /left": """
-        os.close(libc.mq_open(b"/left", 0o102, 0o600, 0))""",
+    "has messages in the POSIX queue /left": """
+        fd = libc.mq_open(b"/left", 0o102, 0o600, 0); libc.mq_send(fd, b"x", 1, 0); os.close(fd)""",
     # CRIU dumps this one without complaint.
     "could not be restored .*proc/[0-9]+/task": """
         os.chdir(f"/proc/self/task/{thread().native_id}")""",

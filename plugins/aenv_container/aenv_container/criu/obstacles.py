@@ -22,7 +22,7 @@ _PASSING = {
 }
 _REASONS = {
     **_PASSING,
-    r"^POSIX message queue (.*)": r"it has the POSIX message queue \1",
+    r"^POSIX message queue (.*)": r"it has messages in the POSIX queue \1",
     r"io_uring": "it uses io_uring",
     r"Can't dump ghost file (.*) of \d+ size": r"it holds the deleted file \1, of more than 1 GiB",
     r"ctty inheritance": "a process holds the /dev/tty of a session that it has left",

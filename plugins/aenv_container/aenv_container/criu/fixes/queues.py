@@ -85,15 +85,56 @@ _INOTIFY = Insertion(
     """,
 )
 
-# This runs in a child of CRIU's that has entered the guest's IPC namespace.
+# CRIU knows no POSIX message queues. Empty ones are made again, and one with messages fails the
+# dump. Both run in the guest's IPC namespace.
 _MESSAGE_QUEUES = (
     Insertion(
+        "../images/ipc-var.proto",
+        "\trepeated uint32\t\t\tsem_ctls",
+        """
+        message aenv_queue {
+            required string name = 1;
+            required uint32 mode = 2;
+            required uint32 uid = 3;
+            required uint32 gid = 4;
+            required uint32 length = 5;
+            required uint32 size = 6;
+        }
+        repeated aenv_queue aenv_queues = 1000;
+        """,
+    ),
+    Insertion(
         "ipc_ns.c",
-        "int dump_ipc_ns(int ns_id)",
+        "static int dump_ipc_var(",
         """
         #include <dirent.h>
+        #include <mqueue.h>
+        #include <sys/stat.h>
 
-        static int aenv_has_message_queue(void)
+        static int aenv_note_queue(IpcVarEntry *all, int fd, const char *name)
+        {
+            IpcVarEntry__AenvQueue *queue = xmalloc(sizeof(*queue));
+            struct mq_attr shape;
+            struct stat file;
+
+            if (!queue || fstat(fd, &file) || syscall(SYS_mq_getsetattr, fd, NULL, &shape) ||
+                shape.mq_curmsgs || close(fd) ||
+                xrealloc_safe(&all->aenv_queues, ++all->n_aenv_queues * sizeof(queue))) {
+                pr_err("POSIX message queue /%s\\n", name);
+                return -1;
+            }
+            ipc_var_entry__aenv_queue__init(queue);
+            queue->name = xstrdup(name);
+            queue->mode = file.st_mode & 07777;
+            queue->uid = userns_uid(file.st_uid);
+            queue->gid = userns_gid(file.st_gid);
+            queue->length = shape.mq_maxmsg;
+            queue->size = shape.mq_msgsize;
+            all->aenv_queues[all->n_aenv_queues - 1] = queue;
+            return 0;
+        }
+
+        static int aenv_note_queues(IpcVarEntry *all)
         {
             enum { FSOPEN = 430, FSCONFIG, FSMOUNT, CREATE = 6 };
             int context = syscall(FSOPEN, "mqueue", 0);
@@ -106,20 +147,36 @@ _MESSAGE_QUEUES = (
             queues = fdopendir(openat(syscall(FSMOUNT, context, 0, 0), ".", O_RDONLY));
             if (!queues) {
                 pr_perror("Can't list the POSIX message queues");
-                return 1;
+                return -1;
             }
-            while ((entry = readdir(queues)) && entry->d_type == DT_DIR)
-                ;
-            if (entry)
-                pr_err("POSIX message queue /%s\\n", entry->d_name);
-            return !!entry;
+            while ((entry = readdir(queues)))
+                if (entry->d_type != DT_DIR &&
+                    aenv_note_queue(all, openat(dirfd(queues), entry->d_name, 0), entry->d_name))
+                    return -1;
+            return 0;
         }
         """,
     ),
     Insertion(
         "ipc_ns.c",
-        "\timgset = cr_imgset_open(ns_id, IPCNS, O_DUMP);",
-        "if (aenv_has_message_queue()) return -1;",
+        "\tret = pb_write_one(img, &var, PB_IPC_VAR);",
+        "if ((ret = aenv_note_queues(&var))) goto err;",
+    ),
+    Insertion(
+        "ipc_ns.c",
+        "\tipc_var_entry__free_unpacked(var, NULL);",
+        """
+        for (size_t at = 0; at < var->n_aenv_queues; at++) {
+            IpcVarEntry__AenvQueue *queue = var->aenv_queues[at];
+            struct mq_attr shape = { .mq_maxmsg = queue->length, .mq_msgsize = queue->size };
+            int fd = syscall(SYS_mq_open, queue->name, O_CREAT | O_RDWR, 0600, &shape);
+
+            if (fchown(fd, queue->uid, queue->gid) || fchmod(fd, queue->mode) || close(fd)) {
+                pr_err("Can't make the POSIX message queue /%s\\n", queue->name);
+                ret = -1;
+            }
+        }
+        """,
     ),
 )
 

@@ -23,6 +23,7 @@ from aenv_console.replies import invalid, refusal, reply
 from aenv_console.shapes import Json
 from aenv_console.shell import Shell
 from aenv_console.terminal import Terminal
+from aenv_core.host.bodies import WHOLE_BODY_SECONDS, Body
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.frontend import SandboxCall
 from aenv_core.interfaces.platform import Platform
@@ -54,13 +55,15 @@ class _Exchange(BaseModel):
 
 
 async def _parse(model: type[_Model], request: Request) -> _Model:
-    body = bytearray()
+    body, share = bytearray(), Body.of(request.scope)
+    share.expect_within(WHOLE_BODY_SECONDS)
     async for piece in request.stream():
         body += piece
         if len(body) > _MAX_BODY_BYTES:
             raise errors.InvalidRequestError(
                 f"a terminal takes at most {_MAX_BODY_BYTES >> 10} KiB a call"
             )
+        await share.keep(len(body), client=_api_key(request), largest=_MAX_BODY_BYTES)
     try:
         return model.model_validate_json(body)
     except ValidationError as error:

@@ -369,6 +369,15 @@ def test_the_console_and_its_terminal_work_through_either_gateway(one, other):
     assert shown["live"]["samples"]
     assert any("bash" in line["message"] for line in shown["log"])
 
+    start_web(sandbox)
+    page = one.get(sandbox, WEB_PORT, "/console")
+    assert page.headers["content-security-policy"] == "sandbox; default-src 'none'"
+    assert (page.headers["cache-control"], page.json()["path"]) == ("no-store", "/console")
+    worker = one.http.get("/worker.js", headers=route(sandbox) | {"service-worker": "script"})
+    assert worker.status_code == 403
+    own = one.http.get("/", headers={"host": f"{WEB_PORT}-{sandbox.sandbox_id}.localhost"})
+    assert (own.status_code, "content-security-policy" in own.headers) == (200, False)
+
 
 def test_a_request_with_a_key_is_done_once_through_either_gateway(one, other):
     def both(path, **body):

@@ -25,6 +25,7 @@ from aenv_core.operations.history import CatalogHistory
 from aenv_core.operations.metrics import NodeMetrics
 from aenv_core.operations.webhook import Webhook
 from aenv_core.plugins.backends import Backends
+from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.disk_guard import guard_disk
@@ -130,6 +131,7 @@ async def open_node(
     secret: bytes,
     api_key: str,
     seat: Seat | None = None,
+    restart: Restart | None = None,
 ) -> AsyncIterator[Node]:
     """Without a seat it is alone, with a catalog in its home."""
     # Two starts for each core may wait for blocks, whose fetches need threads too.
@@ -198,7 +200,7 @@ async def open_node(
         templates.on_removed = sandboxes.drop_pooled
         stack.push_async_callback(sandboxes.aclose)
 
-        await sandboxes.recover()
+        await sandboxes.recover(restart or Restart())
         await templates.recover()
         background = Tasks()
         stack.push_async_callback(background.aclose)

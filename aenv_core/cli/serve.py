@@ -1,5 +1,6 @@
 """`aenv serve`."""
 
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -13,7 +14,9 @@ from aenv_core.cli.home import (
 )
 from aenv_core.operations.logs import start_logging
 from aenv_core.plugins.selection import select_plugins
-from aenv_core.server.listener import listen_on, url_of
+from aenv_core.restarts.handover import Handover
+from aenv_core.restarts.keeper import Keeper
+from aenv_core.server.listener import listen_on, listens_on, url_of
 from aenv_core.server.lock import lock_home
 from aenv_core.settings.sources import Sources
 
@@ -30,9 +33,15 @@ def serve(listen: str | None, config: Path | None) -> None:
     require_root("serve")
     host = host_of(settings)
     make_folders(host)
-    with lock_home(host.home, "serve") as lock, listen_on(settings.listen) as listener:
-        lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
-        # Imported late, so that every mistake above is reported at once.
-        from aenv_core.server.service import run_service
+    with lock_home(host.home, "serve") as lock, closing(Keeper(host)) as keeper:
+        kept = keeper.take_over()
+        if kept.listener and not listens_on(kept.listener, settings.listen):
+            keeper.stop()  # the new address may overlap the old
+            kept.listener.close()
+            kept.listener = None
+        with kept.listener or listen_on(settings.listen) as listener:
+            lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
+            # Imported late, so that every mistake above is reported at once.
+            from aenv_core.server.service import run_service
 
-        run_service(settings, host, selection, listener)
+            run_service(settings, host, selection, listener, Handover(keeper, kept))

@@ -64,6 +64,9 @@ class Peer(Protocol):
     async def store(self, snapshot_id: str) -> None:
         """Make a snapshot usable on every node."""
 
+    async def note_cut_stream(self, sandbox_id: str, pid: int, position: int) -> None:
+        """A command's stream broke between node and gateway, with that much of it passed on."""
+
     async def ensure_base(self, owner: str) -> None: ...
 
     async def read_upload(self, owner: str, upload: str) -> AsyncIterator[bytes]: ...

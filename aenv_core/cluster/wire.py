@@ -2,6 +2,10 @@
 
 It opens with `CALLS` and mutual TLS. A message is a head in JSON and, if the head says so, a body
 in pieces. The two bodies can flow at once. Closing the connection abandons the request.
+
+In a command's stream, if the gateway asks for it, a head before each piece says how far in the
+output that piece ends. The gateway then tells a client that leaves from a stream that is cut, by a
+head of its own.
 """
 
 import asyncio

@@ -5,15 +5,17 @@ import functools
 import itertools
 import os
 
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.session import Connector, Session
-from aenv_core.guest.streams import Explain, Stream, fresh
-from aenv_core.guest.wire import Failure, Frame
-from aenv_core.model.errors import AenvError, CapacityError, UnknownUserError
+from aenv_core.guest.streams import Explain, Shared, Stream, fresh
+from aenv_core.guest.wire import DELIVERY, Delivery, Failure, Frame
+from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, UnknownUserError
 
 
 class Channel:
-    def __init__(self, connect: Connector) -> None:
+    def __init__(self, connect: Connector, budget: OutputBudget) -> None:
         self.session = Session(connect, self._deliver)
+        self.shared = Shared(budget, self.tell_delivery, self._drop)
         self._streams: dict[int, Stream] = {}
         self._ids = itertools.count(1)
         self._closed: AenvError | None = None
@@ -23,10 +25,21 @@ class Channel:
             raise fresh(self._closed)
         number = next(self._ids)
         stream = self._streams[number] = Stream(
-            functools.partial(self.session.send, number), explain
+            functools.partial(self.session.send, number), explain, self.shared
         )
         stream.send(kind, request)
         return stream
+
+    def tell_delivery(self, pid: int, delivery: Delivery, position: int) -> None:
+        if not self._closed:
+            self.session.send(0, Frame.DELIVERED, DELIVERY.pack(pid, delivery, position))
+
+    def _drop(self, stream: Stream) -> None:
+        self._streams = {
+            number: each for number, each in self._streams.items() if each is not stream
+        }
+        stream.ending = stream.ending or UnavailableError("the command's stream was cut")
+        stream.wake()
 
     def find(self, pid: int) -> Stream | None:
         return next((stream for stream in self._streams.values() if stream.pid == pid), None)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from aenv_core.guest import wire
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.channel import Channel, explain_spawn
 from aenv_core.guest.files import GuestFiles
 from aenv_core.guest.helpers import Helper
+from aenv_core.guest.oom import OomKills
 from aenv_core.guest.processes import GuestProcesses
 from aenv_core.guest.session import Connector
 from aenv_core.guest.streams import Stream
@@ -45,9 +47,15 @@ async def once(data: bytes) -> AsyncIterator[bytes]:
 
 
 class Guest:
-    def __init__(self, connect: Connector, defaults: StartSettings) -> None:
-        self.channel = Channel(connect)
-        self.processes = GuestProcesses(self.channel, defaults)
+    def __init__(
+        self,
+        connect: Connector,
+        defaults: StartSettings,
+        budget: OutputBudget | None = None,
+        oom_kills: OomKills | None = None,
+    ) -> None:
+        self.channel = Channel(connect, budget or OutputBudget())
+        self.processes = GuestProcesses(self.channel, defaults, oom_kills)
         self.files = GuestFiles(self.channel, defaults.user)
 
     async def hold_clock(self, ending: AenvError | None = None) -> None:
@@ -55,6 +63,11 @@ class Guest:
 
         With `ending`, nothing more is sent: all other calls fail with it.
         """
+        for each in self.channel.shared.being_read:
+            if ending:
+                each.hand_back()
+            else:
+                each.tell_delivery()  # so that a copy's next reader gets nothing twice
         stream = self._hold(True)
         if ending:
             self.channel.close(ending, spare=stream)

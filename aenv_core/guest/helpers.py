@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
+from aenv_core.guest.readers import Reader
 from aenv_core.guest.streams import InputClosedError
 from aenv_core.guest.wire import U32, Fields, Frame, ProtocolError
 from aenv_core.model import errors
@@ -59,9 +60,11 @@ class Helper:
     def __init__(
         self, channel: Channel, name: str, user: str, fields: bytes = b"", flags: int = 0
     ) -> None:
-        request = wire.spawn_request(wire.IS_HELPER | flags, user, wire.text(name) + fields)
+        request = wire.spawn_request(
+            wire.IS_HELPER | wire.PACE | flags, user, wire.text(name) + fields
+        )
         self._stream = channel.open(Frame.SPAWN, request, functools.partial(explain_spawn, user))
-        self._reader = self._stream.open_reader()
+        self._reader = Reader(self._stream)
         self._buffer = bytearray()
         self._message = b""
 

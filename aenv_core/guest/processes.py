@@ -3,13 +3,16 @@
 import errno
 import functools
 import math
+import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from aenv_core.guest import wire
 from aenv_core.guest.channel import Channel, describe_errno, explain_spawn
 from aenv_core.guest.helpers import Helper
-from aenv_core.guest.streams import Reader, Stream
-from aenv_core.guest.wire import PAIR, U32, Failure, Frame
+from aenv_core.guest.oom import OomKills
+from aenv_core.guest.readers import Reader
+from aenv_core.guest.streams import Stream
+from aenv_core.guest.wire import PAIR, U32, Delivery, Failure, Frame
 from aenv_core.model.errors import AenvError, InvalidRequestError, NotFoundError
 from aenv_core.model.guest import Command, ProcessInfo, TerminalSize
 from aenv_core.model.snapshot import StartSettings
@@ -24,7 +27,10 @@ _MAX_VARIABLE, _MAX_VARIABLES = 128 << 10, 1 << 20
 
 
 class GuestProcesses:
-    def __init__(self, channel: Channel, defaults: StartSettings) -> None:
+    def __init__(
+        self, channel: Channel, defaults: StartSettings, oom_kills: OomKills | None
+    ) -> None:
+        self._oom_kills = oom_kills
         self._channel = channel
         self._defaults = defaults
         self.env = {"PATH": DEFAULT_PATH, **defaults.env}
@@ -47,7 +53,8 @@ class GuestProcesses:
         ]
         size = _checked(command.terminal or TerminalSize(0, 0))
         request = wire.spawn_request(
-            wire.WITH_TERMINAL if command.terminal else wire.WITH_STDIN * command.stdin,
+            wire.PACE
+            | (wire.WITH_TERMINAL if command.terminal else wire.WITH_STDIN * command.stdin),
             user,
             b"".join(fields),
             note=command.note,
@@ -59,13 +66,34 @@ class GuestProcesses:
         stream = self._channel.open(Frame.SPAWN, request, explain)
         if not command.stdin and not command.terminal:
             stream.refuse_input()
-        reader = await _read(stream)
+        reader = await self._read(stream)
         if self.on_start:
             self.on_start(command, reader)
         return reader
 
-    def _stream(self, pid: int) -> Stream:
-        """A process that an earlier server started has no stream until one is asked for."""
+    async def _read(self, stream: Stream) -> Reader:
+        reader = Reader(stream)
+        if kills := self._oom_kills:
+            reader.explain_exit = functools.partial(kills.explain, kills.counts)
+        try:
+            await stream.started()
+            while stream.is_cut and not stream.ending:
+                await stream.change()
+        except BaseException:
+            reader.close()
+            raise
+        return reader
+
+    def keep_for_readers(self, positions: Mapping[int, int]) -> None:
+        """After a restart, with how much of each command's output, by pid, a client has."""
+        for pid, position in positions.items():
+            stream = self._channel.find(pid)
+            if not stream or stream.is_cut:  # or it has a new reader already
+                self._channel.tell_delivery(pid, Delivery.CUT, position)
+        self._channel.tell_delivery(0, Delivery.CUT, 0)
+
+    def _stream(self, pid: int, *, to_read: bool = False) -> Stream:
+        """A process from before a pause or a restart has no stream until one is asked for."""
         missing = NotFoundError(f"process with pid {pid} was not found")
         if not 0 < pid < 1 << 31:
             raise missing
@@ -74,9 +102,11 @@ class GuestProcesses:
         }
         stream = self._channel.find(pid) or self._attaching.get(pid)
         if not stream:
-            stream = self._channel.open(Frame.ATTACH, U32.pack(pid), lambda *_: missing)
+            request = PAIR.pack(pid, wire.PACE if to_read else wire.PACE | wire.QUIET)
+            stream = self._channel.open(Frame.ATTACH, request, lambda *_: missing)
             self._attaching[pid] = stream
-            stream.open_reader().close()
+            if not to_read:
+                stream.mute()
         return stream
 
     async def _running(self, pid: int) -> Stream:
@@ -87,7 +117,12 @@ class GuestProcesses:
         return stream
 
     async def attach(self, pid: int) -> Reader:
-        return await _read(self._stream(pid))
+        stream = self._stream(pid, to_read=True)
+        reader = await self._read(stream)
+        if stream.is_cut:  # it ended on a muted stream, before the agent heard of this reader
+            reader.close()
+            reader = await self._read(self._stream(pid, to_read=True))
+        return reader
 
     async def running(self) -> Sequence[ProcessInfo]:
         with Helper(self._channel, "processes", "0") as helper:
@@ -104,7 +139,9 @@ class GuestProcesses:
         await stream.close_input()
 
     async def signal(self, pid: int, number: int) -> None:
-        (await self._running(pid)).send(Frame.SIGNAL, U32.pack(number))
+        stream = await self._running(pid)
+        stream.was_killed |= number == signal.SIGKILL
+        stream.send(Frame.SIGNAL, U32.pack(number))
 
     async def resize(self, pid: int, size: TerminalSize) -> None:
         stream = await self._running(pid)
@@ -134,16 +171,6 @@ def _variable(name: str, value: str) -> bytes:
     if not name or "=" in name:
         raise InvalidRequestError(f"{name[:80]!r} cannot be the name of a variable")
     return wire.text(f"{name}={value}")
-
-
-async def _read(stream: Stream) -> Reader:
-    reader = stream.open_reader()
-    try:
-        await stream.started()
-    except BaseException:
-        reader.close()
-        raise
-    return reader
 
 
 def _checked(size: TerminalSize) -> TerminalSize:

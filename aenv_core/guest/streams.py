@@ -1,28 +1,30 @@
-"""One child of the agent: its input, its output for any number of readers, and its end."""
+"""One child of the agent: its input, the flow of its output to readers, and its end."""
 
 import asyncio
 import os
-from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
+from aenv_core.guest import wire
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.wire import (
     MAX_CHUNK,
     PAIR,
+    SMALL_WINDOW,
     U32,
+    U64,
     WINDOW,
-    WITH_TERMINAL,
+    Delivery,
     Frame,
     ProtocolError,
 )
-from aenv_core.model.errors import AenvError, CapacityError, InvalidRequestError
-from aenv_core.model.guest import Exit, Output
+from aenv_core.model.errors import AenvError, InvalidRequestError
+from aenv_core.model.guest import Exit
 
-MAX_READER_LAG = 32 << 20
-# Smaller pieces of output are joined, or their overhead would dwarf them.
-_SMALL = 1024
-# Past this many unread pieces, joining goes before the order between stdout and stderr.
-_MANY = 1024
+_WINDOW_GROWTH = 4
+# Where the ledger has the exact position, the agent's copy of it may lag by this much.
+_TELL_SECONDS, _TELL_BYTES = 0.05, MAX_CHUNK
 
 Source = Literal["stdout", "stderr", "terminal"]
 Explain = Callable[[int, int], AenvError]
@@ -34,18 +36,58 @@ class InputClosedError(InvalidRequestError):
         super().__init__("the process's stdin is not open")
 
 
+class Sink(Protocol):
+    def add(self, source: Source, data: bytes) -> None: ...
+
+    def add_notice(self, source: Source, data: bytes) -> None:
+        """Words of ours, which are no part of the output's count."""
+
+    def untie(self) -> None:
+        """The agent no longer keeps what this has yet to deliver."""
+
+
+@dataclass
+class Shared:
+    """By all streams of one agent."""
+
+    budget: OutputBudget
+    tell_delivery: Callable[[int, Delivery, int], None]
+    """Takes a pid, and a position in its output."""
+    drop: Callable[["Stream"], None]
+    """Ends a stream that the agent has let go of."""
+    being_read: set["Stream"] = field(default_factory=set)
+    is_stopping: bool = False
+    """The server is, so a reader that leaves was cut off."""
+    on_taken_up: Callable[[int, int], None] | None = None
+    """Gets the pid of a cut command that has a reader again, and how many bytes it has lost."""
+
+
 class Stream:
-    def __init__(self, send: Callable[[Frame, bytes], None], explain: Explain) -> None:
+    def __init__(
+        self, send: Callable[[Frame, bytes], None], explain: Explain, shared: Shared
+    ) -> None:
         self.send = send
+        self.shared = shared
         self.pid = 0
         self.is_terminal = False
         self.ending: Exit | AenvError | None = None
         self.on_exit: Callable[[Exit], None] | None = None
         self._explain = explain
         self._changed = asyncio.Event()
-        self._readers: list[Reader] = []
+        self.is_kept = False
+        """The agent keeps its output until it hears of the delivery."""
+        self.is_cut = False
+        """The agent has output from an earlier stream, for the next reader."""
+        self.was_killed = False
+        self.received = 0
+        # The agent of a sandbox that an earlier release started always uses the large one.
+        self.window = self._allowed = WINDOW
+        self._borrowed = 0
+        self._was_starved = False
+        self._delivered = self._told = 0
+        self._telling: asyncio.TimerHandle | None = None
+        self._readers: list[Sink] = []
         self._muted = False
-        self._received = self._credited = 0
         self._input_room = WINDOW
         self._input_open = True
         self._writing = asyncio.Lock()
@@ -62,8 +104,9 @@ class Stream:
         elif len(payload) != PAIR.size:
             raise ProtocolError(f"a malformed frame of type {kind}")
         elif kind == Frame.STARTED and not self.pid:
-            self.pid, flags = PAIR.unpack(payload)
-            self.is_terminal = bool(flags & WITH_TERMINAL)
+            self._start(*PAIR.unpack(payload))
+        elif kind == Frame.TAKEN_UP:
+            self._take_up(*U64.unpack(payload))
         elif kind == Frame.FAILED:
             self.ending = self._explain(*PAIR.unpack(payload))
         elif kind == Frame.EXIT:
@@ -73,6 +116,26 @@ class Stream:
         else:
             raise ProtocolError(f"an unexpected frame of type {kind}")
         self.wake()
+
+    def _start(self, pid: int, flags: int) -> None:
+        self.pid = pid
+        self.is_terminal = bool(flags & wire.WITH_TERMINAL)
+        self.is_cut = bool(flags & wire.WAS_CUT)
+        if flags & wire.IS_PACED:
+            self.window = self._allowed = SMALL_WINDOW
+            self.is_kept = not flags & wire.IS_HELPER
+
+    def _take_up(self, dropped: int) -> None:
+        self.is_cut = False
+        if dropped:
+            notice = f"[aenv: {dropped} bytes of output were dropped while nobody read]"
+            for reader in self._readers:
+                if self.is_terminal:
+                    reader.add_notice("terminal", f"\r\n{notice}\r\n".encode())
+                else:
+                    reader.add_notice("stderr", f"{notice}\n".encode())
+        if self.shared.on_taken_up:
+            self.shared.on_taken_up(self.pid, dropped)
 
     def wake(self) -> None:
         self._changed.set()
@@ -91,37 +154,95 @@ class Stream:
         self.raise_failure()
 
     def _add_output(self, source: Source, data: bytes) -> None:
-        self._received += len(data)
-        if self._received - self._credited > WINDOW or not data:
+        self.received += len(data)
+        if self.received > self._allowed or not data:
             raise ProtocolError("output beyond its window")
+        self._was_starved |= self.received == self._allowed
         for reader in self._readers:
             reader.add(source, data)
         if not self._readers:
-            self.consumed(self._received)
+            self.consumed(self.received)
 
     def consumed(self, position: int) -> None:
-        count = position - self._credited
-        if count >= WINDOW // 4 and not self.ending:
-            self._credited = position
+        """The window grows only while it is what a reader waits for."""
+        if self.ending:
+            return
+        if self._was_starved and position == self.received and self._readers:
+            self._was_starved = False
+            growth = min(self.window * _WINDOW_GROWTH, WINDOW) - self.window
+            if self.shared.budget.windows.take(growth):
+                self.window += growth
+                self._borrowed += growth
+        count = position + self.window - self._allowed
+        if count >= self.window // 4:
+            self._allowed += count
             self.send(Frame.CREDIT, U32.pack(count))
 
-    def open_reader(self) -> "Reader":
-        reader = Reader(self, self._received)
+    def delivered(self, position: int, *, may_lag: bool) -> None:
+        """A client has the output up to here."""
+        self._delivered = max(self._delivered, position)
+        if not may_lag or self._delivered - self._told >= _TELL_BYTES:
+            self.tell_delivery()
+        elif self.is_kept and self._delivered > self._told and not self._telling:
+            self._telling = asyncio.get_running_loop().call_later(_TELL_SECONDS, self.tell_delivery)
+
+    def tell_delivery(self, delivery: Delivery = Delivery.SO_FAR) -> None:
+        if self._telling:
+            self._telling.cancel()
+            self._telling = None
+        is_news = self._delivered > self._told or delivery != Delivery.SO_FAR
+        if self.is_kept and is_news and not self.is_cut:
+            self._told = self._delivered
+            self.shared.tell_delivery(self.pid, delivery, self._delivered)
+        if delivery != Delivery.SO_FAR:
+            self.is_kept = False
+
+    def hand_back(self) -> None:
+        """Before a pause. Readers will get all that has arrived, and the agent keeps the rest."""
+        for reader in self._readers:
+            reader.untie()
+        self._delivered = self.received
+        self.tell_delivery(Delivery.ALL if self.ending else Delivery.CUT)
+
+    @property
+    def has_several_readers(self) -> bool:
+        return len(self._readers) > 1
+
+    def add_reader(self, reader: Sink) -> None:
         self._readers.append(reader)
-        self._update_muting()
-        self.consumed(self._received)
-        return reader
+        self.shared.being_read.add(self)
+        self._set_muted(False)
+        self.consumed(self.received)
 
-    def close_reader(self, reader: "Reader") -> None:
-        if reader in self._readers:
-            self._readers.remove(reader)
-            self._update_muting()
+    def remove_reader(self, reader: Sink, *, is_tied: bool, was_cut: bool) -> None:
+        if reader not in self._readers:
+            return
+        self._readers.remove(reader)
+        if self._readers:
+            return
+        self.shared.being_read.discard(self)
+        self.shared.budget.windows.give_back(self._borrowed)
+        self.window -= self._borrowed
+        self._borrowed = 0
+        if self.shared.is_stopping:
+            # For a tied reader, the next server learns the exact position.
+            self.tell_delivery(Delivery.SO_FAR if is_tied else Delivery.CUT)
+        elif was_cut and self.is_kept:
+            self.tell_delivery(Delivery.CUT)
+            self.shared.drop(self)
+        elif self.ending:
+            self.tell_delivery(Delivery.ALL)
+        else:
+            self.mute()
 
-    def _update_muting(self) -> None:
+    def mute(self) -> None:
         """With no reader the agent drops the output, at the sandbox's own cost."""
-        if self._muted != (not self._readers) and not self.ending:
-            self._muted = not self._readers
-            self.send(Frame.MUTE, U32.pack(self._muted))
+        self._set_muted(True)
+
+    def _set_muted(self, muted: bool) -> None:
+        if self._muted != muted and not self.ending:
+            self._muted = muted
+            self.send(Frame.MUTE, U32.pack(muted))
 
     async def write(self, data: bytes) -> None:
         async with self._writing:
@@ -142,61 +263,6 @@ class Stream:
         async with self._writing:
             self._input_open = False
             self.send(Frame.INPUT_END, b"")
-
-
-class Reader:
-    def __init__(self, stream: Stream, position: int) -> None:
-        self._stream = stream
-        self._position = position
-        self._unread: deque[tuple[Source, bytes]] = deque()
-        self._lag = 0
-
-    @property
-    def pid(self) -> int:
-        return self._stream.pid
-
-    def tell_exit(self, callback: Callable[[Exit], None]) -> None:
-        """Also after this reader is closed. A process has one such callback."""
-        if isinstance(self._stream.ending, Exit):
-            callback(self._stream.ending)
-        else:
-            self._stream.on_exit = callback
-
-    def add(self, source: Source, data: bytes) -> None:
-        self._lag += len(data)
-        if self._lag > MAX_READER_LAG:
-            self._unread.clear()
-            return
-        unread = self._unread
-        at = -2 if len(unread) > _MANY and unread[-1][0] != source else -1
-        if unread and unread[at][0] == source and len(unread[at][1]) < _SMALL:
-            unread[at] = (source, unread[at][1] + data)
-        else:
-            unread.append((source, data))
-
-    async def read(self) -> Output | Exit:
-        stream = self._stream
-        while not self._unread:
-            if self._lag > MAX_READER_LAG:
-                raise CapacityError(
-                    f"this reader fell {MAX_READER_LAG >> 20} MiB behind another of the process"
-                )
-            if isinstance(stream.ending, Exit):
-                return stream.ending
-            stream.raise_failure()
-            await stream.change()
-        source, first = self._unread.popleft()
-        pieces, size = [first], len(first)
-        while self._unread and self._unread[0][0] == source and size < MAX_CHUNK // 2:
-            pieces.append(self._unread.popleft()[1])
-            size += len(pieces[-1])
-        self._lag -= size
-        self._position += size
-        stream.consumed(self._position)
-        return Output(source, b"".join(pieces))
-
-    def close(self) -> None:
-        self._stream.close_reader(self)
 
 
 def fresh(error: AenvError) -> AenvError:

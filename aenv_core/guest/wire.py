@@ -10,14 +10,17 @@ VERSION = 1
 MAX_REQUEST = 4 << 20
 MAX_CHUNK = 256 << 10
 WINDOW = 2 << 20
+SMALL_WINDOW = 64 << 10
 
 HELLO = struct.Struct("<IIQII")
 HEADER = struct.Struct("<IIII")
 PAIR = struct.Struct("<II")
 U32 = struct.Struct("<I")
 U64 = struct.Struct("<Q")
+DELIVERY = struct.Struct("<IIQ")
 
 WITH_STDIN, WITH_TERMINAL, IS_HELPER, BULK = 1, 2, 4, 8
+PACE, QUIET, IS_PACED, WAS_CUT = 16, 32, 64, 128
 
 
 class Frame(IntEnum):
@@ -37,6 +40,16 @@ class Frame(IntEnum):
     INPUT_CLOSED = 13
     EXIT = 14
     HOLD = 15
+    DELIVERED = 16
+    TAKEN_UP = 17
+
+
+class Delivery(IntEnum):
+    SO_FAR = 0
+    CUT = 1
+    """No more will be delivered on this stream. The rest is for the next reader."""
+    ALL = 2
+    """The exit too."""
 
 
 class Failure(IntEnum):
@@ -76,9 +89,8 @@ def spawn_request(
     rows: int = 0,
     columns: int = 0,
 ) -> bytes:
-    request = (
-        struct.pack("<IQII", flags, timeout_ms, rows, columns) + text(user) + text(note) + rest
-    )
+    numbers = struct.pack("<IQII", flags, timeout_ms, rows, columns)
+    request = numbers + text(user) + text(note) + rest
     if len(request) > MAX_REQUEST:
         raise InvalidRequestError(f"the command and its variables exceed {MAX_REQUEST >> 20} MiB")
     return request

@@ -32,6 +32,14 @@ class ProcessReader(Protocol):
         The fastest reader sets the pace. One that falls far behind it gets CapacityError.
         """
 
+    def tie_to_reply(self) -> None:
+        """Says that the present request's reply will carry the pid, and then each `Output`.
+
+        Send each as one message of the body, before the next `read`. After a crash of the server,
+        the next reader then gets exactly what this one's client lacks. Without this, an `Output`
+        counts as delivered from the next `read` on.
+        """
+
     def close(self) -> None: ...
 
 
@@ -42,7 +50,10 @@ class Processes(Protocol):
         """Raises InvalidRequestError for a missing working directory or program."""
 
     async def attach(self, pid: int) -> ProcessReader:
-        """Read from now on. A process that ended in the last 30 seconds gives its `Exit`."""
+        """Read from now on, or from where a pause or a restart cut the last reader off.
+
+        A process that ended in the last 30 seconds gives its `Exit`.
+        """
 
     async def running(self) -> Sequence[ProcessInfo]: ...
 

@@ -47,6 +47,8 @@ class Exit:
     """None if a signal ended the process."""
     signal: int | None = None
     timed_out: bool = False
+    out_of_memory: Literal["sandbox", "host"] | None = None
+    """Whose memory had run out, if the kernel killed the process or its child for that."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,9 @@ class Account:
     displacements: int = 0
     """Times that a drain or a stop of its node saved and restored it."""
     server_restarted: bool = False
-    """While it ran. Nobody knows which calls that cut or refused."""
+    """A restart cut or refused one of its calls, or may have."""
+    cut_commands: tuple[int, ...] = ()
+    """The pids of those whose streams a restart cut, until a client reads them again."""
     failed_calls: Mapping[str, str] = field(default_factory=dict)
     """Why its last resume, renewal or rollback failed, unless its caller was the cause."""
 
@@ -139,7 +141,10 @@ class Record:
             lines = (f"its last {call} failed: {cause}" for call, cause in calls.items())
             yield Problem.CALL_FAILED, "; ".join(lines)
         if account.server_restarted:
-            yield Problem.SERVER_RESTARTED, "its server restarted, and served no call meanwhile"
+            yield Problem.SERVER_RESTARTED, "a restart of its server cut a call, or may have"
+        elif pids := ", ".join(map(str, account.cut_commands)):
+            unread = f"nobody has read these processes since: {pids}"
+            yield Problem.SERVER_RESTARTED, f"a restart of its server cut streams, and {unread}"
         if account.displacements:
             yield Problem.DISPLACED, "its node was drained or stopped, which cut its connections"
         if count := account.oom_kills:

@@ -1,6 +1,6 @@
 """Keeps a sandbox's account, from what its machines report and its changes of state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -63,6 +63,23 @@ def with_call(books: Books, call: str, failure: str | None) -> Books:
     elif failed.pop(call, None) is None:
         return books
     return replace(books, account=replace(books.account, failed_calls=failed))
+
+
+def with_restart(books: Books, *, lost_a_call: bool, cut: Collection[int] = ()) -> Books:
+    account = replace(
+        books.account,
+        server_restarted=books.account.server_restarted or lost_a_call,
+        cut_commands=tuple(sorted({*books.account.cut_commands, *cut})),
+    )
+    return replace(books, account=account)
+
+
+def with_command_taken_up(books: Books, pid: int, *, lost_output: bool) -> Books:
+    if pid not in books.account.cut_commands:
+        return books
+    rest = tuple(each for each in books.account.cut_commands if each != pid)
+    books = replace(books, account=replace(books.account, cut_commands=rest))
+    return with_restart(books, lost_a_call=lost_output)
 
 
 def with_change(books: Books, earlier: Sandbox, later: Sandbox) -> Books:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,6 +11,9 @@ from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.sandboxes import PlacedSandbox
 from aenv_core.model.errors import AenvError, SandboxNotFoundError
 from aenv_core.model.sandbox import SandboxState
+from aenv_core.restarts.calls import concern
+from aenv_core.restarts.handover import Interruption, Restart
+from aenv_core.sandboxes.bookkeeping import with_restart
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.instances import Instances
 from aenv_core.sandboxes.resident import Resident
@@ -21,6 +25,17 @@ from aenv_core.snapshots.library import Library
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1, 60
 
 logger = logging.getLogger(__name__)
+
+
+def _note_restart(resident: Resident, restart: Restart) -> bool:
+    """Says whether that has changed its account."""
+    cut = restart.interruptions.get(resident.record.id, Interruption())
+    if resident.running:
+        resident.running.processes.keep_for_readers(cut.commands)
+    lost_a_call = cut.lost_a_call or bool(resident.running and not restart.is_known)
+    earlier = resident.books
+    resident.books = with_restart(earlier, lost_a_call=lost_a_call, cut=cut.commands)
+    return resident.books != earlier
 
 
 class Custody:
@@ -46,6 +61,7 @@ class Custody:
     async def find(self, sandbox_id: str, owner: str | None = None) -> Resident:
         """Waits for a move, so that a caller meets a displaced sandbox only if it cannot resume."""
         resident = await self.find_as_is(sandbox_id, owner)
+        concern(sandbox_id)
         if resident.record.is_displaced and not self.is_stopping:
             with suppress(AenvError):  # its record then says why
                 await self._switching.bring_back(resident)
@@ -63,26 +79,39 @@ class Custody:
                 return resident
             await asyncio.wait([resident.departure])
 
-    async def recover(self) -> None:
+    async def recover(self, restart: Restart) -> None:
         recorded = await self._roster.run(queries.on_node, self._node)
         found = await self._instances.recover(recorded)
+        disturbed = []
         for placed in recorded:
             record, instance = placed.sandbox, found.get(placed.machine_id or "")
             if instance or not placed.machine_id:
-                self.keep_bringing_back(await self._admit(placed, instance))
+                resident = await self._admit(placed, instance)
+                if _note_restart(resident, restart):
+                    disturbed.append(resident)
+                self.keep_bringing_back(resident)
             else:
                 cause = "it was lost while its node's server was not running"
                 ended = replace(record, state=SandboxState.ENDED, pause=None)
                 for lost in await self._roster.run(ownership.lose, record.id, self._node, cause):
                     self._roster.herald.announce("ended", ended, cause)
                     self._roster.herald.close(lost)
+        # Before the ledger forgets why.
+        await asyncio.gather(*map(self._roster.rewrite, disturbed))
+
+    def note_lost_call(self, sandbox_ids: Iterable[str]) -> None:
+        """Of a call whose gateway went, or whose client gave up waiting for this server."""
+        for sandbox_id in sandbox_ids:
+            with suppress(SandboxNotFoundError):
+                resident = self._roster.find(sandbox_id)
+                resident.books = with_restart(resident.books, lost_a_call=True)
+                self._roster.keep_books(resident)
 
     async def _admit(self, placed: PlacedSandbox, instance: Instance | None = None) -> Resident:
         snapshot = await self._library.snapshot(placed.snapshot_id)
-        books = placed.books
-        if instance and not placed.sandbox.pause:
-            books = replace(books, account=replace(books.account, server_restarted=True))
-        resident = self._roster.admit(placed.sandbox, snapshot, instance, placed.epoch, books)
+        resident = self._roster.admit(
+            placed.sandbox, snapshot, instance, placed.epoch, placed.books
+        )
         self._tiers.schedule(resident)
         return resident
 

@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.client import Guest
+from aenv_core.guest.oom import OomKills
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError, PortClosedError
@@ -42,6 +44,7 @@ class Instance:
         disk: Path,
         held: AsyncExitStack,
         silence_seconds: float,
+        budget: OutputBudget,
     ) -> None:
         self.id = machine_id
         self.machine = machine
@@ -63,9 +66,10 @@ class Instance:
         self.is_taken_over = False
         """From an earlier server."""
         self.since = time.monotonic()
-        self.guest = Guest(machine.connect, defaults)
+        self.oom_kills = OomKills(self.measure)
+        self._new_guest = partial(Guest, machine.connect, defaults, budget, self.oom_kills)
+        self.guest = self._new_guest()
         self.default_user = defaults.user
-        self._defaults = defaults
         self._held = held
         self._silence_seconds = silence_seconds
         self._is_wanted = True
@@ -147,9 +151,11 @@ class Instance:
                 return None
             self._is_measuring = True
             try:
-                return await to_completion(self.machine.measure())
+                reading = await to_completion(self.machine.measure())
             finally:
                 self._is_measuring = False
+        self.oom_kills.counts = reading.oom_kills, reading.host_oom_kills
+        return reading
 
     async def resize(self, resources: Resources) -> None:
         await self._steer(partial(self.machine.resize, resources))
@@ -173,7 +179,7 @@ class Instance:
         if not self._is_wanted:
             return
         if self.guest.channel.is_closed:
-            self.guest = Guest(self.machine.connect, self._defaults)
+            self.guest = self._new_guest()
         else:
             self.guest.release_clock()
         self.connect()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from aenv_core.catalog.sandboxes import PlacedSandbox
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.client import Guest
 from aenv_core.host.files import clone, error_kind
 from aenv_core.host.tasks import Tasks
@@ -57,6 +58,7 @@ class Instances:
         self._volume = library.volume
         self._max_processes = settings.max_processes
         self._silence_seconds = settings.agent_timeout_seconds
+        self._budget = OutputBudget()
         self._tasks = Tasks()
         self._starting = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         # Turns of their own, so that a source which stalls holds up no start from local files.
@@ -77,6 +79,11 @@ class Instances:
 
     def live(self) -> list[Instance]:
         return list(self._live)
+
+    def prepare_to_stop(self) -> None:
+        """A reader that leaves from now on was cut off, and its command's output is kept."""
+        for instance in self._live:
+            instance.guest.channel.shared.is_stopping = True
 
     async def start(
         self,
@@ -235,6 +242,7 @@ class Instances:
             disk,
             held.pop_all(),
             self._silence_seconds,
+            self._budget,
         )
         instance.reads_from = self._files_in_use(snapshot)
         instance.storage_error = snapshot.storage_error
@@ -303,6 +311,8 @@ class Instances:
                 return None
             instance = self._instance(machine_id, machine, snapshot, slot, held)
         instance.is_frozen, instance.is_taken_over = is_frozen, True
+        if (books := placed.books).machine_id == machine_id:
+            instance.oom_kills.counts = books.oom_kills, books.host_oom_kills
         instance.origin_id, instance.reads_from = origin.id, in_use
         instance.storage_error = placed.sandbox.storage_error or cause
         if not is_frozen:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from aenv_core.catalog.sandboxes import Books
-from aenv_core.guest.streams import Reader
+from aenv_core.guest.readers import Reader
 from aenv_core.host.tasks import Tasks
 from aenv_core.model.errors import AenvError, QuotaError, SandboxNotFoundError
 from aenv_core.model.guest import Command
@@ -16,7 +16,7 @@ from aenv_core.model.machine import Reading
 from aenv_core.model.record import Record
 from aenv_core.model.sandbox import Sandbox, SandboxState
 from aenv_core.model.snapshot import IMAGE, TEMPLATE, Snapshot
-from aenv_core.sandboxes.bookkeeping import up_to_now, with_call
+from aenv_core.sandboxes.bookkeeping import up_to_now, with_call, with_command_taken_up
 from aenv_core.sandboxes.capture import Capture
 from aenv_core.sandboxes.instance import Instance
 from aenv_core.sandboxes.journal import Journal
@@ -34,7 +34,9 @@ class Resident:
         epoch: int,
         books: Books,
         on_reading: Callable[["Resident", Instance, Reading], Awaitable[None]],
+        keep_books: Callable[["Resident"], None],
     ) -> None:
+        self._keep_books = keep_books
         self.record = record
         self.epoch = epoch
         self.snapshot = snapshot
@@ -87,6 +89,16 @@ class Resident:
         if self.instance and self.record.state == SandboxState.RUNNING:
             self.running = Running(self.record, self.instance)
             self.running.processes.on_start = self._note_command
+            self.instance.guest.channel.shared.on_taken_up = self._note_taken_up
+
+    def _note_taken_up(self, pid: int, dropped: int) -> None:
+        if dropped:
+            message = f"Process {pid} wrote {dropped} bytes that were dropped while nobody read"
+            self._journal.note("warn", message, event="output dropped", pid=str(pid))
+        earlier = self.books
+        self.books = with_command_taken_up(earlier, pid, lost_output=dropped > 0)
+        if self.books is not earlier:
+            self._keep_books(self)
 
     def _note_command(self, command: Command, reader: Reader) -> None:
         self._journal.note_command(reader.pid, command)

@@ -151,7 +151,9 @@ class Roster:
         books: Books,
     ) -> Resident:
         journal = self.herald.journals.of(record.id, record.owner)
-        resident = Resident(record, snapshot, instance, journal, epoch, books, self._enter)
+        resident = Resident(
+            record, snapshot, instance, journal, epoch, books, self._enter, self.keep_books
+        )
         self._residents[record.id] = resident
         self._count(resident, operator.add)
         resident.begin_running()
@@ -262,7 +264,11 @@ class Roster:
         blocked = await self._instances.network.blocked(instance.slot)
         resident.books = bookkeeping.with_blocked(resident.books, blocked)
         if bookkeeping.troubles(resident.books.account) != known and not resident.has_ended:
-            self.errands.spawn(self.rewrite(resident))
+            self.keep_books(resident)
+
+    def keep_books(self, resident: Resident) -> None:
+        """Write its account to the catalog, in the background."""
+        self.errands.spawn(self.rewrite(resident))
 
     async def rewrite(self, resident: Resident) -> None:
         with suppress(AenvError):  # a doubt follows, unless it has ended

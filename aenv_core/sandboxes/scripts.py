@@ -51,6 +51,8 @@ async def run_command(guest: Guest, command: Command, what: str, log: Log | None
             log(rest.decode(errors="replace"))
     if event.code != 0:
         ending = f"exit status {event.code}" if event.code else f"signal {event.signal}"
+        if event.out_of_memory:
+            ending += f", as the {event.out_of_memory} ran out of memory"
         output = " ".join(tail.decode(errors="replace").split())
         raise ScriptError(f"{what} failed with {ending}" + (f": {output}" if output else ""))
 

@@ -30,6 +30,7 @@ from aenv_core.model.sandbox import (
     Tier,
 )
 from aenv_core.model.template import Build
+from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.admission import Admission
 from aenv_core.sandboxes.branching import Branching
 from aenv_core.sandboxes.capture import Capture
@@ -90,6 +91,9 @@ class SandboxService:
         self.custody = Custody(node, roster, library, instances, self._tiers, self._switching)
         self.moving = Moving(roster, self.custody, self._tiers, self._switching)
         self._find = self.custody.find
+        self.note_lost_call = self.custody.note_lost_call
+        self.prepare_to_stop = instances.prepare_to_stop
+        self._caught_up: asyncio.Event | None = None
         self.drop_pooled = self._supply.pool.drop
         self.mode = NodeMode.ACTIVE
         gauge, pool = herald.metrics.gauge, self._supply.pool
@@ -98,8 +102,9 @@ class SandboxService:
             "pooled", "Machines in the warm pool.", lambda: sum(len(s.ready) for s in pool.shelves)
         )
 
-    async def recover(self) -> None:
-        await self.custody.recover()
+    async def recover(self, restart: Restart) -> None:
+        self._caught_up = restart.caught_up
+        await self.custody.recover(restart)
         self._roster.errands.spawn(self._supply.relieve_pressure())
         if seconds := self._settings.sandboxes.metrics_seconds:
             self._roster.errands.spawn(keep_measuring(seconds, self._measurable))
@@ -232,6 +237,8 @@ class SandboxService:
             else:
                 await self._switching.freeze(resident, record.lifecycle.on_timeout == "pause")
 
+        if self._caught_up:  # a renewal may have waited through the restart
+            await self._caught_up.wait()
         while not resident.has_ended:
             await self._roster.lease.until_steady()
             try:

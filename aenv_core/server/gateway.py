@@ -47,7 +47,10 @@ def run_gateway(
         proxy = PortProxy(gateway.traffic.tunnel, partial(spawn_plain_relay, host))
         websocket = proxy.websocket_protocol(unchanged)
         app = BodyLimits(dispatcher, Budget())
-        return HttpServer(app, websocket, tls, settings.cluster.grace_seconds)
+        grace = settings.cluster.grace_seconds
+        return HttpServer(
+            app, websocket, tls, grace, before_cutting=gateway.traffic.prepare_to_stop
+        )
 
     raise_open_files_limit()
     serve_until_signal(open_server, listener)

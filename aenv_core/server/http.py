@@ -4,19 +4,28 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from aenv_core.restarts import tcp
 from aenv_core.server.listener import BACKLOG
 from aenv_core.server.proxy import HttpProtocol
 
 # Longer than clients keep an idle connection, so that none sends on one just as it is closed.
 _KEEP_ALIVE_SECONDS = 3600
 _GRACE_SECONDS = 1.0
+
+
+def _abort(connection: Any) -> None:
+    cycle, transport = getattr(connection, "cycle", None), connection.transport
+    if cycle and not cycle.response_complete and not transport.is_closing():
+        raw = transport.get_extra_info("socket")
+        tcp.end_by_reset(raw, resets=tcp.has_sent_all(raw))
+    transport.abort()
 
 
 class HttpServer(uvicorn.Server):
@@ -26,7 +35,9 @@ class HttpServer(uvicorn.Server):
         ws: type[asyncio.Protocol] | Literal["none"],
         tls: ssl.SSLContext | None = None,
         grace_seconds: float = _GRACE_SECONDS,
+        before_cutting: Callable[[], None] = lambda: None,
     ) -> None:
+        self._before_cutting = before_cutting
         self.app = app
         self._grace_seconds = grace_seconds
         super().__init__(
@@ -76,16 +87,20 @@ class HttpServer(uvicorn.Server):
             server.close()
         for connection in list(self.server_state.connections):
             connection.shutdown()
-        if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=self._grace_seconds)
+        await self.let_calls_finish()
+        self._before_cutting()
         # Dropped, not ended, so that no client takes half a stream for the whole.
         for connection in list(self.server_state.connections):
-            connection.transport.abort()
+            _abort(connection)
         await asyncio.sleep(0)
         requests = list(self.server_state.tasks)
         for request in requests:
             request.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
+
+    async def let_calls_finish(self) -> None:
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=self._grace_seconds)
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from typing import Any
 
 from aenv_core.model.errors import SetupError
 from aenv_core.settings.values import split_address
@@ -10,19 +11,31 @@ BACKLOG = 65535
 """A trainer connects a whole batch at once. The kernel lowers this to net.core.somaxconn."""
 
 
+def _resolve(address: str) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    # IPv4 first: clients of `localhost` all try it, but not all try IPv6.
+    family, *_, endpoint = min(socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM))
+    return family, endpoint
+
+
+def listens_on(listener: socket.socket, address: str) -> bool:
+    try:
+        return bool(listener.getsockname() == _resolve(address)[1])
+    except (OSError, ValueError):  # `listen_on` says what is wrong with it
+        return False
+
+
 def listen_on(address: str, setting: str = "--listen") -> socket.socket:
     """Clients that connect while the server starts are answered once it is ready."""
-    name, port = split_address(address)
     try:
-        # IPv4 first: clients of `localhost` all try it, but not all try IPv6.
-        family, *_, endpoint = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM))
+        family, endpoint = _resolve(address)
         listener = socket.create_server(
-            endpoint, family=family, backlog=BACKLOG, dualstack_ipv6=name == "::"
+            endpoint, family=family, backlog=BACKLOG, dualstack_ipv6=endpoint[0] == "::"
         )
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(
-                f"{address} is in use; stop what listens there, or choose another with {setting}"
+                f"{address} is in use; stop what listens there, or choose another with {setting}. "
+                "A stopped aenv server keeps its port for `restart_seconds`, or until its teardown"
             ) from error
         raise SetupError(
             f"cannot listen on {address} ({error}); give {setting} one of this host's addresses"

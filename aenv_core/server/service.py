@@ -9,16 +9,18 @@ from functools import partial
 from aenv_core.host.bodies import Budget
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
-from aenv_core.node import Node, open_node, probe_node
+from aenv_core.node import Node, Seat, open_node, probe_node
 from aenv_core.plugins.backends import Backends, open_backends
 from aenv_core.plugins.selection import Selection
 from aenv_core.plugins.vmm_choice import VmmOffer, choose_vmm, first_failure, log_warnings
+from aenv_core.restarts.handover import Handover
 from aenv_core.server.bodies import BodyLimits
 from aenv_core.server.credentials import ensure_api_key, ensure_signing_secret
 from aenv_core.server.dispatch import Dispatcher
 from aenv_core.server.http import HttpServer
 from aenv_core.server.listener import listen_on
 from aenv_core.server.metrics import MetricsPage
+from aenv_core.server.node_server import NodeServer
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy import PortProxy
 from aenv_core.server.relay import prepare_relays_cgroup, spawn_relay
@@ -29,7 +31,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_service(
-    settings: Settings, host: Host, selection: Selection, listener: socket.socket
+    settings: Settings,
+    host: Host,
+    selection: Selection,
+    listener: socket.socket,
+    handover: Handover,
 ) -> None:
     """Returns after SIGTERM or SIGINT."""
     tls = server_context(settings.tls)
@@ -41,7 +47,7 @@ def run_service(
         raise SetupError(failure)
     vmm = choose_vmm(selection.vmms, host)
     log_warnings(findings)
-    serve_until_signal(_Service(settings, host, selection, vmm, tls).open, listener)
+    serve_until_signal(_Service(settings, host, selection, vmm, tls, handover).open, listener)
     if settings.sandboxes.on_stop == "keep":
         logger.info("Stopped. Sandboxes keep running; `aenv teardown` ends them")
     else:
@@ -56,7 +62,9 @@ class _Service:
         selection: Selection,
         vmm: VmmOffer,
         tls: ssl.SSLContext | None,
+        handover: Handover,
     ) -> None:
+        self._handover = handover
         self._settings = settings
         self._host = host
         self._selection = selection
@@ -71,8 +79,16 @@ class _Service:
         if self._settings.cluster.catalog_url:
             return await self._open_in_cluster(stack, backends)
         secret = ensure_signing_secret(host.home)
-        node = await enter(open_node(self._settings, host, backends, secret, self._api_key))
+        node = await self._open_node(stack, backends, secret)
         return await self._open_frontends(stack, node)
+
+    async def _open_node(
+        self, stack: AsyncExitStack, backends: Backends, secret: bytes, seat: Seat | None = None
+    ) -> Node:
+        restart = self._handover.restart
+        return await stack.enter_async_context(
+            open_node(self._settings, self._host, backends, secret, self._api_key, seat, restart)
+        )
 
     async def _open_frontends(self, stack: AsyncExitStack, node: Node) -> HttpServer:
         offers = self._selection.frontends
@@ -80,8 +96,15 @@ class _Service:
         proxy = PortProxy(node.sandboxes.enter, partial(spawn_relay, self._host))
         guard = node.keys if self._settings.metrics_need_key else None
         dispatcher = Dispatcher(frontends, proxy.http, MetricsPage(node.metrics, guard))
-        app = BodyLimits(dispatcher, self._budget)
-        return HttpServer(app, proxy.websocket_protocol(dispatcher.port_target), self._tls)
+        return NodeServer(
+            BodyLimits(dispatcher, self._budget),
+            proxy.websocket_protocol(dispatcher.port_target),
+            self._tls,
+            self._handover,
+            node.sandboxes,
+            self._settings.restart_seconds,
+            is_in_cluster=bool(self._settings.cluster.catalog_url),
+        )
 
     async def _open_in_cluster(self, stack: AsyncExitStack, backends: Backends) -> HttpServer:
         # Imported late, since a single node would start slower for them.
@@ -97,7 +120,7 @@ class _Service:
         listener = stack.enter_context(listen_on(cluster.listen, "cluster.listen"))
         membership = await enter(join(cluster, host.home, backends.store, listener))
         seat, secret = membership.seat, signing_secret(cluster)
-        node = await enter(open_node(settings, host, backends, secret, self._api_key, seat))
+        node = await self._open_node(stack, backends, secret, seat)
         server = await self._open_frontends(stack, node)
         heartbeat = Heartbeat(cluster, membership, node)
         desk = Desk(seat.name, node, heartbeat, server.app, self._budget)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from aenv_core.settings.cluster import ClusterSettings, TlsSettings
 from aenv_core.settings.file import DEFAULT_HOME
@@ -35,6 +35,7 @@ class Settings(Section):
     home_path: Folder = DEFAULT_HOME
     cache_path: Folder = Path("/var/cache/aenv")
     listen: ListenAddress = "127.0.0.1:8000"
+    restart_seconds: NonNegativeFloat = 60
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
     metrics_need_key: bool = False

@@ -173,8 +173,11 @@ async def test_the_guard_keeps_only_groups_with_verdicts_and_clean_records(clien
     assert [guard["keep_group"](None, group).keep for group in groups] == [True, False, False]
 
     def restart():
+        (name,) = client.listed()  # Miles leaves the stream of its server's command open
+        stream = Sandbox.connect(name, **client.sdk).commands.run("sleep 600", background=True)
         client.server.kill()
         client.server.start()
+        stream.disconnect()
 
     outlived = await sample({"reward": 0, "exit_status": "completed"}, restart)
     late = await sample({"reward": 0, "exit_status": "timeout"}, restart)

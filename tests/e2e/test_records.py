@@ -199,9 +199,9 @@ def test_records_outlast_the_server_until_their_retention_passes(make_client):
     time.sleep(1)
     client.server.start()
     wait_until(lambda: unrenewed.sandbox_id not in client.listed())
-    assert kinds(record_of(client, unrenewed)) == ("platform", ["server_restarted", "timeout"])
+    assert kinds(record_of(client, unrenewed)) == ("sandbox", ["timeout"])
     record = record_of(client, living)
-    assert kinds(record) == ("platform", ["server_restarted", "out_of_memory"])
+    assert kinds(record) == ("sandbox", ["out_of_memory"])
     assert record["oomKills"] == 1
     assert "it was killed" in client.http.get(f"/v2/sandboxes/{ended.sandbox_id}/logs").text
     living.kill()

@@ -84,6 +84,7 @@ def spawn(flags, rest, user=b"0", timeout_ms=0):
 def conversation(chance, acknowledgements):
     """One child, its input, and other frames of any type."""
     flags = chance.choice([0, wire.BULK]) | chance.choice([1] * 14 + [0, wire.WITH_TERMINAL])
+    flags |= chance.choice([0, wire.PACE])
     if chance.random() < 0.8:
         name = chance.choice([*HELPERS, b"unpack", b"unpack", b"write"])
         flags, rest = flags | wire.IS_HELPER, blob(name) + fields(chance, HELPERS[name])
@@ -96,7 +97,7 @@ def conversation(chance, acknowledgements):
     frames = [frame(Frame.SPAWN, damaged(chance, request, 0.3))]
     frames += [frame(Frame.INPUT, entry(chance)) for _ in range(chance.randrange(5))]
     for _ in range(chance.randrange(3)):
-        kind, payload = chance.randrange(17), damaged(chance, fields(chance, "ii"), 0.3)
+        kind, payload = chance.randrange(19), damaged(chance, fields(chance, "iiq"), 0.3)
         stray = frame(kind, payload, chance.randrange(3), chance.choice(acknowledgements))
         frames.insert(chance.randint(0, len(frames)), stray)
     return b"".join(frames) + frame(Frame.INPUT_END)

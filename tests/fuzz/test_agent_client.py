@@ -8,8 +8,10 @@ from contextlib import suppress
 import pytest
 
 from aenv_core.guest import helpers, session
+from aenv_core.guest.budget import OutputBudget
 from aenv_core.guest.client import Guest, SettledFile, once
-from aenv_core.guest.streams import Stream
+from aenv_core.guest.readers import Reader
+from aenv_core.guest.streams import Shared, Stream
 from aenv_core.guest.wire import HEADER, HELLO, MAGIC, PAIR, U32, U64, Frame, ProtocolError, blob
 from aenv_core.model.errors import AenvError, InvalidRequestError
 from aenv_core.model.guest import Command, Output
@@ -107,13 +109,13 @@ def framed(records):
 
 def reply(chance, records):
     output = damaged(chance, framed([damaged(chance, each, 0.15) for each in records]), 0.15)
-    frames = [frame(Frame.STARTED, PAIR.pack(7, chance.choice([0] * 9 + [2])))]
+    frames = [frame(Frame.STARTED, PAIR.pack(7, chance.choice([0, 64] * 4 + [2, 192])))]
     frames += [frame(Frame.STDOUT, piece) for piece in pieces(chance, output) if piece]
     status = chance.choice([0, 0, 0, chance.randrange(256) << 8, chance.choice(EDGES)])
     frames.append(frame(Frame.EXIT, PAIR.pack(status, chance.randrange(2))))
     if chance.random() < 0.4:
         payload = b"".join(U32.pack(chance.choice(EDGES)) for _ in range(chance.randrange(3)))
-        stray = frame(chance.randrange(17), payload, chance.randrange(3), chance.choice(EDGES))
+        stray = frame(chance.randrange(19), payload, chance.randrange(3), chance.choice(EDGES))
         frames.insert(chance.randint(0, len(frames)), stray)
     return damaged(chance, GREETING + b"".join(frames), 0.2)
 
@@ -189,8 +191,8 @@ async def test_an_endless_answer_is_refused(call, record, monkeypatch):
 
 
 async def test_output_that_alternates_byte_by_byte_is_kept_small_and_in_order(peak_mib):
-    stream = Stream(lambda *_: None, None)
-    reader, written = stream.open_reader(), bytes(range(250)) * 100
+    stream = Stream(lambda *_: None, None, Shared(OutputBudget(), None, None))
+    reader, written = Reader(stream), bytes(range(250)) * 100
     for byte in written:
         stream.handle(Frame.STDOUT, bytes([byte]))
         stream.handle(Frame.STDERR, bytes([byte]))

@@ -8,7 +8,7 @@ from pathlib import Path
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
-_HELPERS = {"blocks", "gate", "relays", "savers"}
+_HELPERS = {"blocks", "gate", "keeper", "relays", "savers"}
 _SPARE_SLOTS = 64
 
 
@@ -56,7 +56,7 @@ def holdings(home: Path) -> dict[str, int]:
     Without a warm pool. The addresses that the network may keep as spares do not count.
     """
     parent = home_cgroup(home)
-    groups = (parent.child(name) for name in parent.children() - {"blocks", "gate"})
+    groups = (parent.child(name) for name in parent.children() - {"blocks", "gate", "keeper"})
     return per_sandbox(home) | {
         "processes": sum(len(_read(f"{group.freezer}/cgroup.procs").split()) for group in groups),
         "mounts": len(mounts(home)),

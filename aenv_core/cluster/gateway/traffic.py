@@ -10,18 +10,17 @@ from dataclasses import dataclass
 
 from starlette.types import Message, Receive, Scope, Send
 
-from aenv_core.cluster.gateway.link import checked
+from aenv_core.cluster.gateway.forwarding import Forwarding
+from aenv_core.cluster.gateway.link import NotSentError
 from aenv_core.cluster.gateway.remote import RemoteNode
 from aenv_core.cluster.gateway.routes import Routes
 from aenv_core.cluster.peer import Peer
-from aenv_core.cluster.scopes import pack_scope, unpack_headers
 from aenv_core.cluster.tunnels.encryptor import Encryptor
 from aenv_core.cluster.wire import (
     PLAIN_TUNNEL,
     TICKET_BYTES,
     TUNNEL,
     BrokenError,
-    Wire,
     receive_exactly,
 )
 from aenv_core.interfaces.frontend import PortTarget, SandboxCall
@@ -30,14 +29,6 @@ from aenv_core.model.errors import AenvError, UnavailableError, UnsupportedError
 _TICKET_SECONDS = 30
 
 logger = logging.getLogger(__name__)
-
-
-async def _pass_body(wire: Wire, receive: Receive) -> None:
-    """Returns once the client has left, and then abandons the request."""
-    with suppress(BrokenError):  # the reply may still be there to read
-        while (message := await receive())["type"] == "http.request":
-            await wire.send_piece(message.get("body", b""), more=message.get("more_body", False))
-        wire.abort()
 
 
 @dataclass(frozen=True)
@@ -89,6 +80,11 @@ class Traffic:
     def __init__(self, routes: Routes, encryptor: Encryptor) -> None:
         self._encryptor = encryptor
         self._routes = routes
+        self._is_stopping = False
+
+    def prepare_to_stop(self) -> None:
+        """A client that goes from now on was cut off, so its node keeps its command's output."""
+        self._is_stopping = True
 
     async def tunnel(self, sandbox_id: str) -> _Tunnel:
         return _Tunnel(self._routes, self._encryptor, sandbox_id)
@@ -103,36 +99,25 @@ class Traffic:
             return
         try:
             sandbox_id = claim.sandbox_id if isinstance(claim, PortTarget) else await claim.locate()
-            await self._routes.reach_with_room(
-                sandbox_id,
-                None,
-                lambda node: _forward(node, sandbox_id, scope, first, receive, send),
-            )
+            request = Forwarding(sandbox_id, scope, first, receive, send, lambda: self._is_stopping)
+            await self._routes.reach_with_room(sandbox_id, None, request.to_node)
         except AenvError as error:
             await claim.refuse(error)(scope, receive, send)
+            return
+        if cut := request.cut_command:
+            await self._tell_of_cut(sandbox_id, *cut)
+            await request.until_sent()
 
+    async def _tell_of_cut(self, sandbox_id: str, pid: int, position: int) -> None:
+        """Returns once the node is back or lost. The SDK answers a cut with a health check."""
 
-async def _forward(
-    node: RemoteNode, sandbox_id: str, scope: Scope, first: Message, receive: Receive, send: Send
-) -> None:
-    """Raises only before the reply. Until the node has the sandbox, only `first` is used up."""
-    more = first.get("more_body", False)
-    head = {"sandbox": sandbox_id, "scope": pack_scope(scope), "asks_first": more}
-    async with node.link.converse(head, has_body=True) as conversation:
-        wire = conversation.wire
-        await wire.send_piece(first.get("body", b""), more=more)
-        if more:
-            checked(await conversation.reply())
-        passing = asyncio.create_task(_pass_body(wire, receive))
-        try:
-            reply = checked(await conversation.reply())
-            headers = unpack_headers(reply["headers"])
-            await send(
-                {"type": "http.response.start", "status": reply["status"], "headers": headers}
-            )
-            with suppress(BrokenError):  # left unfinished, the reply is cut off for the client too
-                async for piece in wire.pieces():
-                    body = {"body": piece, "more_body": wire.is_receiving}
-                    await send({"type": "http.response.body", **body})
-        finally:
-            passing.cancel()
+        async def tell(node: RemoteNode) -> None:
+            try:
+                await node.call(Peer.note_cut_stream, sandbox_id, pid, position)
+            except BrokenError as error:  # it is safe to repeat
+                raise NotSentError(str(error)) from error
+
+        with suppress(AenvError):
+            while True:
+                with suppress(NotSentError):
+                    return await self._routes.reach(sandbox_id, None, tell)

@@ -20,6 +20,7 @@ from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.platform import Sandboxes, Templates
 from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, UnsupportedError
 from aenv_core.node import Node
+from aenv_core.restarts.calls import current_call
 
 _TICKET_SECONDS = 60
 _CLOSING_SECONDS = 1
@@ -48,6 +49,10 @@ class _Services:
 
     async def store(self, snapshot_id: str) -> None:
         await self._node.publisher.store(snapshot_id)
+
+    async def note_cut_stream(self, sandbox_id: str, pid: int, position: int) -> None:
+        running = await self._node.sandboxes.enter(sandbox_id, wake=False)
+        running.processes.keep_for_readers({pid: position})
 
     async def ensure_base(self, owner: str) -> None:
         await self._node.templates.ensure_base(owner)
@@ -99,13 +104,18 @@ class Desk:
         try:
             while True:
                 frame = await wire.read()
+                if isinstance(frame, dict) and "has_left" in frame:
+                    return
                 if isinstance(frame, dict):
                     request = Request(wire, frame)
                     answering = self._answers.spawn(self._answer(wire, request))
                 elif request:
                     await request.feed(frame, more=wire.is_receiving)
         except BrokenError:
-            pass
+            if request and request.pid and not request.is_over:
+                request.was_cut = True
+                # The gateway may have taken some of the output with it.
+                self._node.sandboxes.note_lost_call([request.head["sandbox"]])
         finally:
             wire.abort()
             if request and answering and not request.is_over:
@@ -175,6 +185,8 @@ class Desk:
                 raise CapacityError(str(resident.refusal))
             await request.send(message)
 
+        if request.head.get("follows_commands"):
+            current_call.set(request)
         with sandboxes.moving.visiting(resident):
             if has_more:
                 request.reply({"is_interim": True})

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, nullcontext
 
 from starlette.types import Message
 
@@ -13,12 +14,19 @@ _LEFT = {"type": "http.disconnect"}
 
 
 class Request:
-    """Once it is over, nothing more of it reaches the wire, which may be carrying the next."""
+    """Once it is over, nothing more of it reaches the wire, which may be carrying the next.
+
+    As a `Call`, it leaves it to the gateway to know what a client has got.
+    """
 
     def __init__(self, wire: Wire, head: Head) -> None:
         self.head = head
         self.head_bytes = wire.head_bytes
         self.is_over = False
+        self.was_cut = False
+        self.pid = 0
+        """Of the command whose output the reply carries."""
+        self._position: int | None = None
         self._wire = wire
         self._inbox: asyncio.Queue[Message] = asyncio.Queue(_PIECES_AHEAD)
 
@@ -64,5 +72,24 @@ class Request:
         if message["type"] == "http.response.start":
             headers = pack_headers(message.get("headers", []))
             self.reply({"status": message["status"], "headers": headers}, has_body=True)
-        else:
-            await self.send_piece(message.get("body", b""), more=message.get("more_body", False))
+            return
+        if self._position is not None and not self.is_over:
+            self._wire.send_head({"pid": self.pid, "position": self._position}, has_body=True)
+            self._position = None
+        await self.send_piece(message.get("body", b""), more=message.get("more_body", False))
+
+    def concern(self, sandbox_id: str) -> None:
+        pass
+
+    def outlast(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def follow_command(self, pid: int) -> None:
+        self.pid = pid
+
+    def expect_piece(self, position: int) -> None:
+        self._position = position
+
+    async def flush(self) -> bool:
+        await asyncio.sleep(0)  # uvloop writes at the end of each turn
+        return not self.is_over

@@ -17,15 +17,20 @@
 #include <unistd.h>
 
 enum { PROTOCOL_VERSION = 1, MAGIC = 0x766e6561 };
-enum { MAX_REQUEST = 4 << 20, MAX_CHUNK = 256 << 10, WINDOW = 2 << 20 };
+enum { MAX_REQUEST = 4 << 20, MAX_CHUNK = 256 << 10, WINDOW = 2 << 20, SMALL_WINDOW = 64 << 10 };
 
 enum frame_type {
     ACK, CREDIT,
     SPAWN, ATTACH, INPUT, INPUT_END, SIGNAL, RESIZE, MUTE,  // from the host
     STARTED, FAILED, STDOUT, STDERR, INPUT_CLOSED, EXIT,    // from the agent
-    HOLD,                                                   // from the host
+    HOLD, DELIVERED,                                        // from the host
+    TAKEN_UP,                                               // from the agent
 };
-enum spawn_flag { WITH_STDIN = 1, WITH_TERMINAL = 2, IS_HELPER = 4, BULK = 8 };
+enum stream_flag {
+    WITH_STDIN = 1, WITH_TERMINAL = 2, IS_HELPER = 4, BULK = 8, PACE = 16, QUIET = 32,  // from the host
+    IS_PACED = 64, WAS_CUT = 128,                                                       // from the agent
+};
+enum delivery { SO_FAR, CUT, ALL };
 enum failure { FAILED_SPAWN, FAILED_USER, FAILED_CWD, FAILED_EXEC, FAILED_NO_PROCESS };
 
 // Both architectures are little-endian, like the wire.
@@ -57,9 +62,19 @@ struct pollfd channel_pollfd(void);
 void channel_receive(void);
 void channel_flush(void);
 bool channel_has_room(void);
+bool channel_is_connected(void);
 void channel_send(uint32_t stream, enum frame_type, const void *, size_t);
 ssize_t channel_send_from(uint32_t stream, enum frame_type, int fd, size_t limit);
 void channel_shrink(void);
+
+// kept.c: a command's output, from what a client last got. Positions count from the stream's start.
+struct kept { struct buffer pieces; uint64_t front, sent, end; size_t next_piece, sent_of_piece; };
+static inline bool kept_has_unsent(const struct kept *kept) { return kept->sent < kept->end; }
+ssize_t kept_read(struct kept *, int which, int fd, size_t limit);
+size_t kept_send(struct kept *, uint32_t stream, size_t limit);
+void kept_drop_until(struct kept *, uint64_t position);
+void kept_rewind(struct kept *);  // for a new stream, which starts with all that is kept
+void kept_clear(struct kept *);
 
 // jobs.c: children, and the streams that carry their input and output.
 struct child { pid_t pid; int input, output[2], report; };
@@ -70,6 +85,8 @@ void jobs_reap(void);
 void jobs_watch(struct buffer *pollfds, int *timeout_ms);
 void jobs_serve(const struct pollfd *);
 void jobs_describe(void);
+void jobs_shrink(void);
+bool jobs_await_reader(pid_t);
 
 // spawn.c
 bool spawn(const struct spawn_request *, struct child *);

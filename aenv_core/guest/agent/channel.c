@@ -121,6 +121,8 @@ ssize_t channel_send_from(uint32_t stream, enum frame_type type, int fd, size_t 
 
 bool channel_has_room(void) { return buffer_size(&outgoing) - sent < MAX_UNSENT; }
 
+bool channel_is_connected(void) { return greeted; }
+
 static bool has_unsent(void) { return greeted && sent < buffer_size(&outgoing); }
 
 struct pollfd channel_pollfd(void) {

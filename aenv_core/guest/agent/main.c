@@ -43,7 +43,10 @@ int main(int argc, char **argv) {
         waits[CHANNEL_SLOT] = channel_pollfd();
         int ready = poll(waits, pollfds.end / sizeof *waits, timeout_ms);
         shrunk = ready == 0 && timeout_ms == SHRINK_AFTER_MS;
-        if (shrunk) channel_shrink();
+        if (shrunk) {
+            channel_shrink();
+            jobs_shrink();
+        }
         if (ready <= 0) continue;
 
         jobs_serve(waits);

@@ -97,12 +97,21 @@ static bool open_pipes(uint32_t flags, int ours[], int theirs[]) {
            open_pipe(&ours[2], &theirs[2], false);
 }
 
+// A restored sandbox may reuse a pid at once, and its reader would get the wrong command.
+static pid_t fork_with_free_pid(void) {
+    for (;;) {
+        pid_t pid = fork();
+        if (pid < 0 || !jobs_await_reader(pid ? pid : getpid())) return pid;
+        if (pid == 0) _exit(0);
+    }
+}
+
 bool spawn(const struct spawn_request *request, struct child *child) {
     int ours[4] = {-1, -1, -1, -1}, theirs[4] = {-1, -1, -1, -1};
     bool opened = (request->flags & WITH_TERMINAL ? open_terminal(request, ours, theirs)
                                                   : open_pipes(request->flags, ours, theirs)) &&
                   open_pipe(&ours[REPORT_FD], &theirs[REPORT_FD], false);
-    pid_t pid = opened ? fork() : -1;
+    pid_t pid = opened ? fork_with_free_pid() : -1;
     if (pid == 0) run_child(request, theirs);
     int error = errno;
     for (int i = 0; i < 4; i++) {

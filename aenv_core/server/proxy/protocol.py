@@ -41,6 +41,7 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._is_in_head = True
         super().on_message_begin()
+        self.scope["state"]["transport"] = self.transport  # a gateway chooses how a stream ends
 
     def _end_wait(self) -> None:
         self._is_in_head = self._is_in_body = False

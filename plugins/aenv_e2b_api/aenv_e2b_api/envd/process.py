@@ -63,6 +63,7 @@ async def _connect(call: Call) -> None:
 
 
 async def _relay(call: Call, reader: ProcessReader) -> Exit:
+    reader.tie_to_reply()
     await call.send(b'{"event":{"start":{"pid":%d}}}' % reader.pid)
     async with call.kept_alive(_KEEPALIVE):
         while isinstance(event := await reader.read(), Output):
@@ -76,7 +77,12 @@ async def _finish(call: Call, ending: Exit) -> None:
     exited = ending.code is not None
     status = f"exit status {ending.code}" if exited else f"signal: {_signal_name(ending.signal)}"
     end = {"exitCode": ending.code if exited else -1, "exited": exited, "status": status}
-    if ending.code != 0:
+    if ending.out_of_memory == "sandbox":
+        limit = call.sandbox.record.resources.memory_mb
+        end["error"] = f"{status}: the sandbox ran out of memory at its limit of {limit} MB"
+    elif ending.out_of_memory:
+        end["error"] = f"{status}: the sandbox's host ran out of memory"
+    elif ending.code != 0:
         end["error"] = status
     await call.finish(encode_json({"event": {"end": end}}))
 

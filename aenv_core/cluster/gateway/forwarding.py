@@ -1,0 +1,106 @@
+"""One request for a sandbox, as a gateway passes it to a node and its reply back."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from starlette.types import Message, Receive, Scope, Send
+
+from aenv_core.cluster.gateway.link import checked
+from aenv_core.cluster.gateway.remote import RemoteNode
+from aenv_core.cluster.scopes import pack_scope, unpack_headers
+from aenv_core.cluster.wire import BrokenError, Wire
+from aenv_core.restarts import tcp
+
+_LOOK_SECONDS = 0.1
+
+
+class Forwarding:
+    def __init__(
+        self,
+        sandbox_id: str,
+        scope: Scope,
+        first: Message,
+        receive: Receive,
+        send: Send,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self._sandbox_id = sandbox_id
+        self._scope = scope
+        self._first = first
+        self._receive = receive
+        self._send = send
+        self._is_stopping = is_stopping
+        self._command: tuple[int, int] | None = None
+        self._client_has_left = False
+        self.cut_command: tuple[int, int] | None = None
+        """If the node broke off a command's stream: its pid, and how much the client has of it."""
+
+    async def to_node(self, node: RemoteNode) -> None:
+        """Raises only before the reply. Until the node has the sandbox, only `first` is used up."""
+        more = self._first.get("more_body", False)
+        head = {
+            "sandbox": self._sandbox_id,
+            "scope": pack_scope(self._scope),
+            "asks_first": more,
+            "follows_commands": True,
+        }
+        async with node.link.converse(head, has_body=True) as conversation:
+            wire = conversation.wire
+            await wire.send_piece(self._first.get("body", b""), more=more)
+            if more:
+                checked(await conversation.reply())
+            passing = asyncio.create_task(self._pass_body(wire))
+            try:
+                reply = checked(await conversation.reply())
+                start = {"status": reply["status"], "headers": unpack_headers(reply["headers"])}
+                await self._send({"type": "http.response.start", **start})
+                await self._pass_reply(wire)
+            finally:
+                passing.cancel()
+                if self._client_has_left:  # the node closes it, though the reply may have ended
+                    wire.abort()
+
+    async def _pass_reply(self, wire: Wire) -> None:
+        ahead = None
+        try:
+            while wire.is_receiving:
+                frame = await wire.read()
+                if isinstance(frame, dict):
+                    ahead = frame["pid"], frame["position"]
+                    continue
+                if ahead and not (self._command and wire.is_receiving):
+                    self._end_by_reset(wire.is_receiving)  # also if this gateway is killed
+                self._command = ahead
+                body = {"body": frame, "more_body": wire.is_receiving}
+                await self._send({"type": "http.response.body", **body})
+        except BrokenError:  # left unfinished, the reply is cut off for the client too
+            self.cut_command = None if self._client_has_left else self._command
+
+    def _end_by_reset(self, resets: bool) -> None:
+        transport = self._scope["state"]["transport"]
+        if not transport.is_closing():
+            tcp.end_by_reset(transport.get_extra_info("socket"), resets=resets)
+
+    async def until_sent(self) -> None:
+        """For a reply that is left unfinished, since the reset drops what has not been."""
+        transport = self._scope["state"]["transport"]
+        while not transport.is_closing():
+            raw = transport.get_extra_info("socket")
+            if not transport.get_write_buffer_size() and tcp.has_sent_all(raw):
+                return
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _pass_body(self, wire: Wire) -> None:
+        """Returns once the client has left, and then abandons the request."""
+        with suppress(BrokenError):  # the reply may still be there to read
+            while (message := await self._receive())["type"] == "http.request":
+                more = message.get("more_body", False)
+                await wire.send_piece(message.get("body", b""), more=more)
+            if not wire.is_receiving and self._command:
+                return  # the server says the same of a reply that is complete
+            self._client_has_left = True
+            if self._command and not self._is_stopping():
+                wire.send_head({"has_left": True})
+            else:
+                wire.abort()

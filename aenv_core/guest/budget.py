@@ -1,0 +1,26 @@
+"""The memory that a server gives to output which its clients have not read."""
+
+WINDOWS_BYTES = 64 << 20
+"""For all streams together, beyond the small window that each has."""
+LAG_BYTES = 128 << 20
+"""For all readers that trail another reader of the same command."""
+
+
+class Allowance:
+    def __init__(self, size: int) -> None:
+        self._left = size
+
+    def take(self, size: int) -> bool:
+        fits = size <= self._left
+        if fits:
+            self._left -= size
+        return fits
+
+    def give_back(self, size: int) -> None:
+        self._left += size
+
+
+class OutputBudget:
+    def __init__(self) -> None:
+        self.windows = Allowance(WINDOWS_BYTES)
+        self.lag = Allowance(LAG_BYTES)

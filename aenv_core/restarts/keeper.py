@@ -1,0 +1,169 @@
+"""The server's side of the keeper: takes sockets from it, gives it new ones, and restarts it."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.tasks import to_completion
+from aenv_core.interfaces.provider import Host
+from aenv_core.restarts import keeper_process
+from aenv_core.restarts.keeper_process import END, HOLD, LEDGER, LISTENER, MAX_DESCRIPTORS, RELEASE
+
+_SO_SNDBUFFORCE = 32
+# Room for a burst of some ten thousand connections, should the keeper wait for a CPU.
+_QUEUE_BYTES = 32 << 20
+_HANDOVER_SECONDS = 10
+_RETRY_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Kept:
+    """What the last server left. `listener` is None if clients have been refused since."""
+
+    ledger: int | None = None
+    listener: socket.socket | None = None
+    connections: list[socket.socket] = field(default_factory=list)
+
+
+class Keeper:
+    def __init__(self, host: Host) -> None:
+        self._home = host.home
+        self._cgroup = Cgroup.of_home(host.instance).child("keeper")
+        self._link: socket.socket | None = None
+        self._connections: dict[int, int] = {}
+        """Descriptors by inode, for a keeper that replaces one which has failed."""
+
+    def take_over(self) -> Kept:
+        """Blocks. The keeper holds on to it all, in case this server fails too."""
+        try:
+            self._link, kept = self._connect()
+        except OSError:
+            return Kept()
+        return kept
+
+    def stop(self) -> None:
+        """Blocks."""
+        self.close()
+        self._cgroup.remove()
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def hold(self, inode: int, descriptor: int) -> None:
+        self._connections[inode] = descriptor
+        self._send(HOLD, inode, descriptor)
+
+    def release(self, inode: int) -> None:
+        """The client sees a connection end only after this."""
+        self._connections.pop(inode, None)
+        self._send(RELEASE, inode)
+
+    def _send(self, kind: bytes, number: float, *descriptors: int) -> None:
+        if self._link:
+            try:
+                socket.send_fds(self._link, [kind + str(number).encode()], descriptors)
+            except OSError:
+                self._link.shutdown(socket.SHUT_RDWR)  # which has `keep_running` replace it
+
+    async def give(self, ledger: int, listener: int, wait_seconds: float) -> None:
+        """Starts a keeper if none runs. A server that cannot have one serves without."""
+        if not self._link:
+            try:
+                self._link = await to_completion(asyncio.to_thread(self._start))
+            except OSError as error:
+                logger.warning("A restart will refuse clients: the keeper fails: %s", error)
+        self._send(LEDGER, 0, ledger)
+        for inode, descriptor in self._connections.items():
+            self._send(HOLD, inode, descriptor)
+        self._send(LISTENER, wait_seconds, listener)
+
+    async def keep_running(self, ledger: int, listener: int, wait_seconds: float) -> NoReturn:
+        while True:
+            if self._link:
+                with suppress(OSError):
+                    await asyncio.get_running_loop().sock_recv(self._link, 1)
+                logger.warning("The keeper of the server's sockets has failed; starting it again")
+                self.close()
+            else:
+                await asyncio.sleep(_RETRY_SECONDS)
+            await self.give(ledger, listener, wait_seconds)
+
+    @contextmanager
+    def _address(self) -> Iterator[str]:
+        """The home's path may be too long for a socket's."""
+        folder = os.open(self._home, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/keeper.socket"
+        finally:
+            os.close(folder)
+
+    def _connect(self) -> tuple[socket.socket, Kept]:
+        link, kept = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), Kept()
+        try:
+            link.settimeout(_HANDOVER_SECONDS)
+            with self._address() as address:
+                link.connect(address)
+            while _receive(link, kept):
+                pass
+            with suppress(PermissionError):  # in a user namespace
+                link.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _QUEUE_BYTES)
+            link.setblocking(False)
+        except OSError:
+            for each in filter(None, [link, kept.listener, *kept.connections]):
+                each.close()
+            self._cgroup.remove()  # one that hangs would keep the port
+            raise
+        return link, kept
+
+    def _start(self) -> socket.socket:
+        self._cgroup.remove()
+        self._cgroup.create()
+        self._cgroup.favour()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+            with self._address() as address:
+                with suppress(FileNotFoundError):
+                    os.unlink(address)
+                door.bind(address)
+                os.chmod(address, 0o600)
+            door.listen()
+            result = subprocess.run(
+                [sys.executable, "-I", "-S", keeper_process.__file__, *self._cgroup.join_files],
+                stdin=door.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env={name: text for name, text in os.environ.items() if name.startswith("LD_")},
+                start_new_session=True,
+                check=False,
+            )
+        if result.returncode:
+            raise OSError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+        return self._connect()[0]
+
+
+def _receive(link: socket.socket, kept: Kept) -> bool:
+    """Says whether more follows."""
+    kind, descriptors, *_ = socket.recv_fds(link, 1, MAX_DESCRIPTORS)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    if kind == LEDGER:
+        kept.ledger = descriptors[0]
+    elif kind == LISTENER:
+        kept.listener = socket.socket(fileno=descriptors[0])
+    elif kind == HOLD:
+        kept.connections += [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    elif not kind:
+        raise ConnectionResetError
+    return kind != END

@@ -1,0 +1,70 @@
+"""What the kernel knows of a TCP connection, and how one ends."""
+
+import asyncio
+import fcntl
+import socket
+import struct
+import sys
+import termios
+from collections.abc import Callable
+
+_STATE_ACKED_RECEIVED = struct.Struct("B119xQQ")
+_ESTABLISHED = 1
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.005, 1
+
+
+def _info(connection: socket.socket) -> tuple[int, ...]:
+    data = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _STATE_ACKED_RECEIVED.size)
+    return _STATE_ACKED_RECEIVED.unpack(data)
+
+
+def _queued(connection: socket.socket, queue: int) -> int:
+    return int.from_bytes(fcntl.ioctl(connection.fileno(), queue, bytes(4)), sys.byteorder)
+
+
+def _with_queue(connection: socket.socket, queue: int, join: Callable[..., int]) -> int:
+    """The counters and the queue take two calls, and a packet may come between them."""
+    while True:
+        info = _info(connection)
+        queued = _queued(connection, queue)
+        if info == _info(connection):
+            return join(*info, queued)
+
+
+def bytes_written(connection: socket.socket) -> int:
+    return _with_queue(connection, termios.TIOCOUTQ, lambda _, acked, __, queued: acked + queued)
+
+
+def bytes_read(connection: socket.socket) -> int:
+    """One too many once the client has closed its side."""
+    return _with_queue(connection, termios.FIONREAD, lambda _, __, got, queued: got - queued)
+
+
+def is_open(connection: socket.socket) -> bool:
+    return _info(connection)[0] == _ESTABLISHED
+
+
+def end_by_reset(connection: socket.socket, *, resets: bool = True) -> None:
+    """Have its close send a reset, which drops what the client has not yet been sent.
+
+    E2B's SDK reports only a reset as a broken connection, and only then does Harbor read on.
+    """
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+
+def has_sent_all(connection: socket.socket) -> bool:
+    return not is_open(connection) or not _queued(connection, termios.TIOCOUTQ)
+
+
+async def until_sent(connection: socket.socket) -> None:
+    delay = _FIRST_LOOK_SECONDS
+    while not has_sent_all(connection):
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, _LAST_LOOK_SECONDS)
+
+
+def peek(connection: socket.socket, size: int) -> bytes:
+    try:
+        return connection.recv(size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError:
+        return b""

@@ -1,0 +1,202 @@
+"""HTTP connections that the keeper holds too, and whose every request is in the ledger."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+from aenv_core.restarts.calls import current_call
+from aenv_core.restarts.handover import ids_in, inode_of
+from aenv_core.restarts.keeper import Keeper
+from aenv_core.restarts.ledger import MAX_HEAD_BYTES, NO_SOCKET, Entry, Ledger
+from aenv_core.server.proxy import HttpProtocol
+
+_CRLF = 2
+
+
+@dataclass(frozen=True)
+class Keeping:
+    keeper: Keeper
+    ledger: Ledger
+    on_call_lost: Callable[[set[str]], None]
+    """Gets the sandboxes of a call that waited through a restart, and whose client gave up."""
+
+
+class KeptProtocol(HttpProtocol):
+    def __init__(self, keeping: Keeping, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.keeping = keeping
+        self.entry: Entry | None = None
+        self.read_before = self.written = 0
+        """Counted from the connection's start, which may have been under an earlier server."""
+        self.has_waited = False
+        """Its present request came while no server ran."""
+        self.is_idle = True
+        self._has_whole_request = False
+        self._is_pipelined = False
+        self._is_stopping = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        descriptor = transport.get_extra_info("socket").fileno()
+        self.entry = self.keeping.ledger.open(inode_of(descriptor), self.read_before)
+        self.keeping.keeper.hold(self.entry.inode, descriptor)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.has_waited and self.entry and not self.keeping.ledger.is_sealed:
+            self.keeping.on_call_lost(ids_in(self.entry.text))
+        self._forget()
+        super().connection_lost(exc)
+
+    def _forget(self) -> None:
+        entry, self.entry, self.has_waited = self.entry, None, False
+        if entry and not self.keeping.ledger.is_sealed:
+            inode = entry.inode
+            self.keeping.ledger.free(entry)
+            self.keeping.keeper.release(inode)
+
+    def data_received(self, data: bytes) -> None:
+        if entry := self.entry:
+            if self.is_idle:
+                self.is_idle = False
+                entry.begin_request(data)
+            elif self._is_in_head:
+                entry.add_text(data[: max(MAX_HEAD_BYTES - len(entry.text), 0)])
+            entry.add_read(len(data))
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        # The ledger has one request for each connection, so this one counts as busy for good.
+        self._is_pipelined |= self._is_serving()
+        self._has_whole_request = False
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        earlier, reply = self.cycle, _Reply(self)
+        token = current_call.set(reply)  # the request's task copies it
+        try:
+            super().on_headers_complete()
+        finally:
+            current_call.reset(token)
+        if self.cycle is not earlier:
+            reply.carry(self.cycle)
+
+    def on_message_complete(self) -> None:
+        self._has_whole_request = True
+        if self.entry and self.cycle and self.cycle.response_complete:
+            self._end_request(self.written)  # its reply came before the end of its body
+        super().on_message_complete()
+
+    def end_reply(self) -> None:
+        """Just before the reply's last bytes, which `written` counts already, go out."""
+        self.has_waited = False
+        self._end_request(self.written)
+
+    def _end_request(self, offset: int) -> None:
+        if self.entry and not self._is_pipelined:
+            self.is_idle = self._has_whole_request
+            self.entry.end_reply_at(offset, is_reusable=self.is_idle and self.cycle.keep_alive)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._is_stopping:
+            self.shutdown()
+
+    def shutdown(self) -> None:
+        """The connection stays open, and its next request is left to the next server."""
+        self._is_stopping = True
+        if self.is_idle and not self.transport.is_closing():
+            self.flow.pause_reading()
+
+    def handle_websocket_upgrade(self) -> None:
+        if self._should_upgrade_to_ws() and self._get_upgrade() == b"websocket":
+            self._forget()  # a relay will carry it
+        super().handle_websocket_upgrade()
+
+
+class _Reply:
+    """A `Call`. It stands between uvicorn's request and the transport, to see each write first."""
+
+    was_cut = False
+
+    def __init__(self, protocol: KeptProtocol) -> None:
+        self._protocol = protocol
+        self._transport = protocol.transport
+        self._has_head = self._is_complete = False
+        self._position: int | None = None
+
+    def carry(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        cycle.transport = self  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    @property
+    def _entry(self) -> Entry | None:
+        is_over = self._is_complete or self._transport.is_closing()
+        return None if is_over else self._protocol.entry
+
+    def write(self, data: bytes) -> None:
+        protocol = self._protocol
+        protocol.written += len(data)
+        if data and self._cycle.response_started and (entry := self._entry):
+            if self._position is not None and self._has_head:
+                entry.end_piece_at(protocol.written - _CRLF, self._position)
+                self._position = None
+            if self._is_last(data):
+                self._is_complete = True
+                protocol.end_reply()
+            self._has_head = True
+        self._transport.write(data)
+
+    def _is_last(self, data: bytes) -> bool:
+        cycle = self._cycle
+        if cycle.scope["method"] == "HEAD":
+            return True
+        if not cycle.chunked_encoding:
+            return not cycle.expected_content_length
+        if not self._has_head:
+            return False
+        line_end = data.index(b"\r")
+        size = int(data[:line_end], 16)
+        return not size or len(data) > line_end + size + 2 * _CRLF
+
+    def concern(self, sandbox_id: str) -> None:
+        if (entry := self._entry) and (
+            name := sandbox_id.encode(errors="replace")
+        ) not in entry.text:
+            entry.add_text(b" " + name)
+
+    @contextmanager
+    def outlast(self) -> Iterator[None]:
+        ledger, own = self._protocol.keeping.ledger, self._entry
+        entry = ledger.open(NO_SOCKET)
+        entry.begin_request(" ".join(ids_in(own.text) if own else ()).encode())
+        try:
+            yield
+        finally:
+            ledger.free(entry)
+
+    def follow_command(self, pid: int) -> None:
+        if entry := self._entry:
+            entry.follow_command(pid)
+
+    def expect_piece(self, position: int) -> None:
+        self._position = position
+
+    async def flush(self) -> bool:
+        transport = self._transport
+        if transport.get_write_buffer_size():
+            await asyncio.sleep(0)  # uvloop writes at the end of each turn
+        if transport.get_write_buffer_size() and not transport.is_closing():
+            transport.set_write_buffer_limits(0)
+            try:
+                await self._protocol.flow.drain()
+            finally:
+                if not transport.is_closing():
+                    transport.set_write_buffer_limits()
+        return not transport.is_closing()

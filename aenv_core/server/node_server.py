@@ -1,0 +1,113 @@
+"""A node's HTTP server, which takes over the last one's connections and leaves its own."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, cast
+
+from starlette.types import ASGIApp
+
+from aenv_core.host.tasks import Tasks
+from aenv_core.restarts import tcp
+from aenv_core.restarts.handover import Handover, ids_in
+from aenv_core.restarts.ledger import MAX_HEAD_BYTES
+from aenv_core.sandboxes.service import SandboxService
+from aenv_core.server.http import HttpServer
+from aenv_core.server.kept_connections import Keeping, KeptProtocol
+
+# At a stop, for a call that changes something and cannot be taken up again, such as a snapshot.
+_FINISH_SECONDS = 10
+_CATCH_UP_SECONDS = 5
+_LOOK_SECONDS = 0.01
+
+
+class NodeServer(HttpServer):
+    def __init__(
+        self,
+        app: ASGIApp,
+        ws: type[asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+        handover: Handover,
+        sandboxes: SandboxService,
+        wait_seconds: float,
+        *,
+        is_in_cluster: bool,
+    ) -> None:
+        super().__init__(app, ws, tls, before_cutting=sandboxes.prepare_to_stop)
+        self._handover = handover
+        self._sandboxes = sandboxes
+        self._wait_seconds = wait_seconds
+        self._sees_all_calls = not tls and not is_in_cluster
+        self._keeping = Keeping(handover.keeper, handover.ledger, sandboxes.note_lost_call)
+        self._tasks = Tasks()
+        if not tls:  # a TLS session's state cannot pass to another process
+            self.config.http_protocol_class = cast(Any, partial(KeptProtocol, self._keeping))
+
+    async def serve_until(self, listener: socket.socket, stop: asyncio.Event) -> None:
+        keeper, ledger = self._handover.keeper, self._handover.ledger
+        # uvicorn closes its own at a stop.
+        with listener.dup() as kept:
+            held = ledger.descriptor, kept.fileno(), self._wait_seconds
+            idle = self._handover.finish()
+            ledger.is_complete = self._sees_all_calls
+            await keeper.give(*held)
+            async with aclosing(self._tasks):
+                self._tasks.spawn(keeper.keep_running(*held))
+                self._tasks.spawn(self._handover.reset_cut_connections())
+                self._tasks.spawn(self._catch_up([*idle, *self._backlog(listener)]))
+                await super().serve_until(listener, stop)
+
+    def _backlog(self, listener: socket.socket) -> Iterator[socket.socket]:
+        listener.setblocking(False)
+        with suppress(OSError):
+            while not self.config.ssl:
+                yield listener.accept()[0]
+
+    async def _catch_up(self, connections: list[socket.socket]) -> None:
+        adopted = await asyncio.gather(*map(self._adopt, connections))
+        await _until(
+            lambda: not any(each and each.has_waited for each in adopted), _CATCH_UP_SECONDS
+        )
+        if caught_up := self._handover.restart.caught_up:
+            caught_up.set()
+
+    async def _adopt(self, connection: socket.socket) -> KeptProtocol | None:
+        request = tcp.peek(connection, MAX_HEAD_BYTES)
+        if self.config.ssl or not tcp.is_open(connection):
+            # Its client has given up, and may have repeated the call: it must not run now.
+            self._sandboxes.note_lost_call(ids_in(request))
+            self._handover.end(connection)
+            return None
+        protocol = KeptProtocol(
+            self._keeping, config=self.config, server_state=self.server_state, app_state={}
+        )
+        protocol.has_waited = bool(request)
+        protocol.read_before = tcp.bytes_read(connection)
+        protocol.written = tcp.bytes_written(connection)
+        with suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, connection)
+        return protocol
+
+    async def let_calls_finish(self) -> None:
+        def is_changing(connection: Any) -> bool:
+            cycle = getattr(connection, "cycle", None)
+            return bool(cycle and cycle.scope["method"] != "GET" and not cycle.response_started)
+
+        def is_sending(connection: Any) -> bool:
+            return bool(connection.transport.get_write_buffer_size())
+
+        connections = self.server_state.connections
+        await super().let_calls_finish()
+        await _until(lambda: not any(map(is_changing, connections)), _FINISH_SECONDS)
+        await _until(lambda: not any(map(is_sending, connections)), self._grace_seconds)
+        self._handover.ledger.is_sealed = True
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110 - uvicorn has no event for these
+                await asyncio.sleep(_LOOK_SECONDS)

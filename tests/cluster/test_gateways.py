@@ -3,10 +3,13 @@
 import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
+from connectrpc.errors import ConnectError
 from e2b import RateLimitException, Sandbox, Template
+from e2b.envd.rpc import is_transport_failure
 from websockets.exceptions import ConnectionClosed
 
 from tests.support.client import (
@@ -26,6 +29,7 @@ from tests.support.client import (
 from tests.support.console import SIZE, console_terminal, terminal_path
 from tests.support.envd import wait_until
 from tests.support.packets import captured
+from tests.support.restarts import away, expect_every_byte, problems, restart
 
 SLOTS = 4
 
@@ -119,6 +123,31 @@ def test_a_websocket_outlives_its_gateway_and_its_nodes_server(cluster, one, oth
         assert connection.recv() == message
         node.start(wait=False)
         assert other.info(sandbox)["state"] == "running"  # the gateway waits for the node
+
+
+def test_output_is_neither_lost_nor_repeated_when_a_node_restarts(cluster, one):
+    sandbox = one.create()
+    node = cluster.node_of(sandbox)
+    expect_every_byte(sandbox, [partial(restart, node), partial(restart, node, "stop")])
+
+
+@pytest.mark.parametrize("how", ["kill", "stop"])
+def test_a_stream_that_a_gateway_cuts_is_kept_and_recorded(one, other, how):
+    script = "echo early; until test -e /tmp/go; do sleep 0.05; done; echo late; touch /tmp/done"
+    cut, left = one.create(), one.create()
+    handles = [each.commands.run(script, background=True) for each in (cut, left)]
+    assert [next(iter(handle))[0] for handle in handles] == ["early\n"] * 2
+    handles[1].disconnect()
+    left.files.write("/tmp/go", "")
+    wait_until(lambda: left.files.exists("/tmp/done"))
+    with away(one.server, how):
+        wait_until(lambda: problems(other, cut) == {"server_restarted"})
+        Sandbox.connect(cut.sandbox_id, **other.sdk).files.write("/tmp/go", "")
+    with pytest.raises(ConnectError) as broken:
+        handles[0].wait()
+    assert is_transport_failure(broken.value)  # or Harbor would not read on
+    assert cut.commands.connect(handles[0].pid).wait().stdout == "late\n"
+    assert problems(one, left) == set()
 
 
 def test_a_websocket_crosses_to_its_node_encrypted(cluster, one):

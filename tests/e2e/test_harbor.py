@@ -8,10 +8,15 @@ import shutil
 import socket
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from e2b import Sandbox
 
+from tests.support.client import Client
+from tests.support.envd import wait_until
+from tests.support.restarts import restart
 from tests.support.server import AENV
 
 ROOT = Path(__file__).parents[2]
@@ -63,3 +68,36 @@ def test_harbor_reuses_the_steps_of_a_prebuilt_task(harbor, tmp_path):
     (task / "tests/test.sh").write_text(f"grep -c {stamp} /stamp > /logs/verifier/reward.txt\n")
 
     assert harbor("nop", task) == {"stamped": {"reward": 1}}
+
+
+def test_trials_score_across_a_stop_and_a_crash_in_either_phase(harbor, server, tmp_path):
+    """One trial waits in its agent's phase and one in its verifier's, through both restarts."""
+    client, tasks = Client(server), tmp_path / "tasks"
+    gate = "touch /tmp/waiting; until test -e /tmp/go; do echo waiting; sleep 0.1; done\n"
+    scripts = {"agent": "solution/solve.sh", "verifier": "tests/test.sh"}
+    for phase, script in scripts.items():
+        path = shutil.copytree(EXAMPLES / "sum-orders", tasks / phase) / script
+        first, rest = path.read_text().split("\n", 1)
+        path.write_text(f"{first}\n{gate}{rest}")
+        config = tasks / phase / "task.toml"
+        config.write_text(config.read_text().replace("timeout_sec = 60", "timeout_sec = 240"))
+    earlier = client.listed()
+
+    def is_attached(sandbox):
+        record = client.http.get(f"/aenv/v1/records/{sandbox.sandbox_id}").json()
+        return record["fault"] == "none"
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(harbor, "oracle", tasks)
+        wait_until(lambda: job.done() or len(client.listed() - earlier) == 2, 240)
+        trials = [Sandbox.connect(name) for name in client.listed() - earlier]
+        try:
+            wait_until(lambda: all(each.files.exists("/tmp/waiting") for each in trials), 120)
+            restart(server, "stop")
+            wait_until(lambda: all(map(is_attached, trials)), 60)
+            restart(server, "kill", seconds=5)  # longer than the SDK's health check waits
+        finally:
+            for each in trials:
+                each.files.write("/tmp/go", "")
+        assert job.result() == {phase: {"reward": 1} for phase in scripts}
+    assert all(map(is_attached, trials))

@@ -69,12 +69,28 @@ adopt_pip_settings() {
 
 pip_setting() { "$1" config get "install.$2" 2>/dev/null || "$1" config get "global.$2" 2>/dev/null || true; }
 
-# Makes the environment $1, with pip and uv in it, from the Python $2.
-make_venv_with_uv() {
-    "$2" -m venv --clear "$1"
+# Makes the environment $1, from the Python $2, with pip and the requirement $3 in it.
+make_venv_with() {
+    "$2" -m venv --clear "$1" || return
     PIP_CERT=${PIP_CERT:-$(pip_setting "$1/bin/pip" cert)}
     PIP_CERT=${PIP_CERT:-${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}} \
-        "$1/bin/pip" install --quiet --disable-pip-version-check uv
+        "$1/bin/pip" install --quiet --disable-pip-version-check "$3"
+}
+
+make_venv_with_uv() { make_venv_with "$1" "$2" uv; }
+
+# Makes the environment $1 of the conda-forge packages that follow, or fails.
+install_from_conda() {
+    local folder=$PWD/$1 tools=.venv-rattler
+    shift
+    if ! is_usable_venv $tools || ! $tools/bin/python -c 'import rattler' 2>/dev/null; then
+        make_venv_with $tools /usr/bin/python3 'py-rattler==0.30.*' >&2 || fail "cannot install py-rattler"
+    fi
+    rm -rf "$folder"
+    if ! $tools/bin/python scripts/conda_install.py "$folder" "$@" >&2; then
+        rm -rf "$folder"
+        fail "cannot install $* from conda-forge"
+    fi
 }
 
 # Prints the path of a Python of at least version 3.$1, and gets one if the host has none.
@@ -92,17 +108,8 @@ assert sys.version_info >= (3, $minor) and sys.version_info.releaselevel == 'fin
 print(sys._base_executable)" 2>/dev/null && return
     done
     say "Getting Python 3.12, since this host has none from 3.$minor on"
-    if command -v micromamba >/dev/null &&
-        micromamba create -y -q -p "$PWD/.venv-python" --override-channels -c conda-forge python=3.12 >&2; then
-        echo "$PWD/.venv-python/bin/python3"
-        return
-    fi
-    make_venv_with_uv .venv-uv /usr/bin/python3 >&2
-    adopt_pip_settings .venv-uv/bin/pip
-    export UV_PYTHON_INSTALL_DIR=$PWD/.venv-uv-python
-    .venv-uv/bin/uv python install --no-bin 3.12 >&2 ||
-        fail "cannot get Python 3.$minor or newer; install one and put it on PATH"
-    .venv-uv/bin/uv python find --managed-python --system 3.12
+    install_from_conda .venv-python python=3.12 pip
+    echo "$PWD/.venv-python/bin/python3"
 }
 
 # An environment holds absolute paths, so one that was moved or lost its Python is of no use.

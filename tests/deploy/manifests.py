@@ -11,7 +11,7 @@ from tests.install.tools import CHECKOUT, run
 def tool(name, environment=".venv-deploy"):
     folders = f"{CHECKOUT / environment / 'bin'}:{os.environ['PATH']}"
     if not (program := shutil.which(name, path=folders)):
-        raise RuntimeError(f"put `{name}` on PATH, or install micromamba and run scripts/test")
+        raise RuntimeError(f"put `{name}` on PATH, or run scripts/test")
     return program
 
 

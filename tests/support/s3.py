@@ -59,7 +59,7 @@ def _find_program() -> str:
                 return program
     raise RuntimeError(
         "these tests need an S3 server: put `minio` or SeaweedFS's `weed` on PATH, "
-        "or install micromamba and run scripts/test"
+        "or run scripts/test"
     )
 
 

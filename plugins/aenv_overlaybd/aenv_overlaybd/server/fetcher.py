@@ -35,7 +35,8 @@ Waiter = Callable[[bytes | str], None]
 class _Flight:
     askers: dict[str, Wanted] = field(default_factory=dict)
     """By file, since files share chunks."""
-    waiters: list[Waiter] = field(default_factory=list)
+    waiters: dict[Waiter, float] = field(default_factory=dict)
+    """With the time from which each one's wait counts."""
     began: float = field(default_factory=time.monotonic)
     sent_at: float | None = None
     asked: str | None = None
@@ -74,6 +75,8 @@ class Fetcher:
             self._claimed.add(file_id)
             self._stalled.clear()
             for flight in self._flights.values():
+                if file_id in flight.askers:  # the new user waits for the same pages as the last
+                    flight.waiters = dict.fromkeys(flight.waiters, time.monotonic())
                 self._ask(flight)
 
     def is_claimed(self, file_id: str) -> bool:
@@ -95,7 +98,7 @@ class Fetcher:
             elif (stall := self._stalled.get(wanted.name)) and stall[0] > time.monotonic():
                 outcome = stall[1]
             else:
-                self._join(wanted).waiters.append(waiter)
+                self._join(wanted).waiters[waiter] = time.monotonic()
                 return True
         waiter(outcome)
         return True
@@ -133,11 +136,23 @@ class Fetcher:
                 return
             del self._flights[name]
             if is_stall:
+                self._retry_for_latecomers(name, flight)
+            if is_stall and flight.waiters:
                 self._stalled[name] = time.monotonic() + _STALL_MEMORY_SECONDS, cause
             self._queue = deque(each for each in self._queue if each.file_id not in flight.askers)
             self._pump()
         for waiter in flight.waiters:
             waiter(cause)
+
+    def _retry_for_latecomers(self, name: str, stalled: _Flight) -> None:
+        """Takes from the flight the reads that had under half of its time. They get their own."""
+        if not stalled.sent_at:
+            return
+        halfway = stalled.sent_at + self._read_seconds / 2
+        if late := {waiter: at for waiter, at in stalled.waiters.items() if at > halfway}:
+            stalled.waiters = {w: at for w, at in stalled.waiters.items() if w not in late}
+            self._flights[name] = _Flight(dict(stalled.askers), late)
+            self._ask(self._flights[name])
 
     def expire(self) -> None:
         """Call it often."""

@@ -33,6 +33,8 @@ from tests.support import leaks
 from tests.support.node import FAULTS, InjectedError, Node
 
 PLACES = 4
+# Each of them first waits for room, for seconds.
+REFUSALS = 3
 LIFETIME = 3600
 # The mark in memory is the name of a process, which no file could bring back.
 WRITE = "echo {0} > ~/mark; pkill -x sleep; (exec -a {0} sleep 3600) &>/dev/null &"
@@ -78,6 +80,7 @@ class Lifecycle(RuleBasedStateMachine):
                 return None
             except CapacityError:
                 assert not self.has_room(places) or fault
+                self.seen["refused"] += 1
                 return None
         self.seen[method] += 1
         return result
@@ -90,6 +93,13 @@ class Lifecycle(RuleBasedStateMachine):
             if not each.pause or (each.pause.tier == Tier.FROZEN and each.pause.problem)
         ]
         return len(staying) + places <= PLACES
+
+    def make_room(self, places, keeping=None):
+        """Once enough refusals have been seen."""
+        while self.seen["refused"] >= REFUSALS and not self.has_room(places):
+            name = next(name for name in self.model if name != keeping)
+            self.run(self.node.sandboxes.kill(ADMIN, name))
+            del self.model[name]
 
     async def shell(self, sandbox_id, script):
         running = await self.node.sandboxes.enter(sandbox_id)
@@ -113,6 +123,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(origin=picks, fault=faults)
     def create(self, origin, fault):
         name = pick(self.snapshots, origin)
+        self.make_room(1)
         if sandbox := self.attempt(fault, "create", SandboxRequest(name, LIFETIME), places=1):
             self.model[sandbox.id] = self.snapshots[name]
 
@@ -143,6 +154,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(number=picks, memory=mostly_true, fault=faults)
     def resume(self, number, memory, fault):
         name = pick(self.with_state(paused=True), number)
+        self.make_room(1, name)
         if result := self.attempt(fault, "resume", name, Resumption(LIFETIME, memory), places=1):
             assert result[1]
             self.model[name] = self.model[name].saved(memory)
@@ -165,6 +177,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(number=picks, count=st.integers(1, 3), fault=faults)
     def fork(self, number, count, fault):
         name = pick(self.model, number)
+        self.make_room(count, name)
         if results := self.attempt(fault, "fork", name, count, LIFETIME):
             assert len(results) == count
             for child in results:
@@ -172,12 +185,14 @@ class Lifecycle(RuleBasedStateMachine):
                     self.model[child.id] = self.model[name].saved()
                 else:
                     assert fault or (isinstance(child, CapacityError) and not self.has_room(1))
+                    self.seen["refused"] += isinstance(child, CapacityError)
 
     @precondition(some)
     @rule(number=picks, origin=picks, fault=faults)
     def rollback(self, number, origin, fault):
         name, snapshot = pick(self.model, number), pick(self.snapshots, origin)
         places = int(self.model[name].paused)
+        self.make_room(places, name)
         if self.attempt(fault, "rollback", name, snapshot, places=places):
             self.model[name] = self.snapshots[snapshot]
 
@@ -206,6 +221,7 @@ class Lifecycle(RuleBasedStateMachine):
         """It may or may not have happened, but memory and disk are whole either way."""
         name = pick(self.model, number)
         state = self.model[name]
+        self.make_room(2 if kind == "fork" else 1, name)
 
         async def race():
             call = asyncio.create_task(self.operation(kind, name))
@@ -297,5 +313,6 @@ def test_the_lifecycle_follows_its_model(node_and_run, caplog):
     print(seen)
     operations = {"create", "pause", "resume", "snapshot", "fork", "rollback"}
     assert seen.keys() >= {*operations, *Tier, "leaving", "kill", "restart"}
+    assert seen["refused"] >= REFUSALS
     assert sum(count for name, count in seen.items() if name.startswith("failed")) >= 4
     assert not [record for record in caplog.records if record.exc_info]

@@ -106,7 +106,7 @@ def test_a_full_disk_a_timeout_and_a_crash_are_told_apart(client):
 
 
 def test_a_resume_that_finds_no_room_is_the_platforms_fault_until_one_succeeds(make_client):
-    client = make_client({"AENV_SANDBOXES__MAX_COUNT": "1", "AENV_SANDBOXES__QUEUE_SECONDS": "0"})
+    client = make_client({"AENV_SANDBOXES__MAX_COUNT": "1"})
     sandbox = client.create()
     client.pause(sandbox, "local")
     assert client.post(sandbox, "timeout", timeout=9).is_client_error

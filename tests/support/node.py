@@ -52,8 +52,6 @@ class _FaultyVmm(_Faulty):
 class Node:
     def __init__(self, **settings):
         self.home = Path(tempfile.mkdtemp(prefix="aenv-test-", dir="/var/tmp")).resolve()
-        # So that tests of a full node need not wait.
-        settings["sandboxes"] = {"queue_seconds": 0, **settings.get("sandboxes", {})}
         self.settings = Settings(home_path=self.home, **settings)
         instance = hashlib.sha256(os.fsencode(self.home)).hexdigest()[:8]
         self.host = Host(self.home, self.settings.cache_path, instance, agent_path())

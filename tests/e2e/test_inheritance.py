@@ -49,7 +49,9 @@ def test_a_snapshot_keeps_its_sandboxs_network_rules(client):
     sandbox = client.create(allow_internet_access=False, network=network)
     closed, snapshot = rules(client, sandbox.sandbox_id), sandbox.create_snapshot().snapshot_id
     assert rules(client, client.create(snapshot).sandbox_id) == closed
-    assert rules_from(client, snapshot, "/sandboxes", allow_internet_access=True) == closed
+    unasked = {"allow_internet_access": True, "network": {"allowPublicTraffic": True}}
+    assert rules_from(client, snapshot, "/sandboxes", **unasked) == closed
+    assert rules_from(client, snapshot, "/sandboxes", network={"denyOut": []})["internet"]
     client.build(Template().from_template(snapshot).run_cmd("true"), built := uuid.uuid4().hex)
     assert rules_from(client, built) == closed
 

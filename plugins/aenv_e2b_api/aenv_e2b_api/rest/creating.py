@@ -17,7 +17,7 @@ from aenv_core.model.errors import (
 )
 from aenv_core.model.receipt import Receipt
 from aenv_core.model.recipe import FromImage
-from aenv_core.model.sandbox import Lifecycle, RequestKey, Sandbox, SandboxRequest
+from aenv_core.model.sandbox import MAX_FORKS, Lifecycle, RequestKey, Sandbox, SandboxRequest
 from aenv_e2b_api.errors import Error, api_failure
 from aenv_e2b_api.exchange import ClientGoneError
 from aenv_e2b_api.rest import views
@@ -125,8 +125,12 @@ async def create_sandbox(call: Call, body: NewSandboxV2) -> views.Connection:
 @route("POST /sandboxes", 201)
 async def create_sandbox_v1(call: Call, body: NewSandbox) -> views.Connection:
     """Create a sandbox, as older SDKs do."""
-    if body.allow_internet_access:  # They send it unasked, so it must not open a snapshot's rules.
+    # Older SDKs send these two as true unasked, which must not open a snapshot's rules.
+    if body.allow_internet_access:
         body = body.model_copy(update={"allow_internet_access": None})
+    if body.network.allow_public_traffic:
+        others = body.network.model_dump(exclude_unset=True, exclude={"allow_public_traffic"})
+        body = body.model_copy(update={"network": Network.model_validate(others)})
     return await _from_template(call, body)
 
 
@@ -139,6 +143,8 @@ async def create_cold_sandbox(call: Call, body: NewColdSandbox) -> views.Connect
 @route("POST /sandboxes/{sandboxID}/fork", 201)
 async def fork_sandbox(call: Call, sandbox_id: str, body: Fork) -> list[ForkResult]:
     """Clone a sandbox with its memory. Each child has a result of its own."""
+    if body.count > MAX_FORKS:
+        raise InvalidRequestError(f"a fork has from 1 to {MAX_FORKS} children, not {body.count}")
 
     async def fork(key: RequestKey | None) -> Results:
         if (seconds := body.timeout) is None:

@@ -65,6 +65,7 @@ def dump(
                 lock.release()
 
         seconds = worker.seconds_for(processes.unsaved_bytes(cgroup))
+        seconds += len(cgroup.threads()) * worker.SECONDS_PER_THREAD
         try:
             with early_writeback(folder):
                 worker.run(criu, launcher.to_dump(folder), worker.DUMP, options, on_step, seconds)

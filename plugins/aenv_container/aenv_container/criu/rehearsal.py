@@ -20,7 +20,8 @@ _FEW_PROCESSES, _LOW_DESCRIPTOR = 32, 1024
 _FILE, _PIPE, _INET, _UNIX, _EVENTFD, _EPOLL, _SIGNALFD, _TERMINAL = 1, 2, 4, 5, 6, 7, 9, 11
 _FILE_ENTRY, _PATH, _INET_ENTRY, _STATE, _UNIX_ENTRY, _NAME = 3, 6, 4, 6, 16, 11
 _ESTABLISHED, _LISTENING = 1, 10
-_PID, _PARENT, _GROUP, _SESSION, _DESCRIPTOR = 1, 2, 3, 4, 4
+_PID, _PARENT, _GROUP, _SESSION = 1, 2, 3, 4
+_FILE_ID, _KIND, _DESCRIPTOR = 1, 3, 4
 _TASK, _TIMERS, _POSIX = 3, 7, 4
 
 
@@ -37,6 +38,13 @@ def _is_plain_file(file: Message) -> bool:
     if kind == _UNIX:
         return file.message(_UNIX_ENTRY).string(_NAME) in (b"", f"\0{AGENT_SOCKET}".encode())
     return kind in (_PIPE, _EVENTFD, _EPOLL, _SIGNALFD, _TERMINAL)
+
+
+def _are_plain_descriptors(descriptors: list[Message]) -> bool:
+    """CRIU may restore a shared epoll in a process that lacks the files in it."""
+    epolls = [each.number(_FILE_ID) for each in descriptors if each.number(_KIND) == _EPOLL]
+    highest = max((each.number(_DESCRIPTOR) for each in descriptors), default=0)
+    return highest < _LOW_DESCRIPTOR and len(set(epolls)) == len(epolls)
 
 
 def _is_plain_family(processes: list[Message], *, has_terminal: bool) -> bool:
@@ -66,12 +74,12 @@ def _is_plain(folder: Path, sizes: Mapping[str, int]) -> bool:
         return False
     files = _messages(folder / "files.img")
     cores = (_messages(folder / f"core-{each.number(_PID)}.img")[0] for each in processes)
-    tables = (images.read(folder / name) for name in sizes if name.startswith("fdinfo-"))
+    tables = [_messages(folder / name) for name in sizes if name.startswith("fdinfo-")]
     return (
         all(map(_is_plain_file, files))
         and _is_plain_family(processes, has_terminal=any(f.number(1) == _TERMINAL for f in files))
         and not any(core.message(_TASK).message(_TIMERS).string(_POSIX) for core in cores)
-        and all(Message(t[-1]).number(_DESCRIPTOR) < _LOW_DESCRIPTOR for t in tables if t)
+        and _are_plain_descriptors([descriptor for table in tables for descriptor in table])
     )
 
 

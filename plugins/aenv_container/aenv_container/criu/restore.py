@@ -77,6 +77,7 @@ def restore(
         arguments = launcher.to_restore(spec, cgroup, devices, scratch, pages)
         try:
             seconds = worker.seconds_for(index.size)
+            seconds += len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
             worker.run(criu, arguments, worker.RESTORE, options, on_step, seconds)
         except CriuError as error:
             found = errors(error.log)

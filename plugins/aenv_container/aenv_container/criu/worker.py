@@ -35,6 +35,8 @@ _OPTIONS: Fields = (
     (38, CLONE_NEWNET),  # empty_ns
     (64, 3),  # network_lock: skip
 )
+SECONDS_PER_THREAD = 0.5
+"""To add to a deadline. Each takes longer the more there are."""
 _BASE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 120, 5 << 20
 
 

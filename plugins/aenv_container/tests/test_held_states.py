@@ -167,6 +167,19 @@ KEPT = {
         for out, into in pipes: os.write(into, b"kept"); os.close(into)
         ---
         assert {os.read(out, 9) for out, _ in pipes} == {b"kept"}""",
+    "sockets and extended attributes in /dev/shm": """
+        os.mkdir("/dev/shm/a"); os.chdir("/dev/shm/a"); socket.socket(1).bind("unbound")
+        server = socket.socket(1); server.bind("bound"); server.listen(); open("file", "w").close()
+        # An ACL that also lets user 7 read. tmpfs has `user.` attributes only from Linux 6.6.
+        entries = (1, 7, -1), (2, 4, 7), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+        acl = struct.pack("I", 2) + b"".join(struct.pack("HHi", *each) for each in entries)
+        os.setxattr("file", "system.posix_acl_access", acl)
+        os.setxattr(".", "system.posix_acl_default", acl); name = "/tmp/" + name
+        ---
+        socket.socket(1).connect("bound")
+        assert sorted(os.listdir()) == ["bound", "file", "unbound"] and not os.listxattr("unbound")
+        assert os.getxattr("file", "system.posix_acl_access") == acl
+        assert os.getxattr(".", "system.posix_acl_default") == acl""",
     "eventfds": """
         counter, semaphore = os.eventfd(0), os.eventfd(2, os.EFD_SEMAPHORE)
         os.eventfd_write(counter, 1 << 40)

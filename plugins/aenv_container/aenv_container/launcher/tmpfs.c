@@ -5,11 +5,13 @@
 #include <ftw.h>
 #include <limits.h>
 #include <search.h>
+#include <sys/xattr.h>
 
-enum { ARCHIVE_IN = 0, ARCHIVE_OUT = 1, PAGE = 4096 };
+enum { ARCHIVE_IN = 0, ARCHIVE_OUT = 1, PAGE = 4096, ATTRIBUTE_MAX = 1 << 16 };
 
 // The path and the link's target follow it, then a file's extents. Hard links have no mode.
-struct member { uint32_t mode, uid, gid, path_size, target_size, unused; int64_t size; struct timespec times[2]; };
+// An extended attribute is a member too: its name is the target, and its value of `size` follows.
+struct member { uint32_t mode, uid, gid, path_size, target_size, is_attribute; int64_t size; struct timespec times[2]; };
 // Its data follows it. An empty one is the last.
 struct extent { int64_t offset, size; };
 struct named_inode { ino_t inode; char *path; };
@@ -59,9 +61,29 @@ static const char *first_name(const char *path, ino_t inode) {
     return first == own ? NULL : first->path;
 }
 
+// Not the labels that the host's security modules give.
+static void put_attributes(const char *path) {
+    static char names[ATTRIBUTE_MAX], value[ATTRIBUTE_MAX];
+    ssize_t length = llistxattr(path, names, sizeof names);
+    for (char *name = names; name < names + length; name += strlen(name) + 1) {
+        if (!strncmp(name, "security.", 9) && strcmp(name, "security.capability")) continue;
+        struct member entry = {.path_size = strlen(path), .target_size = strlen(name), .is_attribute = 1};
+        entry.size = check(lgetxattr(path, name, value, sizeof value), "read an attribute of %s", path);
+        put(&entry, sizeof entry);
+        put(path, entry.path_size);
+        put(name, entry.target_size);
+        put(value, entry.size);
+    }
+}
+
+static void take_attribute(const char *path, const char *name, size_t size) {
+    static char value[ATTRIBUTE_MAX + 1];
+    take(value, size %= sizeof value);
+    check(lsetxattr(path, name, value, size, 0), "set an attribute of %s", path);
+}
+
 static int put_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
     (void)kind, (void)place;
-    if (S_ISSOCK(status->st_mode)) return 0;  // CRIU binds them again
     char buffer[PATH_MAX] = "";
     const char *earlier = !S_ISDIR(status->st_mode) && status->st_nlink > 1 ? first_name(path, status->st_ino) : NULL;
     if (S_ISLNK(status->st_mode)) check(readlink(path, buffer, sizeof buffer - 1), "read %s", path);
@@ -72,17 +94,21 @@ static int put_entry(const char *path, const struct stat *status, int kind, stru
     put(path, entry.path_size);
     put(target, entry.target_size);
     if (S_ISREG(entry.mode)) put_content(path);
+    if (entry.mode && !S_ISDIR(entry.mode)) put_attributes(path);
     return 0;
 }
 
 static int put_folder(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    return S_ISDIR(status->st_mode) ? put_entry(path, status, kind, place) : 0;
+    if (!S_ISDIR(status->st_mode)) return 0;
+    put_attributes(path);  // only now, or its files would inherit a default ACL
+    return put_entry(path, status, kind, place);
 }
 
 static void take_entry(const struct member *entry) {
     char path[PATH_MAX + 1] = "", target[PATH_MAX + 1] = "";
     take(path, entry->path_size % sizeof path);
     take(target, entry->target_size % sizeof target);
+    if (entry->is_attribute) return take_attribute(path, target, entry->size);
     if (!entry->mode) return (void)check(link(target, path), "link %s", path);
     if (S_ISREG(entry->mode)) take_content(path, entry->size);
     else if (S_ISLNK(entry->mode)) check(symlink(target, path), "make %s", path);

@@ -71,6 +71,7 @@ class Wire:
         self.is_sending = False
         """A body of ours is unfinished."""
         self.is_receiving = False
+        self.was_aborted = False
         self.head_bytes = 0
         """The size of the last head that was read."""
 
@@ -125,5 +126,5 @@ class Wire:
         self._writer.close()
 
     def abort(self, cause: str | None = None) -> None:
-        self._cause = cause or self._cause
+        self._cause, self.was_aborted = cause or self._cause, True
         self._writer.transport.abort()

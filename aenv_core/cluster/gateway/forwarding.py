@@ -33,11 +33,14 @@ class Forwarding:
         self._is_stopping = is_stopping
         self._command: tuple[int, int] | None = None
         self._client_has_left = False
+        self.lost_seconds = 0.0
+        """Of its node."""
         self.cut_command: tuple[int, int] | None = None
         """If the node broke off a command's stream: its pid, and how much the client has of it."""
 
     async def to_node(self, node: RemoteNode) -> None:
         """Raises only before the reply. Until the node has the sandbox, only `first` is used up."""
+        self.lost_seconds = node.traits.lost_seconds
         more = self._first.get("more_body", False)
         head = {
             "sandbox": self._sandbox_id,
@@ -75,7 +78,8 @@ class Forwarding:
                 body = {"body": frame, "more_body": wire.is_receiving}
                 await self._send({"type": "http.response.body", **body})
         except BrokenError:  # left unfinished, the reply is cut off for the client too
-            self.cut_command = None if self._client_has_left else self._command
+            if not (self._client_has_left or wire.was_aborted):
+                self.cut_command = self._command
 
     def _end_by_reset(self, resets: bool) -> None:
         transport = self._scope["state"]["transport"]

@@ -105,7 +105,9 @@ class Traffic:
             await claim.refuse(error)(scope, receive, send)
             return
         if cut := request.cut_command:
-            await self._tell_of_cut(sandbox_id, *cut)
+            with suppress(AenvError, TimeoutError):
+                async with asyncio.timeout(request.lost_seconds):
+                    await self._tell_of_cut(sandbox_id, *cut)
             await request.until_sent()
 
     async def _tell_of_cut(self, sandbox_id: str, pid: int, position: int) -> None:
@@ -117,7 +119,6 @@ class Traffic:
             except BrokenError as error:  # it is safe to repeat
                 raise NotSentError(str(error)) from error
 
-        with suppress(AenvError):
-            while True:
-                with suppress(NotSentError):
-                    return await self._routes.reach(sandbox_id, None, tell)
+        while True:
+            with suppress(NotSentError):
+                return await self._routes.reach(sandbox_id, None, tell)

@@ -21,11 +21,15 @@ _OWN_LIMIT = "trusted.aenv.pids"
 
 
 def host_pids() -> tuple[int, int]:
-    """How many threads the host can have, and how many it has."""
+    """How many threads the host can have, and how many it has. The host may be a container."""
     limits = (
         int(Path("/proc/sys/kernel", name).read_text()) for name in ("pid_max", "threads-max")
     )
-    return min(limits), int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
+    total, top = min(limits), Cgroup("")
+    with suppress(FileNotFoundError):  # only in a cgroup namespace does the top group have a limit
+        if (limit := top.thread_limit()) and limit < total:
+            return limit, top.thread_count()
+    return total, int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
 
 
 class PidBudget:

@@ -114,6 +114,9 @@ class Cgroup:
         names = os.listdir(found.v1.get("pids", found.v2))
         return [cls(name) for name in names if name.startswith(_HOME_PREFIX)]
 
+    def parent(self) -> "Cgroup":
+        return Cgroup(self.name.rpartition("/")[0])
+
     def child(self, name: str) -> "Cgroup":
         return Cgroup(f"{self.name}/{name}")
 
@@ -124,7 +127,7 @@ class Cgroup:
         """Call it before each use of a group that may be empty: on v1, systemd removes those."""
         for folder in self._folders:
             if not os.path.isdir(os.path.dirname(folder)):
-                Cgroup(self.name.rpartition("/")[0]).create_parent()
+                self.parent().create_parent()
             with suppress(FileExistsError):
                 os.mkdir(folder)
                 os.chmod(folder, 0o755)  # whatever the umask, a guest may read its own limits

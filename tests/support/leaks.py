@@ -8,7 +8,7 @@ from pathlib import Path
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 
-_HELPERS = {"blocks", "gate", "keeper", "relays", "savers"}
+_HELPERS = {"blocks", "gate", "keeper", "relays", "savers", "sizers"}
 _SPARE_SLOTS = 64
 
 

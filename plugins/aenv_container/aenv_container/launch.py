@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from aenv_container.seccomp import SYSINFO_FILTER
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import AenvError, CorruptDataError
 from aenv_core.model.machine import HOSTNAME, MachineSpec
@@ -24,6 +25,16 @@ _SHARED_IDS = 0x7FFE_0000
 PRIVATE_FLAGS = ("nobarrier", "noinit_itable", "noauto_da_alloc", "no_prefetch_block_bitmaps")
 _VISIBLE_CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "pids")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+# The sizer's files, by their places in the guest. `possible` stays the host's: programs size tables
+# by it, which they index by the number of the core that they run on.
+_SIZE_FILES = {
+    "/proc/meminfo": "meminfo",
+    "/proc/cpuinfo": "cpuinfo",
+    "/proc/stat": "stat",
+    "/sys/devices/system/cpu/online": "cores",
+    "/sys/devices/system/cpu/present": "cores",
+}
+_SIZERS = "sizers"
 _BAD_DISK = re.compile(r"mount the \w+ disk: (Invalid argument|Bad message|No error information)")
 
 
@@ -47,12 +58,21 @@ def _views(cgroup: Cgroup) -> dict[str, str]:
 def host_mounts(cgroup: Cgroup) -> dict[str, str]:
     """What a guest has from the host, by its place in the guest."""
     views = {str(Path("/sys/fs/cgroup", name)): path for name, path in _views(cgroup).items()}
-    return {device: device for device in _DEVICES} | views
+    sizes = {place: f"/tmp/size/{name}" for place, name in _SIZE_FILES.items()}  # as CRIU sees them
+    return {device: device for device in _DEVICES} | views | sizes
 
 
-def _joining(cgroup: Cgroup) -> list[str]:
-    joins = [f"join={file}" for file in cgroup.v1_join_files]
-    return [*joins, f"cgroup2={cgroup.v2}"] if cgroup.v2 else joins
+def _joining(cgroup: Cgroup, prefix: str = "") -> list[str]:
+    joins = [f"{prefix}join={file}" for file in cgroup.v1_join_files]
+    return [*joins, f"{prefix}cgroup2={cgroup.v2}"] if cgroup.v2 else joins
+
+
+def _sizers_beside(guest: Cgroup) -> Cgroup:
+    """Outside the guest's cgroup, a sizer is not frozen, saved or killed for the guest's memory."""
+    sizers = guest.parent().child(_SIZERS)
+    sizers.create()
+    sizers.favour()  # guests wait for its answers
+    return sizers
 
 
 class Launcher:
@@ -65,11 +85,14 @@ class Launcher:
         stage, filter_path = folder / "stage", folder / "seccomp.bpf"
         stage.mkdir(parents=True, exist_ok=True)
         filter_path.write_bytes(seccomp_filter)
+        (sysinfo_path := folder / "sysinfo.bpf").write_bytes(SYSINFO_FILTER)
         self._savers = savers
         self._program = [str(launcher_path()), f"stage={stage}"]
         self._for_guests = [
             f"agent={agent}",
             f"filter={filter_path}",
+            f"sysinfo_filter={sysinfo_path}",
+            *(f"size_file={name}:{place}" for place, name in _SIZE_FILES.items()),
             f"socket={AGENT_SOCKET}",
             f"hostname={HOSTNAME}",
             f"private_options={','.join(PRIVATE_FLAGS)}",
@@ -82,6 +105,7 @@ class Launcher:
             *self._program,
             *self._for_guests,
             *_joining(cgroup),
+            *_joining(_sizers_beside(cgroup), "sizer_"),
             f"root_id={ranges[0][1]}",
             "id_map=" + "\n".join(" ".join(map(str, numbers)) for numbers in ranges),
             f"shm_options=mode=1777,size={spec.resources.memory_mb // 2}m",

@@ -41,7 +41,7 @@ void start_criu(int user_namespace) {
     copy_program(check(open("/proc/self/exe", O_RDONLY | O_CLOEXEC), "open the launcher"), "bin/tar", 0555);
     check(mount(".", "/tmp", NULL, MS_MOVE, NULL), "move the stage");
 
-    pid_t worker = clone_into(user_namespace < 0 ? 0 : CLONE_NEWCGROUP);
+    pid_t worker = clone_into("cgroup2", user_namespace < 0 ? 0 : CLONE_NEWCGROUP);
     if (worker) {
         printf("%d\n", worker);
         exit(0);

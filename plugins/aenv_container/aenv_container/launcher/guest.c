@@ -6,8 +6,6 @@
 #include <linux/seccomp.h>
 #include <stddef.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
 enum { INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC };
 
@@ -81,6 +79,14 @@ static void mount_cgroups(void) {
     }
 }
 
+// Each is `name:place`, for one of the sizer's files.
+static void mount_size_files(void) {
+    for (int nth = 0; option("size_file", nth); nth++) {
+        char *place = strdup(option("size_file", nth)), *source = text("../size/%s", strsep(&place, ":"));
+        check(mount(source, place + 1, NULL, MS_BIND, NULL), "mount %s", place);
+    }
+}
+
 void enter_root(void) {
     check(sethostname(required("hostname"), strlen(required("hostname"))), "sethostname");
     check(unshare(CLONE_NEWNS), "make the guest's mount namespace");
@@ -94,6 +100,7 @@ void enter_root(void) {
     bind_read_only("proc/sys", "proc/sys");
     mount_at("sys", "sysfs", INERT | MS_RDONLY, NULL);
     mount_cgroups();
+    mount_size_files();
     mount_dev();
     mount_boot_id();
     check(syscall(SYS_pivot_root, ".", "."), "pivot_root");

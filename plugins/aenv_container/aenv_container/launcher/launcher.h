@@ -11,8 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mount.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 enum { TREE_CLONE = 1 };
@@ -28,8 +31,8 @@ void copy_bytes(int source, int destination, size_t size);
 void copy_program(int source, const char *path, mode_t mode);
 char *text(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-// Like fork, into the sandbox's cgroup and these new namespaces.
-pid_t clone_into(uint64_t namespaces);
+// Like fork, into these new namespaces, and the v2 cgroup that the option names if it is given.
+pid_t clone_into(const char *cgroup_option, uint64_t namespaces);
 
 // disks.c: joins the disks at ./root, in the launcher's own mount namespace.
 void mount_disks(int user_namespace);
@@ -46,3 +49,23 @@ int tar_main(char **words);
 int open_listener(void);
 void enter_root(void);
 void confine(int filter_fd);
+
+// sizer.c: starts the sizer in the host's namespaces, and then puts in the stage its files at ./size,
+// and these two, which CRIU knows too.
+#define SYSINFO_FILTER "sysinfo.bpf"
+static const struct sockaddr_un SYSINFO_SOCKET = {AF_UNIX, "sysinfo.sock"};
+void start_sizer(void);
+void stage_sizer(void);
+void pace(void);
+
+// size_files.c and size_call.c: the sizer's two threads, and the guest's side of the second.
+_Noreturn void serve_size_files(int device);
+void *serve_sysinfo(void *socket);
+void divert_sysinfo(void);
+
+// size_texts.c: `asker` is a process of the guest's, by the host's number.
+void describe_system(struct sysinfo *info, pid_t asker);
+void write_meminfo(FILE *out, pid_t asker);
+void write_cpuinfo(FILE *out, pid_t asker);
+void write_stat(FILE *out, pid_t asker);
+void write_cores(FILE *out, pid_t asker);

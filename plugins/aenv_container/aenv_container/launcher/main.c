@@ -9,7 +9,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 enum { LISTENER = 3, MAX_OPEN_FILES = 1 << 20, SET_MEMORY_MERGE = 67 };
@@ -101,12 +100,12 @@ static int map_user_namespace(pid_t pid) {
     return check(open(text("/proc/%d/ns/user", pid), O_RDONLY | O_CLOEXEC), "open the user namespace");
 }
 
-pid_t clone_into(uint64_t namespaces) {
+pid_t clone_into(const char *cgroup_option, uint64_t namespaces) {
     struct { uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid, set_tid_size, cgroup; } request = {
         .flags = namespaces,
         .exit_signal = SIGCHLD,
     };
-    const char *cgroup = option("cgroup2", 0);
+    const char *cgroup = option(cgroup_option, 0);
     if (cgroup) {
         request.flags |= 1ULL << 33;  // CLONE_INTO_CGROUP
         request.cgroup = check(open(cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC), "open %s", cgroup);
@@ -119,6 +118,7 @@ static _Noreturn void run_guest(int parent, int agent, int filter) {
     char go;
     if (read(parent, &go, 1) != 1) _exit(1);
     check(setgroups(0, NULL) | setresgid(0, 0, 0) | setresuid(0, 0, 0), "become the guest's root");
+    divert_sysinfo();
     enter_root();
     agent = copy_agent(agent);
     confine(filter);
@@ -152,6 +152,8 @@ int main(int argc, char **argv) {
     arguments = argv + 1;
     umask(0);
     check(dup3(0, LISTENER, O_CLOEXEC), "reserve the listener's descriptor");
+    bool is_guest = option("id_map", 0);  // and not a dump
+    if (is_guest) start_sizer();
     // A thread that moves itself skips the lock that costs any other move an RCU grace period.
     for (int nth = 0; option("join", nth); nth++) write_file(option("join", nth), "0");
     raise_open_files();
@@ -162,8 +164,9 @@ int main(int argc, char **argv) {
     const char *stage = required("stage");
     check(mount("tmpfs", stage, "tmpfs", 0, "mode=0711"), "mount %s", stage);
     check(chdir(stage), "enter %s", stage);
+    if (is_guest) stage_sizer();
 
-    if (option("criu", 0)) option("id_map", 0) ? restore() : start_criu(-1);
+    if (option("criu", 0)) is_guest ? restore() : start_criu(-1);
 
     int filter = check(open(required("filter"), O_RDONLY | O_CLOEXEC), "open the seccomp filter");
     int agent = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
@@ -171,7 +174,7 @@ int main(int argc, char **argv) {
     check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link), "socketpair");
     // The host's root must own the user namespace: without CAP_SYS_RESOURCE, as in many containers,
     // only the owner may read its processes' limits, and CRIU has to.
-    pid_t guest = clone_into(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP);
+    pid_t guest = clone_into("cgroup2", CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP);
     close(link[guest ? 1 : 0]);
     if (!guest) run_guest(link[1], agent, filter);
 

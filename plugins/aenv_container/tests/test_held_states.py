@@ -267,6 +267,26 @@ async def test_a_save_waits_for_an_obstacle_that_passes(rig):
     assert await outcome((await copied(rig, machine, spec))[0], pid) == "kept"
 
 
+async def test_a_save_wakes_no_sleeper(rig):
+    state = """
+        libc.sem_init(semaphore := bytes(32), 0, 0); until = struct.pack("2q", 1 << 32, 0)
+        sleepers = [thread(work) for work in ({})]
+        is_asleep = lambda tid: ") S" in open(f"/proc/{{tid}}/stat").read()
+        while not all(is_asleep(each.native_id) for each in sleepers): time.sleep(0.01)
+        ---
+        for each in sleepers: each.join(0.2); assert each.is_alive()"""
+    sleeps = "lambda: libc.sleep(9000), lambda: libc.usleep(2 * 10**9),"
+    machine, spec = await started(rig)
+    pids = [await hold(machine, state.format(sleeps))]
+    await machine.freeze()  # after which the kernel no longer tells which call they are in
+    await machine.thaw()
+    waits = sleeps + "lambda: libc.sem_timedwait(semaphore, until)"
+    pids.append(await hold(machine, state.format(waits)))
+    copy = await rig.start(await rig.copy_of(await rig.save(machine, spec)))
+    await machine.thaw()
+    assert [await outcome(each, pid) for each in (machine, copy) for pid in pids] == ["kept"] * 4
+
+
 async def test_a_plain_guest_is_saved_without_a_rehearsal(rig, monkeypatch):
     monkeypatch.delattr(rehearsal, "pack")
     machine, spec = await started(rig)

@@ -11,6 +11,7 @@ from aenv_container.merging import can_merge
 from aenv_container.seccomp import compile_filter
 from aenv_container.settings import ContainerSettings
 from aenv_core.host.cgroups import hierarchies
+from aenv_core.host.devices import has_device
 from aenv_core.host.mounts import knows_filesystem
 from aenv_core.host.processes import kernel_version
 from aenv_core.interfaces.provider import Host
@@ -37,6 +38,8 @@ def probe(settings: ContainerSettings, host: Host) -> list[Finding]:
             failures.append(Finding("failure", f"{name} namespaces are off", cure))
     if not knows_filesystem("overlay"):
         failures.append(Finding("failure", "the kernel has no overlayfs", "run: modprobe overlay"))
+    if not has_device("fuse"):  # it tells each sandbox its size
+        failures.append(Finding("failure", "the kernel has no FUSE", "run: modprobe fuse"))
     try:
         compile_filter()
         version = 1 if hierarchies().v1 else 2

@@ -67,6 +67,7 @@ def upgraded():
         finally:
             del server.command
         assert _catalog_has_secret(server), "this was not the first release, which keeps it"
+        server.settings["AENV_PAUSE__COUNTED_SECONDS"] = "3600"  # so that the frozen one stays so
         _set_up_and_start(server)
         yield Client(server), made
         print(server.log())

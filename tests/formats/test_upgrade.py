@@ -95,7 +95,7 @@ def expect_working(client, sandbox, old, state):
 def test_a_sandbox_goes_on_and_can_be_paused_and_forked(upgraded, state):
     client, made = upgraded
     old = made[state]
-    assert (client.info(old.sandbox)["pauseTier"] or "running") == state
+    assert client.info(old.sandbox)["state"] == ("running" if state == "running" else "paused")
     sandbox = old.sandbox.connect()
     expect_working(client, sandbox, old, state)
     (child,) = fork(sandbox)

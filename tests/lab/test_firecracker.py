@@ -83,6 +83,22 @@ async def test_each_vm_is_jailed_and_maps_the_one_memory_file(clone, booted):
     assert len(uids - {"0"}) == 2
 
 
+async def test_a_trim_gives_back_deleted_files_and_keeps_the_rest(clone):
+    machine, spec = await clone()
+    write = "dd if=/dev/urandom of=/{} bs=1M count={} oflag=direct status=none"
+    await run(machine, f"{write.format('kept', 2)}; {write.format('gone', 16)}")
+    digest, before = await run(machine, "md5sum < /kept"), spec.disks.private.stat().st_blocks
+    used = await machine.used_disk_bytes()
+    await run(machine, "rm /gone; echo unwritten > /cached")
+    assert await machine.used_disk_bytes() < used - (15 << 20)
+    await machine.trim()
+    # ext4 sets 2 MiB aside for small files.
+    assert (before - spec.disks.private.stat().st_blocks) * 512 > 12 << 20
+    await run(machine, f"{write.format('later', 1)}; echo 3 > /proc/sys/vm/drop_caches")
+    assert await run(machine, "md5sum < /kept") == digest
+    assert "unwritten" in await run(machine, "cat /cached")
+
+
 async def test_root_has_its_own_kernel_but_not_the_agents_channel(clone):
     machine, _ = await clone()
     await run(machine, "mount -t tmpfs own /mnt; unshare -Urn true; sysctl -w kernel.pid_max=9999")

@@ -29,6 +29,7 @@ class Operation(IntEnum):
     FREEZE_AND_FLUSH = 4
     STATUS = 5
     SEAL = 6
+    HOLD_DISK = 7
 
 
 class Status(NamedTuple):

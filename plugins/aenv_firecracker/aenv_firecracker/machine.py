@@ -4,6 +4,8 @@ import asyncio
 import socket
 
 from aenv_core.host.machines import ThreadedMachine
+from aenv_core.host.tasks import to_completion
+from aenv_firecracker import trimming
 from aenv_firecracker.vm import Vm
 
 
@@ -17,6 +19,12 @@ class VmMachine(ThreadedMachine[Vm]):
             raise
         connection.setblocking(False)
         return connection
+
+    async def used_disk_bytes(self) -> int:
+        return await self._do("measure", lambda: trimming.used_disk_bytes(self.blocking))
+
+    async def trim(self) -> None:
+        await to_completion(self._do("trim", lambda: trimming.trim(self.blocking)))
 
     def interrupt(self) -> None:
         self.blocking.jail.kill()

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from aenv_core.host.devices import has_device
 from aenv_core.host.processes import boot_id, kernel_version
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
@@ -48,6 +49,8 @@ def probe(settings: FirecrackerSettings, host: Host) -> list[Finding]:
     if kernel_version() < _OLDEST_KERNEL:
         message = f"Linux {platform.release()} cannot clone a file from one mount to another"
         return [Finding("failure", message, "boot Linux 5.19 or newer")]
+    if not has_device("net/tun"):
+        return [Finding("failure", "the kernel has no tap devices", "run: modprobe tun")]
     try:
         assets = find_assets(settings, host)
     except (AenvError, OSError) as error:

@@ -65,6 +65,7 @@ class Vm:
         self.pidfd = pidfd
         self.cgroup = cgroup
         self.jail = record.jail
+        self.disk = record.disk
         self.memory_mb = record.memory_mb
         self.control = Control(record.jail.connect, timeout_seconds)
         self.steering = threading.Lock()
@@ -156,7 +157,7 @@ class Vm:
         if not self.is_paused:
             self._write_back(Operation.FLUSH)
 
-    def _ask_patiently(self, operation: Operation) -> list[int]:
+    def ask_patiently(self, operation: Operation) -> list[int]:
         """Init may be writing gigabytes back, so it gets more time while the disk changes."""
         for _ in range(_FLUSH_TIMEOUTS - 1):
             written_at = self._record.disk.stat().st_mtime_ns
@@ -169,7 +170,7 @@ class Vm:
 
     def _write_back(self, operation: Operation) -> None:
         try:
-            self._ask_patiently(operation)
+            self.ask_patiently(operation)
         except TimeoutError as error:
             raise CannotSaveError(f"the sandbox does not write back its disk: {error}") from error
 
@@ -194,7 +195,7 @@ class Vm:
             if self.is_paused:
                 self.jail.send(requests.to_resume())
                 self.is_paused = False
-            self._ask_patiently(Operation.THAW)
+            self.ask_patiently(Operation.THAW)
 
     @contextmanager
     def _init_running(self) -> Iterator[None]:
@@ -251,7 +252,7 @@ class Vm:
         with self.steering:
             if self.is_paused:
                 self.jail.send(requests.to_resume())
-            return self._ask_patiently(Operation.SEAL)
+            return self.ask_patiently(Operation.SEAL)
 
 
 def _keep(disk: Path, free: list[int]) -> None:

@@ -9,7 +9,7 @@
 #include <sys/statvfs.h>
 #include <time.h>
 
-enum operation { WAKE, THAW, FREEZE, FLUSH, FREEZE_AND_FLUSH, STATUS, SEAL };
+enum operation { WAKE, THAW, FREEZE, FLUSH, FREEZE_AND_FLUSH, STATUS, SEAL, HOLD_DISK };
 enum { FREEZE_MS = 2000, REQUEST_SECONDS = 5, CLOCK_SLACK_NS = 100000000 };
 enum { MAX_NUMBERS = 1 << 16, EXTENTS_AT_ONCE = 256, SMALLEST_HOLE = 64 << 10 };
 
@@ -155,6 +155,10 @@ static int carry_out(const struct request *request, pid_t *agent) {
         return 0;
     case SEAL:
         return seal(agent);
+    case HOLD_DISK:  // until THAW, so that the free blocks stay free
+        if (flush() || hold_disk(true)) return -1;
+        tell_free_space();
+        return 0;
     }
     errno = ENOSYS;
     return -1;

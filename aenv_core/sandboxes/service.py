@@ -46,6 +46,7 @@ from aenv_core.sandboxes.moving import Moving
 from aenv_core.sandboxes.resident import Resident
 from aenv_core.sandboxes.roster import Roster
 from aenv_core.sandboxes.running import Running
+from aenv_core.sandboxes.shutdown import is_host_stopping
 from aenv_core.sandboxes.supply import Supply
 from aenv_core.sandboxes.switching import Switching
 from aenv_core.sandboxes.tiers import Tiers
@@ -111,7 +112,7 @@ class SandboxService:
 
     async def aclose(self) -> None:
         await self._supply.pool.aclose()
-        if self._settings.sandboxes.on_stop != "keep":
+        if self._settings.sandboxes.on_stop != "keep" or await is_host_stopping():
             await self.moving.save_all()
         await self._roster.aclose()
 

@@ -14,6 +14,7 @@ from aenv_core.plugins.backends import Backends, open_backends
 from aenv_core.plugins.selection import Selection
 from aenv_core.plugins.vmm_choice import VmmOffer, choose_vmm, first_failure, log_warnings
 from aenv_core.restarts.handover import Handover
+from aenv_core.sandboxes.shutdown import is_host_stopping
 from aenv_core.server.bodies import BodyLimits
 from aenv_core.server.credentials import ensure_api_key, ensure_signing_secret
 from aenv_core.server.dispatch import Dispatcher
@@ -124,8 +125,12 @@ class _Service:
         server = await self._open_frontends(stack, node)
         heartbeat = Heartbeat(cluster, membership, node)
         desk = Desk(seat.name, node, heartbeat, server.app, self._budget)
-        if settings.sandboxes.on_stop != "keep":  # once the door has closed
-            stack.push_async_callback(heartbeat.save_sandboxes)
+
+        @stack.push_async_callback  # so that it runs once the door has closed
+        async def save_sandboxes() -> None:
+            if settings.sandboxes.on_stop != "keep" or await is_host_stopping():
+                await heartbeat.save_sandboxes()
+
         credentials, cgroup = member_credentials(cluster), partial(prepare_relays_cgroup, host)
         encryptor = Encryptor(credentials, server_side=True, prepare_cgroup=cgroup)
         tls = credentials.context(server_side=True)

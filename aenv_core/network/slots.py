@@ -101,6 +101,8 @@ def clear(namespace: int, *, force: bool) -> bool:
             delete_link(INNER_LINK)
         # Late packets for the last guest then match nothing here, whatever the host remembers.
         netlink.send(nftables.request(_DELETE_CONNECTIONS, bytes(4)), netlink.NETLINK_NETFILTER)
+        if blocked.first_blocked(rules.SLOT_TABLE, GUEST.ip):  # perhaps for too many connections
+            nftables.run(rules.connection_rules())
         blocked.clear(rules.SLOT_TABLE, GUEST.ip)
     return True
 

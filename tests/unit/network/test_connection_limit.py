@@ -5,9 +5,11 @@ from socket import SOCK_DGRAM
 
 import pytest
 
+from aenv_core.host.links import plug_veth
 from aenv_core.network import rules
 from tests.support.envd import wait_until
 from tests.support.network import PUBLIC
+from tests.unit.network.test_slots import acquire_again
 
 LIMIT = 40
 
@@ -52,3 +54,14 @@ async def test_one_stream_of_unanswered_packets_counts_once(world, serve, start_
         for _ in range(6000):
             sender.send(b"x")
             assert listener.recv(1) == b"x"
+
+
+async def test_a_recycled_slot_does_not_count_its_last_guests_flood(world, serve, start_guest):
+    world.outside.listen(80)
+    async with serve() as network:
+        first = await start_guest(network)
+        flood(first, range(1000, 4000))
+        await network.release(first.slot)
+        second = world.stack()
+        plug_veth(await acquire_again(network, first.slot), second.fd)
+        assert second.reaches(PUBLIC, 80)

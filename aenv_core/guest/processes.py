@@ -36,6 +36,7 @@ class GuestProcesses:
         self.env = {"PATH": DEFAULT_PATH, **defaults.env}
         """What every command gets."""
         self.on_start: Callable[[Command, Reader], None] | None = None
+        self.on_input: Callable[[], None] = lambda: None
         self._attaching: dict[int, Stream] = {}
 
     async def start(self, command: Command) -> Reader:
@@ -130,6 +131,7 @@ class GuestProcesses:
         return newest_first[::-1]
 
     async def write(self, pid: int, data: bytes) -> None:
+        self.on_input()
         await (await self._running(pid)).write(data)
 
     async def close_input(self, pid: int) -> None:

@@ -17,6 +17,7 @@ _SAMPLE = struct.Struct("<dHf5Q")
 _MAX_SAMPLES = 720
 _FRESH_SECONDS = 1
 _IDLE_CORES = 0.005
+_IDLE_GROWTH_BYTES = 16 << 20
 # An idle sandbox is measured in only one of this many rounds.
 _IDLE_ROUNDS = 6
 _AT_ONCE = 2
@@ -30,12 +31,18 @@ class Meter:
         self._packed = bytearray()
         self._machine_id = ""
         self._at = self._cpu_seconds = self._rests_until = 0.0
+        self._used_at = 0.0
+        self._memory_bytes = 0
         self._is_idle = False
         self._measuring = asyncio.Lock()
 
     def samples(self) -> list[Sample]:
         rows = _SAMPLE.iter_unpack(bytes(self._packed))
         return [Sample(datetime.fromtimestamp(at, UTC), *rest) for at, *rest in rows]
+
+    def note_use(self) -> None:
+        """A command or its input ends idleness, until a later sample shows what it did."""
+        self._is_idle, self._used_at = False, time.monotonic()
 
     def is_due(self, seconds: float) -> bool:
         rounds = _IDLE_ROUNDS if self._is_idle else 1
@@ -58,7 +65,10 @@ class Meter:
             self._cpu_seconds = reading.cpu_seconds if instance.is_taken_over else 0
         now = time.monotonic()
         cores = max(reading.cpu_seconds - self._cpu_seconds, 0) / (now - self._at)
-        self._at, self._cpu_seconds, self._is_idle = now, reading.cpu_seconds, cores < _IDLE_CORES
+        is_steady = reading.memory_bytes - self._memory_bytes < _IDLE_GROWTH_BYTES
+        self._is_idle = cores < _IDLE_CORES and is_steady and now - self._used_at > _FRESH_SECONDS
+        self._at, self._cpu_seconds = now, reading.cpu_seconds
+        self._memory_bytes = reading.memory_bytes
         total = resources.memory_mb << 20
         del self._packed[: -(_MAX_SAMPLES - 1) * _SAMPLE.size]
         self._packed += _SAMPLE.pack(

@@ -89,6 +89,7 @@ class Resident:
         if self.instance and self.record.state == SandboxState.RUNNING:
             self.running = Running(self.record, self.instance)
             self.running.processes.on_start = self._note_command
+            self.running.processes.on_input = self.meter.note_use
             self.instance.guest.channel.shared.on_taken_up = self._note_taken_up
 
     def _note_taken_up(self, pid: int, dropped: int) -> None:
@@ -101,6 +102,7 @@ class Resident:
             self._keep_books(self)
 
     def _note_command(self, command: Command, reader: Reader) -> None:
+        self.meter.note_use()
         self._journal.note_command(reader.pid, command)
         reader.tell_exit(partial(self._journal.note_exit, reader.pid))
 

@@ -25,3 +25,23 @@ async def test_a_busy_guest_that_is_slow_to_measure_gets_a_rest(monkeypatch, cos
     assert len(measured.samples()) == 2
     clock.now += 100
     assert measured.is_due(5)
+
+
+async def test_use_or_growth_ends_an_idle_sandboxs_rest(monkeypatch):
+    clock = SimpleNamespace(now=100, monotonic=lambda: clock.now, time=lambda: clock.now)
+    monkeypatch.setattr(meter, "time", clock)
+    instance = SimpleNamespace(id="a", since=95, is_taken_over=False)
+    measured = meter.Meter(AsyncMock())
+
+    async def is_due_after_a_sample(memory_bytes):
+        instance.measure = AsyncMock(return_value=Reading(0, memory_bytes, 1, 1, 2))
+        await measured.refresh(instance, Resources(1, 1024, 64))
+        clock.now += 5
+        return measured.is_due(5)
+
+    assert not await is_due_after_a_sample(1)
+    measured.note_use()
+    assert measured.is_due(5)
+    assert await is_due_after_a_sample(1)  # too soon to show the command
+    assert await is_due_after_a_sample(600 << 20)
+    assert not await is_due_after_a_sample(600 << 20)

@@ -288,6 +288,7 @@ def node_and_run():
     node = Node(
         sandboxes={"max_count": PLACES, "disk_mb": 256},
         pool={"max_total": 0},
+        pause={"counted_seconds": 3600},  # or saves would meet faults meant for other calls
         snapshots={"collect_seconds": 0.2},
     )
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

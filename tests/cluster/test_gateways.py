@@ -227,7 +227,11 @@ def test_a_burst_fills_every_node_and_the_rest_are_told_to_wait(cluster, one, ot
 
     with ThreadPoolExecutor(8) as threads:
         replies = list(threads.map(create, range(3 * SLOTS)))
-    replies += map(create, range(3 * SLOTS))
+    for number in range(3 * SLOTS):
+        is_full = sum(reply.is_success for reply in replies) == 3 * SLOTS
+        replies.append(create(number))
+        if is_full:  # one refusal is enough, since each first waits for room
+            break
     placed = [reply.json()["clientID"] for reply in replies if reply.is_success]
     assert sorted(placed) == sorted([*cluster.nodes] * SLOTS)
     assert {reply.status_code for reply in replies} == {201, 429}

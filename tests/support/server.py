@@ -45,7 +45,6 @@ class Server:
         self.settings = {
             "AENV_CONFIG_PATH": os.devnull,
             "AENV_HOME_PATH": str(self._folder / "home"),
-            "AENV_SANDBOXES__QUEUE_SECONDS": "0",  # so that tests of a full node need not wait
             "AENV_LISTEN": f"127.0.0.1:{self.port}",
             **{name: text.replace("{port}", str(self.port)) for name, text in (env or {}).items()},
         }

@@ -74,7 +74,10 @@ async def open_gateway(settings: Settings, scheduler: Scheduler) -> AsyncIterato
         placer, origins = Placer(fleet, scheduler, waiting), Origins(catalog, fleet)
         routes = Routes(catalog, fleet, placer, patience_seconds(cluster))
         await fleet.poll()
+        encryptor = Encryptor(member_credentials(cluster), server_side=False)
+        stack.callback(encryptor.close)
         background = await enter(aclosing(Tasks()))
+        background.spawn(encryptor.start_early())
         background.spawn(fleet.keep_polling())
         background.spawn(routes.keep_settling(interval))
         background.spawn(origins.provide_base(interval))
@@ -85,8 +88,6 @@ async def open_gateway(settings: Settings, scheduler: Scheduler) -> AsyncIterato
         metrics = Metrics()
         metrics.gauge("queued_starts", "Starts that wait for room.", waiting.__len__)
         metrics.gauge("nodes", "The cluster's nodes.", partial(_by_status, fleet), "status")
-        encryptor = Encryptor(member_credentials(cluster), server_side=False)
-        stack.callback(encryptor.close)
         size = Resources(usual.cpus, usual.memory_mb, usual.disk_mb)
         yield Gateway(
             ClusterSandboxes(catalog, fleet, placer, routes, origins, size),

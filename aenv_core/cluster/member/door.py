@@ -131,4 +131,5 @@ async def open_door(
     with closing(encryptor):
         async with aclosing(door.visits), aclosing(desk), aclosing(Tasks()) as accepting:
             accepting.spawn(door.keep_accepting(listener))
+            accepting.spawn(encryptor.start_early())
             yield

@@ -28,6 +28,12 @@ class Encryptor:
         self._process: socket.socket | None = None
         self._turn = asyncio.Lock()
 
+    async def start_early(self) -> None:
+        """So that the first WebSocket need not wait for Python to start on a busy host."""
+        async with self._turn:
+            with suppress(OSError):  # `wrap` tries again, and reports it
+                await to_completion(asyncio.to_thread(self._running))
+
     async def wrap(self, connection: socket.socket) -> socket.socket:
         """A plain socket whose bytes cross `connection` in mutual TLS. Raises OSError.
 
@@ -52,8 +58,11 @@ class Encryptor:
                 socket.send_fds(self._process, [b"t"], descriptors)
                 return
             self.close()
-        self._process = self._start()
-        socket.send_fds(self._process, [b"t"], descriptors)
+        socket.send_fds(self._running(), [b"t"], descriptors)
+
+    def _running(self) -> socket.socket:
+        self._process = self._process or self._start()
+        return self._process
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

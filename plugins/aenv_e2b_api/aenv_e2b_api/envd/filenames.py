@@ -39,18 +39,18 @@ def _quoting(character: str, escape: str) -> Quoting:
 _HTTPX = _quoting(r'[^"\\\x00-\x1a\x1c-\x1f]|\\\\', r"\\\\|%(?:22|0[0-9A-F]|1[0-9AC-F])")
 # The JS SDK's, and that of browsers, curl and urllib3.
 _HTML = _quoting(r'[^"]', r"%(?:22|0A|0D)")
+_HTML_AGENTS = ("e2b-js-sdk/", "python-requests/", "python-urllib3/")
 # Go's, and that of older clients.
 _MIME = _quoting(r'[^"\\]|\\.', r'\\[\\"]')
 
 
 def quotings_of(boundary: bytes, user_agent: str) -> tuple[Quoting, ...]:
-    """Those that a form's writer may use, the likeliest first. Its boundary tells which it is."""
+    """Those that a form's writer may use, the likeliest first. Its boundary or name tells."""
     if re.fullmatch(rb"[0-9a-f]{60}", boundary):
         return _MIME, _HTML
-    uses_urllib3 = user_agent.startswith(("python-requests/", "python-urllib3/"))
-    if re.fullmatch(rb"[0-9a-f]{32}", boundary) and not uses_urllib3:
-        return _HTTPX, _HTML, _MIME
-    return _HTML, _MIME
+    if boundary.startswith(b"-") or user_agent.startswith(_HTML_AGENTS):
+        return _HTML, _MIME
+    return _HTTPX, _HTML, _MIME
 
 
 def field_and_filename(disposition: bytes, quotings: tuple[Quoting, ...]) -> tuple[str, str]:

@@ -115,7 +115,7 @@ class Containers:
         stacks = held.pop_all(), traces.pop_all()
         resize = partial(self._resize, name, record)
         disks = Disks(record.files["image"], record.files.get("template"), disk)
-        rehearse = partial(self._restorer.rehearse, name, disks, record.devices)
+        rehearse = partial(self._restorer.rehearse, name, pid, disks, record.devices)
         return Container(
             name, pid, pidfd, cgroup, disk, device, self._saver, peaks, resize, rehearse, *stacks
         )

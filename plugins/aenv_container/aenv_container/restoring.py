@@ -10,6 +10,7 @@ from aenv_container.criu.obstacles import unrestorable
 from aenv_container.criu.pack import read_index
 from aenv_container.criu.restore import RestoreError, restore
 from aenv_container.criu.worker import Criu
+from aenv_container.guest_network import addressed_like
 from aenv_container.launch import Launcher
 from aenv_container.memory_limits import (
     HEADROOM,
@@ -78,6 +79,7 @@ class Restorer:
     def rehearse(
         self,
         name: str,
+        pid: int,
         disks: Disks,
         devices: Mapping[str, Path],
         disk: Path,
@@ -98,7 +100,8 @@ class Restorer:
             raise _RehearsedError
 
         with ExitStack() as stack:
-            spec = MachineSpec(copy_id, resources, 1, disks, lone_slot(stack), memory)
+            slot = addressed_like(lone_slot(stack), pid)
+            spec = MachineSpec(copy_id, resources, 1, disks, slot, memory)
             stack.callback(disks.private.unlink, missing_ok=True)
             clone(disk, disks.private)
             private = stack.enter_context(closing(attach_loop(disks.private, read_only=False)))

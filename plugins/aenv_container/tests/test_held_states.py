@@ -180,6 +180,12 @@ KEPT = {
         assert sorted(os.listdir()) == ["bound", "file", "unbound"] and not os.listxattr("unbound")
         assert os.getxattr("file", "system.posix_acl_access") == acl
         assert os.getxattr(".", "system.posix_acl_default") == acl""",
+    "a connection on its own address": """
+        (probe := socket.socket(2, 2)).connect(("192.0.2.1", 9))  # sends nothing
+        server = socket.create_server((probe.getsockname()[0], 7103))
+        near, far = socket.create_connection(server.getsockname()), server.accept()[0]
+        ---
+        near.send(b"kept"); assert far.recv(9) == b"kept" """,
     "eventfds": """
         counter, semaphore = os.eventfd(0), os.eventfd(2, os.EFD_SEMAPHORE)
         os.eventfd_write(counter, 1 << 40)

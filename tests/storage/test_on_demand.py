@@ -93,6 +93,7 @@ def holds(sandbox, name):
 
 def make_cold(server, *folders):
     """Leaves what a node has that never saw the files."""
+    wait_until(lambda: len(list(server.home.glob("store/manifests/*"))) >= 2, 600)  # the templates
     server.stop()
     assert server.aenv("teardown", "--yes").returncode == 0
     assert leaks.remains(server.home) == []
@@ -135,6 +136,7 @@ def test_reads_go_on_across_a_restart(client, server, remote, unread):
 
 def test_a_stall_is_an_io_error_that_the_record_explains(client, remote, unread):
     sandbox, name = client.create("lazy"), unread()
+    sandbox.commands.run("cat /bin/busybox > /dev/null")  # or `cat` itself dies of the stall
     before = sandbox.create_snapshot()
     remote.flowing.clear()
     with pytest.raises(CommandExitException, match="Input/output error"):
@@ -204,6 +206,15 @@ def test_a_snapshot_starts_with_its_memory_on_a_node_without_its_files(client, s
     assert client.ask(copy) == state
 
 
+def test_a_start_that_stalls_names_the_cause(client, server, remote):
+    make_cold(server)
+    remote.flowing.clear()
+    with pytest.raises(SandboxException, match=STALL):
+        client.create("lazy")
+    remote.flowing.set()
+    assert output(client.create("lazy"), "echo started") == "started"
+
+
 def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote):
     sandbox = client.create("lazy")
     sandbox.commands.run("cat /bin/busybox > /dev/null")
@@ -213,11 +224,3 @@ def test_teardown_ends_a_sandbox_that_waits_for_a_block(client, server, remote):
     assert server.aenv("teardown", "--yes").returncode == 0
     assert leaks.remains(server.home) == []
     server.start()
-
-
-def test_a_start_that_stalls_names_the_cause(client, server, remote):
-    """Last, since the reads that it leaves behind can fail the next one of the same blocks."""
-    make_cold(server)
-    remote.flowing.clear()
-    with pytest.raises(SandboxException, match=STALL):
-        client.create("lazy")

@@ -203,7 +203,7 @@ def test_a_damaged_snapshot_is_repaired_from_the_store_or_refused(make_client, h
 
 
 def test_running_frozen_and_saved_sandboxes_outlive_a_killed_server(make_client):
-    client = make_client()
+    client = make_client({"AENV_PAUSE__COUNTED_SECONDS": "3600"})
     sandboxes = running, frozen, saved = [client.create() for _ in range(3)]
     states = [client.hold_state(sandbox) for sandbox in sandboxes]
     snapshot = running.create_snapshot()
@@ -225,7 +225,7 @@ def test_running_frozen_and_saved_sandboxes_outlive_a_killed_server(make_client)
 
 
 def test_a_server_killed_halfway_through_a_change_loses_no_sandbox(make_client):
-    client = make_client()
+    client = make_client({"AENV_PAUSE__COUNTED_SECONDS": "3600"})
     sandbox = client.create(timeout=1000)
     state = client.hold_state(sandbox, megabytes=200)
     private = client.server.home / "volume/private"

@@ -12,6 +12,7 @@ from aenv_core.catalog import sandboxes, templates
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError, SetupError
 from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
@@ -136,7 +137,7 @@ async def test_what_changes_during_a_pause_comes_back(depot, rebuilt, is_uploadi
     admission = Mock(is_short_of_memory=lambda: False)
     parts = depot.catalog, Lease(), depot.library, depot.publisher, instances, admission
     async with aclosing(SandboxService(Settings(), depot.node, *parts, *[Mock()] * 3)) as service:
-        await service.recover()
+        await service.recover(Restart())
         if is_uploading:
             depot.store.hook = change
         else:

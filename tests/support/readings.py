@@ -27,7 +27,7 @@ signal.pause()
 async def check_readings(rig, spec):
     """In a slot with no rules and no way out, whose gateway stands for the outside."""
     with ExitStack() as stack:
-        slot = lone_slot(stack)
+        slot = replace(spec.network, namespace=lone_slot(stack).namespace)
         machine = await rig.start(replace(spec, network=slot))
 
         async def when_frozen():

@@ -18,6 +18,7 @@ from aenv_core.testing.vmm_rig import connected, run, start_python
 from aenv_firecracker import memory, requests, trial
 from aenv_firecracker.jail import Jail
 from aenv_firecracker.probe import probe
+from tests.support.readings import check_readings
 from tests.support.rig import firecracker_settings, open_firecracker_rig
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -298,3 +299,7 @@ async def test_freed_memory_goes_back_to_the_host_and_can_be_used_again(clone):
         while held() > full - (100 << 20) or machine.blocking.balloon_mb:
             await asyncio.sleep(0.2)
     assert await run(machine, "fallocate -l 200M /dev/shm/a && md5sum < /dev/shm/kept") == kept
+
+
+async def test_a_vm_reports_its_peak_and_what_a_freeze_holds(rig, booted):
+    await check_readings(rig, await rig.copy_of(booted))

@@ -34,6 +34,7 @@ def server():
         "AENV_SANDBOXES__MEMORY_MB": "256",
         "AENV_SANDBOXES__AGENT_TIMEOUT_SECONDS": "25",
         "AENV_PAUSE__FROZEN_SECONDS": "3600",
+        "AENV_PAUSE__COUNTED_SECONDS": "3600",
         # Hashing and packing an image takes the lab minutes.
         "AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600",
     }

@@ -41,6 +41,7 @@ class Status(NamedTuple):
     disk_bytes: int
     disk_total_bytes: int
     oom_kills: int
+    peak_bytes: int
 
 
 class Control:

@@ -78,6 +78,8 @@ class Vm:
             record.jail, stem.with_suffix(".saved"), record.link_name, record.origin
         )
         self._traces = traces
+        self._frozen_with: list[int] = []
+        """Init's answer to the last freeze: whether it has programs, and outside connections."""
         self._is_flushed = False
         self._has_lost_writes = False
         self._has_stopped = False
@@ -121,7 +123,13 @@ class Vm:
         # A page that was given back still counts as changed, and a diff writes its zeros.
         if self._record.is_tracked and not self._may_have_given_back and self._saver.is_in_step():
             unsaved = self.cgroup.anonymous_bytes()
-        return replace(self.cgroup.usage(), unsaved_bytes=unsaved)
+        programs, connections, *_ = [*self._frozen_with, True, False]  # if init has not said
+        return replace(
+            self.cgroup.usage(),
+            unsaved_bytes=unsaved,
+            has_programs=self.is_paused and bool(programs),
+            has_connections=self.is_paused and bool(connections),
+        )
 
     def measure(self) -> Reading:
         status = self.control.status(_MEASURE_SECONDS)
@@ -133,6 +141,7 @@ class Vm:
             status.disk_bytes,
             status.disk_total_bytes,
             status.oom_kills,
+            peak_memory_bytes=status.peak_bytes,
         )
 
     def has_lost_writes(self) -> bool:
@@ -179,9 +188,11 @@ class Vm:
             if self.is_paused:
                 return
             self.size_balloon(0)
+            self._frozen_with = []
             try:
                 with suppress(TimeoutError):
-                    self.control.ask(Operation.FREEZE, seconds=_FREEZE_SECONDS)
+                    said = self.control.ask(Operation.FREEZE, seconds=_FREEZE_SECONDS)
+                    self._frozen_with = said[:2]
                 self.jail.send(requests.to_pause())
             except OSError:
                 with suppress(OSError):

@@ -106,6 +106,7 @@ static void tune_kernel(void) {
     must(sethostname(needed("name"), strlen(needed("name"))), "set the host name");
     mount_on("/cgroup", "cgroup2", "cgroup2", INERT, NULL);
     must(put("/cgroup/cgroup.subtree_control", "+pids") | mkdir(SANDBOX_CGROUP, 0755), "make the sandbox's cgroup");
+    put("/cgroup/cgroup.subtree_control", "+memory");  // only for its peak
     must(put(SANDBOX_CGROUP "/pids.max", needed("processes")), "limit the processes");
 }
 

@@ -20,25 +20,54 @@ static bool is_inside(const struct inet_diag_msg *socket) {
     return IN6_IS_ADDR_V4MAPPED(peer) ? ntohl(peer[3]) >> 24 == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(peer);
 }
 
-static void abort_family(int family, int lister, int aborter) {
+typedef void visitor(const struct inet_diag_msg *socket);
+
+static void visit_family(int family, int lister, unsigned states, visitor *visit) {
     static char replies[8192] __attribute__((aligned(8)));
-    unsigned states = 1 << TCP_ESTABLISHED | 1 << TCP_FIN_WAIT1 | 1 << TCP_FIN_WAIT2 | 1 << TCP_CLOSE_WAIT;
     struct inet_diag_req_v2 body = {.sdiag_family = family, .sdiag_protocol = IPPROTO_TCP, .idiag_states = states};
     request(lister, SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, body);
     for (ssize_t size; (size = recv(lister, replies, sizeof replies, MSG_DONTWAIT)) > 0;) {
         for (struct nlmsghdr *each = (struct nlmsghdr *)replies; NLMSG_OK(each, size); each = NLMSG_NEXT(each, size)) {
             if (each->nlmsg_type != SOCK_DIAG_BY_FAMILY) return;
-            const struct inet_diag_msg *socket = NLMSG_DATA(each);
-            body.id = socket->id;
-            if (!is_inside(socket)) request(aborter, SOCK_DESTROY, 0, body);
+            visit(NLMSG_DATA(each));
         }
     }
 }
 
-void abort_outside_connections(void) {
-    int lister = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG), aborter = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
-    abort_family(AF_INET, lister, aborter);
-    abort_family(AF_INET6, lister, aborter);
+static void visit_sockets(unsigned states, visitor *visit) {
+    int lister = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
+    visit_family(AF_INET, lister, states, visit);
+    visit_family(AF_INET6, lister, states, visit);
     close(lister);
+}
+
+static int aborter;
+
+static void abort_if_outside(const struct inet_diag_msg *socket) {
+    struct inet_diag_req_v2 body = {.sdiag_family = socket->idiag_family, .sdiag_protocol = IPPROTO_TCP, .id = socket->id};
+    if (!is_inside(socket)) request(aborter, SOCK_DESTROY, 0, body);
+}
+
+void abort_outside_connections(void) {
+    aborter = socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
+    visit_sockets(1 << TCP_ESTABLISHED | 1 << TCP_FIN_WAIT1 | 1 << TCP_FIN_WAIT2 | 1 << TCP_CLOSE_WAIT, abort_if_outside);
     close(aborter);
+}
+
+static uint8_t served_ports[(1 << 16) / 8];
+static bool found_dialled;
+
+static void note_served(const struct inet_diag_msg *socket) { served_ports[socket->id.idiag_sport / 8] |= 1 << socket->id.idiag_sport % 8; }
+
+static void note_dialled(const struct inet_diag_msg *socket) {
+    found_dialled |= !is_inside(socket) && !(served_ports[socket->id.idiag_sport / 8] >> socket->id.idiag_sport % 8 & 1);
+}
+
+// Whether there is a connection to the outside that the sandbox did not accept.
+bool has_dialled_out(void) {
+    memset(served_ports, 0, sizeof served_ports);
+    found_dialled = false;
+    visit_sockets(1 << TCP_LISTEN, note_served);
+    visit_sockets(1 << TCP_ESTABLISHED, note_dialled);
+    return found_dialled;
 }

@@ -18,8 +18,7 @@ static struct { uint32_t error, count; uint64_t numbers[MAX_NUMBERS]; } reply;
 
 static void tell(uint64_t number) { reply.numbers[reply.count++] = number; }
 
-// The number after `label` in a small file, or 0.
-static uint64_t read_number(const char *path, const char *label) {
+uint64_t read_number(const char *path, const char *label) {
     static char content[16 << 10];
     size_t length = 0;
     int fd = open(path, O_RDONLY);
@@ -133,12 +132,18 @@ static int carry_out(const struct request *request, pid_t *agent) {
         set_mtu(GUEST_LINK, request->mtu);
         abort_outside_connections();
         oom_kills_at_wake = oom_kills();
+        restart_peak();
         return thaw();
     case THAW:
         if (request->wall_ns - now_ns(CLOCK_REALTIME) > CLOCK_SLACK_NS) set_clock(request->wall_ns);
         return thaw();
-    case FREEZE:
-        return freeze();
+    case FREEZE: {
+        if (freeze()) return -1;
+        bool has_programs = read_number(SANDBOX_CGROUP "/pids.current", "") > 1;
+        tell(has_programs);
+        tell(has_programs && has_dialled_out());
+        return 0;
+    }
     case FLUSH:
         return flush();
     case FREEZE_AND_FLUSH:
@@ -152,6 +157,7 @@ static int carry_out(const struct request *request, pid_t *agent) {
         tell((read_number("/proc/meminfo", "Active(file):") + read_number("/proc/meminfo", "Inactive(file):")) << 10);
         tell_disk_use();
         tell(oom_kills() - oom_kills_at_wake);
+        tell(read_peak());
         return 0;
     case SEAL:
         return seal(agent);

@@ -49,8 +49,14 @@ extern const char *private_device;
 int listen_on(unsigned port);
 _Noreturn void init_main(void);
 
-// control.c
+// control.c. `read_number` gives the number after `label` in a small file, or 0.
+uint64_t read_number(const char *path, const char *label);
 _Noreturn void serve_host(int listener, pid_t agent);
 
 // connections.c
 void abort_outside_connections(void);
+bool has_dialled_out(void);
+
+// peak.c
+void restart_peak(void);
+uint64_t read_peak(void);

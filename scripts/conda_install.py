@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 
 import rattler
 
@@ -32,3 +33,5 @@ if __name__ == "__main__":
     parser.add_argument("--no-deps", action="store_true")
     arguments = parser.parse_args()
     asyncio.run(install(arguments.folder, arguments.packages, arguments.no_deps))
+    # A thread of rattler's can still call into Python as that shuts down, which aborts the process.
+    os._exit(0)

@@ -3,6 +3,10 @@
 A slot translates its guest's address and enforces that sandbox's egress setting. The host's table
 holds the operator's policy, so that a change of settings reaches every sandbox in one step.
 IPv6 is switched off in the slots and on their links.
+
+Anyone may flush the host's table, so a sandbox's packets must not pass without it. A slot sends
+them with a multicast source, which the kernel neither delivers nor forwards. Only the host's table
+turns that back into the slot's address.
 """
 
 from collections.abc import Iterable, Iterator
@@ -44,6 +48,7 @@ SLOT_TABLE = "aenv"
 MAX_CONNECTIONS = 8192
 # The kernel forgets at most 8 closed ones in a tick, so a higher rate would make the count wrong.
 _NEW_CONNECTIONS = "500/second burst 4096 packets"
+_MULTICAST = IPv4Network("224.0.0.0/4")
 
 
 def host_table(instance: str) -> str:
@@ -94,6 +99,11 @@ table ip {host_table(layout.instance)} {{
         ct direction reply accept
         ct state invalid drop
         goto refuse
+    }}
+    chain restore_source {{
+        # After fragments are joined, and before other firewalls see the packet.
+        type filter hook prerouting priority raw - 50
+        iifname {ours} ip saddr {_MULTICAST} {_set_first_source_bits(layout.addresses)}
     }}
     chain prerouting {{
         type filter hook prerouting priority raw
@@ -161,7 +171,23 @@ table ip aenv {{
         oifname "{UPLINK}" snat to {address}
     }}
 }}
-{connection_rules()}"""
+{connection_rules()}{_invalid_source_rules()}"""
+
+
+def _invalid_source_rules() -> str:
+    """Replies to the host keep their source, so the port proxy works without the host's table."""
+    hook = "type filter hook postrouting priority srcnat + 50;"
+    changes = [
+        "ct direction reply accept",
+        f'oifname "{UPLINK}" {_set_first_source_bits(_MULTICAST)}',
+    ]
+    return f"add chain ip aenv invalid_source {{ {hook} }}\n" + _refill("invalid_source", changes)
+
+
+def _set_first_source_bits(network: IPv4Network) -> str:
+    """Gives the source the first four bits of `network`, and keeps the rest."""
+    first = network.supernet(new_prefix=_MULTICAST.prefixlen)
+    return f"ip saddr set ip saddr & {first.hostmask} | {first.network_address}"
 
 
 def connection_rules() -> str:
@@ -180,7 +206,8 @@ def egress_rules(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> 
     exempt = [f"ct original ip daddr {_set(allowed)} return"] if allowed else []
     filters = [*exempt, f"ct original ip daddr {_set(denied)} goto block"] if denied else []
     diversions = [*exempt, *_to_gate(egress, mirrors)] if egress.allowed_names() else []
-    return _refill("egress", filters) + _refill("divert", diversions)
+    # A slot that an earlier release made gets the last chain here, when the server adopts it.
+    return _refill("egress", filters) + _refill("divert", diversions) + _invalid_source_rules()
 
 
 def _to_gate(egress: Egress, mirrors: Iterable[tuple[IPv4Address, int]]) -> Iterator[str]:

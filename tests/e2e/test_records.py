@@ -85,6 +85,20 @@ def test_a_kill_for_the_hosts_memory_is_the_platforms_fault_also_in_copies(clien
         assert kinds(record_of(client, each)) == ("platform", ["host_out_of_memory"])
 
 
+def test_a_kill_for_the_hosts_memory_is_told_from_an_earlier_one_at_the_limit(client):
+    sandbox, home = client.create(memory_mb=256), home_cgroup(client.server)
+    run_out_of_memory(sandbox)
+    assert kinds(record_of(client, sandbox)) == ("sandbox", ["out_of_memory"])
+    home.limit_memory(200 << 20)
+    try:
+        run_out_of_memory(sandbox)
+    finally:
+        home.limit_memory(1 << 50)
+    record = record_of(client, sandbox)
+    assert record["oomKills"] == 2
+    assert kinds(record) == ("platform", ["host_out_of_memory", "out_of_memory"])
+
+
 def test_a_full_disk_a_timeout_and_a_crash_are_told_apart(client):
     crashed, home = client.create(), home_cgroup(client.server)
     (machine,) = (home.child(name) for name in home.children() if name.startswith("container-"))

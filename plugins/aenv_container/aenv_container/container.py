@@ -18,6 +18,7 @@ from aenv_container import clocks, processes
 from aenv_container.connections import has_dialled_out
 from aenv_container.criu.images import deleted_file_bytes
 from aenv_container.criu.obstacles import PassingObstacleError
+from aenv_container.kills import KillCounter
 from aenv_container.launch import AGENT_SOCKET
 from aenv_container.peaks import PeakMeter
 from aenv_container.saving import Saver
@@ -48,6 +49,7 @@ class Container:
     """Serves `disk`."""
     saver: Saver
     peaks: PeakMeter
+    kills: KillCounter
     resize: Callable[[Resources], None]
     rehearse: Callable[[Path, Mapping[str, Path]], None]
     """Raises CannotSaveError unless a saved disk and memory restore."""
@@ -68,9 +70,9 @@ class Container:
 
     def why_it_ended(self) -> str:
         with suppress(OSError):
-            if self.cgroup.oom_kills():
-                is_own = self.cgroup.has_hit_memory_limit()
-                return OUT_OF_MEMORY if is_own else "the host ran out of memory"
+            kills = self.kills.read()
+            if kills.own or kills.host:
+                return OUT_OF_MEMORY if kills.last_was_own else "the host ran out of memory"
         return "its PID 1 was killed from the host"
 
     def usage(self) -> Usage:
@@ -85,16 +87,15 @@ class Container:
 
     def measure(self) -> Reading:
         cached, disk = self.cgroup.cached_bytes(), os.statvfs(f"/proc/{self.pid}/root")
-        kills = self.cgroup.oom_kills()
-        own = kills if kills and self.cgroup.has_hit_memory_limit() else 0
+        kills = self.kills.read()
         return Reading(
             self.cgroup.cpu_seconds(),
             max(self.cgroup.memory_bytes() - cached, 0),
             cached,
             (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
             disk.f_blocks * disk.f_frsize,
-            own,
-            kills - own,
+            kills.own,
+            kills.host,
             self.peaks.read(),
         )
 

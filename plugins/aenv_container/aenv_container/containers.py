@@ -15,6 +15,7 @@ from aenv_container.container import Container
 from aenv_container.cores import Cores
 from aenv_container.criu.worker import Criu
 from aenv_container.guest_network import disable_mptcp
+from aenv_container.kills import KillCounter
 from aenv_container.launch import Launcher, run_launcher
 from aenv_container.peaks import PeakMeter
 from aenv_container.restoring import Restorer
@@ -112,12 +113,24 @@ class Containers:
         disk, device = record.files["private"], record.devices["private"]
         pid, cgroup = record.init.pid, self._cgroup(name)
         peaks = held.enter_context(closing(PeakMeter(cgroup, is_new=is_new)))
+        kills = held.enter_context(closing(KillCounter(cgroup)))
         stacks = held.pop_all(), traces.pop_all()
         resize = partial(self._resize, name, record)
         disks = Disks(record.files["image"], record.files.get("template"), disk)
         rehearse = partial(self._restorer.rehearse, name, pid, disks, record.devices)
         return Container(
-            name, pid, pidfd, cgroup, disk, device, self._saver, peaks, resize, rehearse, *stacks
+            name,
+            pid,
+            pidfd,
+            cgroup,
+            disk,
+            device,
+            self._saver,
+            peaks,
+            kills,
+            resize,
+            rehearse,
+            *stacks,
         )
 
     def _resize(self, name: str, record: _Record, resources: Resources) -> None:

@@ -1,19 +1,24 @@
 """An episode does not notice a restart of its server, or else its record says so."""
 
 import http.client
+import json
 import os
+import shutil
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import httpx
 import pytest
 from connectrpc.errors import ConnectError
-from e2b import CommandExitException
+from e2b import CommandExitException, Sandbox, SandboxException
 from e2b.envd.rpc import is_transport_failure
 
+from tests.support.cli import run
 from tests.support.client import NO_POOL, Client, home_cgroup, output
 from tests.support.envd import wait_until
 from tests.support.restarts import away, expect_every_byte, problems, restart
@@ -85,6 +90,41 @@ def test_clients_wait_for_the_next_server(own, how):
     assert problems(own, busy) == problems(own, idle) == set()
     pooled.close()
     own.kill_all()
+
+
+def test_our_own_commands_read_on(own, tmp_path):
+    gate = "touch /tmp/waiting; until test -e /tmp/go; do sleep 0.05; done"
+    task = shutil.copytree(
+        Path(__file__).parents[2] / "examples/tasks/sum-orders", tmp_path / "task"
+    )
+    with (task / "solution/solve.sh").open("a") as script:
+        script.write(f"{gate}\n")
+    sandbox = own.create()
+    execute = ["exec", sandbox.sandbox_id, "sh", "-c", f"echo early; {gate}; echo late; exit 3"]
+    check = ["tasks", "check", task, "--output", "json", "--logs", tmp_path / "logs"]
+
+    def waiting():
+        found = []
+        for name in own.listed():
+            with suppress(SandboxException):  # the task's other episode ends by itself
+                each = Sandbox.connect(name, **own.sdk)
+                found += [each] if each.files.exists("/tmp/waiting") else []
+        return found if len(own.listed()) == len(found) else []
+
+    with ThreadPoolExecutor() as pool:
+        executed, checked = (
+            pool.submit(run, *each, env=own.server.env) for each in (execute, check)
+        )
+        wait_until(lambda: list(tmp_path.glob("logs/*/empty/test.log")), 120)
+        wait_until(lambda: len(waiting()) == 2, 120)
+        restart(own.server)
+        for each in waiting():
+            each.files.write("/tmp/go", "")
+    assert (executed.result().stdout, executed.result().returncode) == ("early\nlate\n", 3)
+    (row,) = json.loads(checked.result().stdout)
+    assert (row["solution_reward"], row["error"]) == (1, None)
+    assert problems(own, sandbox) == set()
+    sandbox.kill()
 
 
 def upload_head(sandbox, length):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from e2b import AsyncSandbox, CommandExitException, CommandResult, FileNotFoundException
+from e2b import AsyncSandbox, CommandResult, FileNotFoundException
 
 from aenv_tasks.archive import pack
 from aenv_tasks.cancelling import cancellable
@@ -17,6 +17,7 @@ from aenv_tasks.diagnosis import Score
 from aenv_tasks.errors import TaskError
 from aenv_tasks.journal import Journal
 from aenv_tasks.rewards import REWARD_FILES, parse_reward
+from aenv_tasks.running import run_to_end
 from aenv_tasks.task import Task
 from aenv_tasks.text import last_line
 
@@ -148,14 +149,7 @@ class Episode:
         env: Mapping[str, str],
         limit: float = 0,
     ) -> CommandResult[str]:
-        try:
-            return await cancellable(
-                self.sandbox.commands.run(
-                    command, user=user, cwd=cwd, envs=dict(env), timeout=limit
-                )
-            )
-        except CommandExitException as failure:
-            return failure
+        return await cancellable(run_to_end(self.sandbox, command, user, cwd, env, limit))
 
 
 def _closing_words(log: str) -> str:

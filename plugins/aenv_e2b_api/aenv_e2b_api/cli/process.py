@@ -19,6 +19,7 @@ from aenv_e2b_api.cli.stdio import read_input, write_all
 _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _GRACE_SECONDS = 3
 _KILL_SECONDS = 5
+_RECONNECT_SECONDS = 30
 _TICK_SECONDS = 0.2
 _SIGPIPE = 13
 
@@ -82,7 +83,20 @@ class RemoteProcess:
             self.in_background(self.feed)
 
     def events(self) -> Iterator[Json]:
-        return self.envd.events("process.Process/Start", self._request)
+        """Also across a restart of the server, which the process outlives."""
+        stream, deadline = self.envd.events("process.Process/Start", self._request), None
+        while True:
+            try:
+                for event in stream:
+                    deadline = None
+                    yield event
+                return
+            except UnreachableError:
+                deadline = deadline or time.monotonic() + _RECONNECT_SECONDS
+                if not self.pid or time.monotonic() > deadline:
+                    raise
+            time.sleep(_TICK_SECONDS)
+            stream = self.envd.events("process.Process/Connect", self.selection)
 
     def feed(self) -> None:
         try:

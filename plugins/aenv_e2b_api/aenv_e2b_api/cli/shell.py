@@ -22,8 +22,6 @@ _CUT_OFF = 130
 _MIN_LEASE_SECONDS = 5
 _MAX_LEASE_SECONDS = 300
 _MAX_RENEWAL_SECONDS = 20
-_RECONNECT_SECONDS = 30
-_RETRY_SECONDS = 0.25
 # Those that any image with a terminfo database knows.
 _COMMON_TERMINALS = re.compile(r"(xterm|screen)(-256color)?|linux|vt100|dumb")
 # What a program that was cut off may have left on: colours, a hidden cursor, the second screen,
@@ -87,22 +85,9 @@ class _Terminal(RemoteProcess):
         self.in_background(self.feed)
 
     def events(self) -> Iterator[Json]:
-        """Also across a restart of the server, which the shell outlives."""
-        stream, is_away, deadline = super().events(), False, 0.0
-        while True:
-            try:
-                for event in stream:
-                    is_away = False
-                    self._has_exited = event.get("end", {}).get("exited", False)
-                    yield event
-                return
-            except UnreachableError:
-                if not is_away:
-                    is_away, deadline = True, time.monotonic() + _RECONNECT_SECONDS
-                if not self.pid or time.monotonic() > deadline:
-                    raise
-            time.sleep(_RETRY_SECONDS)
-            stream = self.envd.events("process.Process/Connect", self.selection)
+        for event in super().events():
+            self._has_exited = event.get("end", {}).get("exited", False)
+            yield event
 
     def feed(self) -> None:
         while data := read_input():

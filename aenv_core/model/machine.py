@@ -104,7 +104,10 @@ class Usage:
     has_programs: bool = False
     """It is frozen with processes besides the agent, and their clocks and timers run on."""
     has_connections: bool = False
-    """Those processes have opened TCP connections to the outside, which a restore would reset."""
+    """Those processes have TCP connections with the outside, which a restore would reset."""
+    has_file_locks: bool = False
+    """They hold locks on files whose device number a restore would change. SQLite goes by that
+    number to keep the connections of one process apart."""
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,9 @@ async def check_readings(rig, spec):
         assert await when_frozen() == (False, False)
 
         await start_python(machine, SERVING)
-        with slot.namespace.open("rb") as network, entered_network(network.fileno()):
-            stack.enter_context(socket.create_connection((str(slot.guest.ip), PORT)))
-            outside = stack.enter_context(socket.create_server((str(slot.gateway.ip), 0)))
         assert await when_frozen() == (True, False)
+        with slot.namespace.open("rb") as network, entered_network(network.fileno()):
+            outside = stack.enter_context(socket.create_server((str(slot.gateway.ip), 0)))
         await start_python(machine, DIALLING.format(*outside.getsockname()))
         assert await when_frozen() == (True, True)
         await machine.stop()

@@ -5,20 +5,19 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
-_ESTABLISHED, _LISTENING = "01", "0A"
+_ESTABLISHED = "01"
 
 
-def has_dialled_out(pid: int) -> bool:
-    """Whether it has a connection to the outside that it did not accept. Blocks briefly."""
+def has_outside_connections(pid: int) -> bool:
+    """Those that it accepted too, such as a WebSocket. Blocks briefly."""
     rows = []
     for table in ("tcp", "tcp6"):
         with suppress(FileNotFoundError):  # the kernel has no IPv6
             lines = Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]
             rows += [line.replace(":", " ").split()[1:6] for line in lines]
-    served = {port for _, port, _, _, state in rows if state == _LISTENING}
     return any(
-        state == _ESTABLISHED and port not in served and peer != own and _is_remote(peer)
-        for own, port, peer, _, state in rows
+        state == _ESTABLISHED and peer != own and _is_remote(peer)
+        for own, _, peer, _, state in rows
     )
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from aenv_container import clocks, processes
-from aenv_container.connections import has_dialled_out
+from aenv_container.connections import has_outside_connections
 from aenv_container.criu.images import deleted_file_bytes
 from aenv_container.criu.obstacles import PassingObstacleError
 from aenv_container.kills import KillCounter
@@ -82,7 +82,8 @@ class Container:
             self.cgroup.usage(),
             unsaved_bytes=processes.unsaved_bytes(self.cgroup),
             has_programs=has_programs,
-            has_connections=has_tcp and has_dialled_out(self.pid),
+            has_connections=has_tcp and has_outside_connections(self.pid),
+            has_file_locks=has_programs and processes.has_file_locks(self.cgroup),
         )
 
     def measure(self) -> Reading:

@@ -54,20 +54,12 @@ void abort_outside_connections(void) {
     close(aborter);
 }
 
-static uint8_t served_ports[(1 << 16) / 8];
-static bool found_dialled;
+static bool found_outside;
 
-static void note_served(const struct inet_diag_msg *socket) { served_ports[socket->id.idiag_sport / 8] |= 1 << socket->id.idiag_sport % 8; }
+static void note_outside(const struct inet_diag_msg *socket) { found_outside |= !is_inside(socket); }
 
-static void note_dialled(const struct inet_diag_msg *socket) {
-    found_dialled |= !is_inside(socket) && !(served_ports[socket->id.idiag_sport / 8] >> socket->id.idiag_sport % 8 & 1);
-}
-
-// Whether there is a connection to the outside that the sandbox did not accept.
-bool has_dialled_out(void) {
-    memset(served_ports, 0, sizeof served_ports);
-    found_dialled = false;
-    visit_sockets(1 << TCP_LISTEN, note_served);
-    visit_sockets(1 << TCP_ESTABLISHED, note_dialled);
-    return found_dialled;
+bool has_outside_connections(void) {
+    found_outside = false;
+    visit_sockets(1 << TCP_ESTABLISHED, note_outside);
+    return found_outside;
 }

@@ -141,7 +141,7 @@ static int carry_out(const struct request *request, pid_t *agent) {
         if (freeze()) return -1;
         bool has_programs = read_number(SANDBOX_CGROUP "/pids.current", "") > 1;
         tell(has_programs);
-        tell(has_programs && has_dialled_out());
+        tell(has_programs && has_outside_connections());
         return 0;
     }
     case FLUSH:

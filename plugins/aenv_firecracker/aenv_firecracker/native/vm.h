@@ -55,7 +55,7 @@ _Noreturn void serve_host(int listener, pid_t agent);
 
 // connections.c
 void abort_outside_connections(void);
-bool has_dialled_out(void);
+bool has_outside_connections(void);
 
 // peak.c
 void restart_peak(void);

@@ -105,9 +105,6 @@ class Usage:
     """It is frozen with processes besides the agent, and their clocks and timers run on."""
     has_connections: bool = False
     """Those processes have TCP connections with the outside, which a restore would reset."""
-    has_file_locks: bool = False
-    """They hold locks on files whose device number a restore would change. SQLite goes by that
-    number to keep the connections of one process apart."""
 
 
 @dataclass(frozen=True)

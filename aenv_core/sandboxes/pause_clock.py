@@ -38,8 +38,6 @@ class PauseClock:
             if instance and pause and (usage := await instance.machine.usage()).has_programs:
                 if usage.has_connections:
                     return Overdue("a restore would have reset its connections to the outside")
-                if usage.has_file_locks:
-                    return Overdue("a restore would have given its locked files another device")
                 return Overdue(pause.problem or self._capabilities.cannot_save_memory)
         return None
 

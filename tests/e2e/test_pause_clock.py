@@ -98,27 +98,19 @@ def test_one_that_cannot_be_saved_is_thawed_and_its_log_says_so(client):
     assert "traced" in note
 
 
-def test_one_that_a_restore_would_disturb_stays_frozen(client):
-    serving, locking = client.create(), client.create()
-    start_web(serving)
-    database = (
-        "import sqlite3, time; db = sqlite3.connect('/tmp/db'); db.execute('begin exclusive')"
-    )
-    script = f"{database}; open('/tmp/locked', 'w'); time.sleep(600)"
-    locking.commands.run(f'python3 -c "{script}"', background=True, timeout=0)
-    wait_until(lambda: locking.files.exists("/tmp/locked"))
-    with websocket(client.server, serving) as connection:
+def test_one_with_a_websocket_stays_frozen(client):
+    sandbox = client.create()
+    start_web(sandbox)
+    with websocket(client.server, sandbox) as connection:
         assert connection.recv() == "hello"
-        for each in (serving, locking):
-            each.pause()
+        sandbox.pause()
         time.sleep(PAUSE_SECONDS)
-        for each in (serving, locking):
-            assert client.info(each)["pauseTier"] == "frozen"
-            each.connect()
+        assert client.info(sandbox)["pauseTier"] == "frozen"
+        sandbox.connect()
         connection.send("still here")
         assert connection.recv() == "still here"
-    assert "connections" in notes(client, serving)[0]
-    assert "locked files" in notes(client, locking)[0]
+    (note,) = notes(client, sandbox)
+    assert "connections" in note
 
 
 async def test_a_resume_restores_one_whose_save_was_still_waiting():

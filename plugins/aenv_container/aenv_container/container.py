@@ -83,7 +83,6 @@ class Container:
             unsaved_bytes=processes.unsaved_bytes(self.cgroup),
             has_programs=has_programs,
             has_connections=has_tcp and has_outside_connections(self.pid),
-            has_file_locks=has_programs and processes.has_file_locks(self.cgroup),
         )
 
     def measure(self) -> Reading:

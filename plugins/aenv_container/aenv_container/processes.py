@@ -67,10 +67,3 @@ def has_tcp(pid: int) -> bool:
         name for name in ("sockstat", "sockstat6") if os.path.exists(f"/proc/{pid}/net/{name}")
     ]
     return any(re.search(r"TCP6?: inuse [1-9]", _read(pid, f"net/{name}")) for name in tables)
-
-
-def has_file_locks(cgroup: Cgroup) -> bool:
-    """Those of `fcntl`, which belong to a whole process and so leave its threads to SQLite."""
-    pids = set(map(str, cgroup.processes()))
-    with open("/proc/locks") as locks:
-        return any(row[1] == "POSIX" and row[4] in pids for row in map(str.split, locks))

@@ -46,6 +46,25 @@ os.rename(name + ".draft", name + ".result"); time.sleep(9999)
 """
 
 KEPT = {
+    "SQLite's connections, apart from those opened later": """
+        import sqlite3
+        def connect(path): return sqlite3.connect(path, isolation_level=None, timeout=0)
+        modes = {f"{name}.wal": "wal", f"/dev/shm/{name}.db": "delete", f"{name}.new": None}
+        first = {path: connect(path) for path in modes}
+        for path, mode in modes.items():
+            if mode: first[path].executescript(f"pragma journal_mode={mode}; create table t(a)")
+            first[path].execute("begin immediate")
+        pair = struct.pack("QQ", *(about := os.stat(f"{name}.wal"))[2:0:-1])
+        lookalike = memoryview(bytearray(pair)); in_words = pair.hex()
+        ---
+        for path, db in first.items():
+            try: connect(path).execute("create table other(a)")
+            except sqlite3.OperationalError as error: assert "locked" in str(error), error
+            else: raise AssertionError(f"a second writer got into {path}")
+            db.execute("create table own(a)"); db.execute("commit")
+            connect(path).execute("insert into own values (1)")
+            assert db.execute("select * from own").fetchall() == [(1,)]
+        assert lookalike.hex() == in_words""",
     "a thread's file in /proc": """
         tid = thread().native_id
         paths = f"self/task/{tid}/stat", f"{tid}/stat", f"self/task/{tid}/../{tid}/stat"

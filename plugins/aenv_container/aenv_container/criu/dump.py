@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from aenv_container import processes
-from aenv_container.criu import datagrams, obstacles, rehearsal, worker
+from aenv_container.criu import datagrams, obstacles, rehearsal, sqlite, worker
 from aenv_container.criu.images import populate_full_mappings, shield_agent
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import Fields
@@ -77,6 +77,7 @@ def dump(
     with rehearsal.staged(folder, limit, has_tcp=bool(lock)) as files:
         if files:
             rehearse(files)
+    sqlite.note_records(cgroup, folder)
     populate_full_mappings(folder)
     return pack(folder, has_tcp=bool(lock), room=room)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from aenv_container.criu import datagrams, worker
+from aenv_container.criu import datagrams, sqlite, worker
 from aenv_container.criu.images import map_ids
 from aenv_container.criu.obstacles import errors
 from aenv_container.criu.pack import unpack
@@ -65,6 +65,7 @@ def restore(
         elif name == "pre-resume":
             with open(f"/proc/{guest}/ns/net", "rb", buffering=0) as network:
                 datagrams.deliver(scratch, network.fileno(), spec.network.guest.ip)
+            sqlite.correct_records(cgroup, scratch)
             confine()
 
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from aenv_core.host.syscalls import syscall
 
 _KCMP = {"x86_64": 312, "aarch64": 272}
 _SAME_MEMORY = 1
+_RESTORER_SECONDS = 5
 _VFORK_PAUSES = (0.001, 0.002, 0.003, 0.005, 0.01, 0.01, 0.02, 0.05)
 
 
@@ -25,6 +26,10 @@ def status(pid: int | str) -> dict[str, str]:
     return {name: value for name, _, value in lines}
 
 
+def _parent(pid: int) -> int:
+    return int(_read(pid, "stat").rpartition(")")[2].split()[1])
+
+
 def is_in_vfork(pid: int, parent: int) -> bool:
     with suppress(OSError):
         return not syscall(_KCMP[platform.machine()], "kcmp", pid, parent, _SAME_MEMORY, 0, 0)
@@ -34,9 +39,19 @@ def is_in_vfork(pid: int, parent: int) -> bool:
 def _has_vfork(cgroup: Cgroup) -> bool:
     for pid in cgroup.processes():
         with suppress(OSError):
-            if is_in_vfork(pid, int(_read(pid, "stat").rpartition(")")[2].split()[1])):
+            if is_in_vfork(pid, _parent(pid)):
                 return True
     return False
+
+
+def wait_for_restorer(pid: int, cgroup: Cgroup) -> None:
+    """CRIU ends just after its reply, in the guest's cgroup. Frozen there, it would fail a save."""
+    deadline = time.monotonic() + _RESTORER_SECONDS
+    with suppress(OSError):  # the guest has ended
+        while _parent(pid) in cgroup.processes() and cgroup.is_thawed():
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.001)
 
 
 def freeze(cgroup: Cgroup) -> None:

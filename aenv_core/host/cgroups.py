@@ -108,6 +108,7 @@ class Cgroup:
         self._folders = [*self._v1_folders, *filter(None, [self.v2])]
         self.freezer = self.v2 or self.v1["freezer"]
         """The folder that freezes the group. v2 is surer, and lets frozen processes be killed."""
+        self.memory_folder = self.v1.get("memory") or str(self.v2)
 
     @classmethod
     def of_home(cls, instance: str) -> "Cgroup":

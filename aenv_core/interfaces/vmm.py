@@ -135,6 +135,20 @@ class TrimmableMachine(Protocol):
 
 
 @runtime_checkable
+class IncrementalMachine(Protocol):
+    """A `Machine` whose saves can use the files of its last save again. This is optional."""
+
+    async def save_changes(
+        self, disk: Path, memory: Path, earlier: Mapping[str, Path]
+    ) -> Mapping[str, str]:
+        """`Machine.save`, whose result may also name `earlier` files that it has not written.
+
+        `earlier` has the memory files of the last save that the core kept of this machine, or else
+        of the save that it was restored from. Any of them may be missing.
+        """
+
+
+@runtime_checkable
 class SharingMachine(Protocol):
     """A `Machine` that shares the host's CPUs with others. This is optional.
 

@@ -19,8 +19,8 @@ from aenv_core.model.snapshot import Snapshot
 from aenv_core.network.interface import Network
 
 T = TypeVar("T")
-SaveTarget = tuple[Path, Path | None]
-"""The arguments of `Machine.save`."""
+SaveTarget = tuple[Path, Path | None, Mapping[str, Path]]
+"""The arguments of `Instance.save`."""
 
 _OBSTACLE_PAUSES = (0.005, 0.02, 0.05, 0.25)
 
@@ -141,7 +141,7 @@ def _in(layout: Layout, cause: str) -> str:
 
 
 def _clear(targets: Sequence[SaveTarget]) -> None:
-    for disk, memory in targets:
+    for disk, memory, _ in targets:
         disk.unlink(missing_ok=True)
         if memory:
             shutil.rmtree(memory)

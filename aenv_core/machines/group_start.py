@@ -3,7 +3,7 @@
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from aenv_core.guest.client import Guest, RequiredFile
@@ -12,7 +12,7 @@ from aenv_core.machines import layouts
 from aenv_core.machines.boot_files import HOSTS
 from aenv_core.machines.group import InstanceGroup, all_finished
 from aenv_core.machines.instance import Instance
-from aenv_core.machines.instances import Instances, StartingDisks
+from aenv_core.machines.instances import Instances, StartingDisks, StartTerms
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.group import Layout, Mount, address_of
 from aenv_core.model.machine import Membership, Resources
@@ -40,26 +40,27 @@ class GroupStart:
     _instances: Instances
     _snapshot: Snapshot
     _sizes: Sequence[Resources]
-    _egress: Egress
+    _terms: StartTerms
 
     def __post_init__(self) -> None:
         assert self._snapshot.group
         self._layouts: Sequence[Layout] = self._snapshot.group.layouts
         self._indexes = range(len(self._layouts))
 
-    def _egress_of(self, index: int) -> Egress:
-        return layouts.egress_of(self._layouts, index, self._egress)
+    def _terms_of(self, index: int) -> StartTerms:
+        egress = layouts.egress_of(self._layouts, index, self._terms.egress or Egress())
+        return replace(self._terms, egress=egress)
 
     async def boot(
         self,
         parts: Sequence[Snapshot],
-        start: Callable[[Snapshot, Resources, Egress], Awaitable[Instance]],
+        start: Callable[[Snapshot, Resources, StartTerms], Awaitable[Instance]],
         new: NewGroup | None,
     ) -> InstanceGroup:
         """Start each member as a sandbox of its own would, and then give it its place."""
 
         async def start_and_join(index: int) -> Instance:
-            member = await start(parts[index], self._sizes[index], self._egress_of(index))
+            member = await start(parts[index], self._sizes[index], self._terms_of(index))
             started.append(member)
             await self._join(index, member)
             return member
@@ -75,7 +76,7 @@ class GroupStart:
                     await member.guest.share_ports(address_of(index), map(address_of, partners))
             return InstanceGroup(members, self._snapshot, self._instances.network)
 
-    async def restore(self, check: Callable[[], None] | None) -> InstanceGroup:
+    async def restore(self) -> InstanceGroup:
         """Restore every member frozen, and only then let any run."""
         instances, parts = self._instances, self._snapshot.parts()
 
@@ -83,7 +84,7 @@ class GroupStart:
             holders = layouts.holders(self._layouts, index)
             volumes = {name: disks[holder].private for name, holder in holders.items()}
             membership = Membership(address_of(index), volumes)
-            member = await instances.launch(disks[index], self._egress_of(index), check, membership)
+            member = await instances.launch(disks[index], self._terms_of(index), membership)
             started.append(member)
             return member
 

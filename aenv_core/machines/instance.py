@@ -17,7 +17,7 @@ from aenv_core.guest.oom import OomKills
 from aenv_core.guest.watchdog import until_silent
 from aenv_core.host.descriptors import closing_on_failure
 from aenv_core.host.tasks import to_completion
-from aenv_core.interfaces.vmm import LayeredMachine, Machine, SharingMachine
+from aenv_core.interfaces.vmm import IncrementalMachine, LayeredMachine, Machine, SharingMachine
 from aenv_core.machines.trust import complete_trust, trust_files, trust_variables
 from aenv_core.model.errors import (
     AenvError,
@@ -72,6 +72,8 @@ class Instance:
     def __post_init__(self) -> None:
         self.origin_id = self.snapshot.id
         """The snapshot that the machine started from, even if a later server took it over."""
+        self.last_saved = self.snapshot
+        """The machine's own part of the latest snapshot with its memory."""
         self.started_by: StartedBy = "restore" if self.snapshot.memory else "boot"
         self.is_taken_over = False
         self.is_frozen = False
@@ -282,9 +284,13 @@ class Instance:
     async def flush(self) -> None:
         await self._call_machine(self.machine.flush)
 
-    async def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]:
+    async def save(
+        self, disk: Path, memory: Path | None, earlier: Mapping[str, Path]
+    ) -> Mapping[str, str]:
         """See `Machine.save`. A running machine is frozen meanwhile, and its streams go on."""
         save = partial(self.machine.save, disk, memory)
+        if memory and earlier and isinstance(self.machine, IncrementalMachine):
+            save = partial(self.machine.save_changes, disk, memory, earlier)
         if self.is_frozen:
             return await self._call_machine(save)
         await self.flush()

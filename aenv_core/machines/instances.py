@@ -54,6 +54,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class StartTerms:
+    """What a start needs to know of the sandbox that it is for."""
+
+    egress: Egress | None = None
+    check: Callable[[], None] | None = None
+    """Can raise at the last moment before the guest runs."""
+    sharing_key: str | None = None
+    """See `MachineSpec`."""
+
+
+NO_TERMS = StartTerms()
+
+
+@dataclass(frozen=True)
 class StartingDisks:
     """The files of a machine that is about to start. Its instance takes over what `held` holds."""
 
@@ -131,8 +145,7 @@ class Instances:
         self,
         snapshot: Snapshot,
         resources: Resources,
-        egress: Egress | None = None,
-        check: Callable[[], None] | None = None,
+        terms: StartTerms = NO_TERMS,
     ) -> Instance:
         """`start`, and after a boot also run the template's start and ready commands.
 
@@ -140,7 +153,7 @@ class Instances:
         """
 
         async def start(snapshot: Snapshot) -> Instance:
-            instance = await self.start(snapshot, resources, egress=egress, check=check)
+            instance = await self.start(snapshot, resources, terms)
             try:
                 if not snapshot.memory:
                     seconds = self._settings.templates.ready_timeout_seconds
@@ -169,21 +182,19 @@ class Instances:
         self,
         snapshot: Snapshot,
         resources: Resources,
+        terms: StartTerms = NO_TERMS,
         *,
-        egress: Egress | None = None,
         building: bool = False,
-        check: Callable[[], None] | None = None,
     ) -> Instance:
         """Restore the snapshot's memory, or else boot it. Returns once the agent has answered.
 
         With `building`, the guest writes to a clone of the snapshot's top disk.
-        `check` can raise at the last moment before the guest runs.
         """
 
         async def prepare_and_launch() -> Instance:
             async with AsyncExitStack() as held:
                 disks = await self.prepare(snapshot, resources, held, building=building)
-                return await self.launch(disks, egress, check)
+                return await self.launch(disks, terms)
 
         async def start_and_greet() -> Instance:
             instance = await self.uninterrupted(prepare_and_launch)
@@ -282,8 +293,7 @@ class Instances:
     async def launch(
         self,
         ready: StartingDisks,
-        egress: Egress | None,
-        check: Callable[[], None] | None,
+        terms: StartTerms,
         membership: Membership | None = None,
     ) -> Instance:
         """Take a network slot, and have the VMM start the machine."""
@@ -291,8 +301,8 @@ class Instances:
         async with ready.turns:
             slot = await self.network.acquire()
             ready.held.push_async_callback(self.network.release, slot)
-            if egress:  # before restored processes can send anything
-                await self.network.set_egress(slot, egress)
+            if terms.egress:  # before restored processes can send anything
+                await self.network.set_egress(slot, terms.egress)
             spec = MachineSpec(
                 ready.machine_id,
                 ready.resources,
@@ -301,14 +311,15 @@ class Instances:
                 slot,
                 {name: paths[MEMORY + name] for name in snapshot.memory},
                 membership,
+                terms.sharing_key,
             )
-            if check:
-                check()
+            if terms.check:
+                terms.check()
             started_at = time.monotonic()
             machine = await self.vmm.start(spec)
         instance = self.assemble(ready.machine_id, machine, snapshot, slot, ready.held)
         instance.is_frozen = membership is not None
-        instance.note_egress(egress or Egress())
+        instance.note_egress(terms.egress or Egress())
         # A read may have failed before the instance existed, since a guest runs during its start.
         failure = source.failure(instance.reads_from, ready.attached_at)
         if failure and (failure[1] or source.failure(instance.reads_from, started_at)):

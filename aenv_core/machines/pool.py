@@ -9,7 +9,7 @@ from aenv_core.clock import Clock
 from aenv_core.host.tasks import Tasks, wait_at_most
 from aenv_core.machines.admission import Admission, Load
 from aenv_core.machines.instance import Instance
-from aenv_core.machines.instances import Instances
+from aenv_core.machines.instances import Instances, StartTerms
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Resources
 from aenv_core.model.record import Ending
@@ -30,6 +30,7 @@ class Shelf:
 
     snapshot: Snapshot
     resources: Resources
+    terms: StartTerms
     wanted: int = 0
     """How many to keep ready. It grows by one with each request that found the shelf empty."""
     last_demand: float = 0
@@ -45,7 +46,7 @@ class Pool:
         self.admission = admission
         self._settings = settings
         self._clock = clock
-        self._shelves: dict[tuple[str, Resources], Shelf] = {}
+        self._shelves: dict[tuple[str, Resources, str | None], Shelf] = {}
         self._changed = asyncio.Event()
         self._tasks = Tasks()
         self._tasks.spawn(self._keep_stocked())
@@ -72,17 +73,22 @@ class Pool:
         refusal = admission.refusal(snapshot, resources, load)
         return not refusal and not admission.is_short_of_memory()
 
-    async def take(self, snapshot: Snapshot, resources: Resources) -> Instance:
+    async def take(
+        self, snapshot: Snapshot, resources: Resources, sharing_key: str | None = None
+    ) -> Instance:
         """A ready instance, or else a new one."""
+        is_shareable = snapshot.memory and not self.instances.capabilities.maps_memory
+        terms = StartTerms(sharing_key=sharing_key if is_shareable else None)
         if not (self._settings.max_total and self._settings.max_per_template):
-            return await self.instances.start_ready(snapshot, resources)
-        shelf = self._shelves.setdefault((snapshot.id, resources), Shelf(snapshot, resources))
+            return await self.instances.start_ready(snapshot, resources, terms)
+        key = snapshot.id, resources, terms.sharing_key
+        shelf = self._shelves.setdefault(key, Shelf(snapshot, resources, terms))
         shelf.last_demand = self._clock.monotonic()
         instance = shelf.ready.popleft() if shelf.ready else None
         if instance:
             instance.started_by = "pool"
         else:
-            instance = await self.instances.start_ready(snapshot, resources)
+            instance = await self.instances.start_ready(snapshot, resources, terms)
             shelf.wanted = min(shelf.wanted + 1, self._settings.max_per_template)
         instance.watch(None)
         self._changed.set()
@@ -143,7 +149,9 @@ class Pool:
 
     async def _refill(self, shelf: Shelf) -> None:
         try:
-            instance = await self.instances.start_ready(shelf.snapshot, shelf.resources)
+            instance = await self.instances.start_ready(
+                shelf.snapshot, shelf.resources, shelf.terms
+            )
         except AenvError as error:
             logger.warning("Cannot fill the warm pool: %s", error)
             shelf.wanted = len(shelf.ready)

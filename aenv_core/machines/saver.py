@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from aenv_core.machines.admission import Admission
 from aenv_core.machines.group import InstanceGroup, Machines
 from aenv_core.model.errors import UnsupportedError
 from aenv_core.model.machine import Capabilities, Resources
-from aenv_core.model.snapshot import EXT4, MEMORY, PRIVATE, Snapshot, member_role
+from aenv_core.model.snapshot import EXT4, MEMORY, PRIVATE, Snapshot, StoredFile, member_role
 from aenv_core.snapshots.service import Draft, SnapshotService
 
 
@@ -50,16 +50,25 @@ class Saver:
         needed = sum([(await member.machine.usage()).unsaved_bytes for member in dumped])
         folder = self._snapshots.volume.private / new_id()
         try:
+            earlier = [self._snapshots.local_memory(each.last_saved, held) for each in dumped]
             with self._admission.writing(needed >> 20):
-                drafts = await _save(instance, folder, disk_role, with_memory=bool(memory_of))
+                drafts, reused = await _save(instance, folder, disk_role, earlier)
             cpu, error = this_cpu() if memory_of else None, instance.storage_error
             trusted = min(member.trusted for member in instance.members)
             snapshot = replace(
                 base, resources=memory_of, storage_error=error, cpu=cpu, trusted=trusted
             )
-            return await self._snapshots.add(
-                owner, snapshot, drafts, held, parents=[*parents, base.id], durable=durable
+            snapshot = await self._snapshots.add(
+                owner,
+                replace(snapshot, files={**base.files, **reused}),
+                drafts,
+                held,
+                parents=[*parents, base.id],
+                durable=durable,
             )
+            for member, part in zip(dumped, snapshot.parts(), strict=False):
+                member.last_saved = part
+            return snapshot
         except OSError as error:
             raise error_kind(error)(f"cannot save the sandbox on this node: {error}") from error
         finally:
@@ -67,19 +76,30 @@ class Saver:
 
 
 async def _save(
-    instance: Machines, folder: Path, disk_role: str, *, with_memory: bool
-) -> dict[str, Draft]:
+    instance: Machines, folder: Path, disk_role: str, earlier: Sequence[Mapping[str, Path]]
+) -> tuple[dict[str, Draft], dict[str, StoredFile]]:
+    """The new files, and those of earlier saves that serve again, by role.
+
+    `earlier` has each member's last memory files, or is empty if no memory is to be saved.
+    """
     folders = [folder / str(index) for index in range(len(instance.members))]
     for own in folders:
         await asyncio.to_thread((own / "memory").mkdir, parents=True)
-    targets = [(each / "disk", each / "memory" if with_memory else None) for each in folders]
+    targets = [
+        (own / "disk", own / "memory", earlier[index]) if earlier else (own / "disk", None, {})
+        for index, own in enumerate(folders)
+    ]
     if isinstance(instance, InstanceGroup):
         formats = await instance.save(targets)
     else:
         formats = [await instance.save(*targets[0])]
-    drafts = {}
-    for index, own in enumerate(folders):
+    drafts, reused = {}, {}
+    for index, (own, member) in enumerate(zip(folders, instance.members, strict=True)):
         drafts[member_role(index, disk_role)] = Draft(own / "disk", EXT4)
         for name, kind in formats[index].items():
-            drafts[member_role(index, MEMORY + name)] = Draft(own / "memory" / name, kind)
-    return drafts
+            role, path = member_role(index, MEMORY + name), own / "memory" / name
+            if name in earlier[index] and not path.exists():
+                reused[role] = member.last_saved.memory[name]
+            else:
+                drafts[role] = Draft(path, kind)
+    return drafts, reused

@@ -14,7 +14,7 @@ from aenv_core.machines.admission import Admission, Load
 from aenv_core.machines.group import Machines
 from aenv_core.machines.group_start import GroupStart, NewGroup
 from aenv_core.machines.instance import Instance
-from aenv_core.machines.instances import Instances
+from aenv_core.machines.instances import Instances, StartTerms
 from aenv_core.machines.pool import Pool
 from aenv_core.model.group import member_sizes
 from aenv_core.model.machine import Resources
@@ -60,11 +60,10 @@ class Supply:
         ticket: QueueTicket,
         snapshot: Snapshot,
         resources: Resources,
-        egress: Egress,
+        terms: StartTerms,
         *,
         pooled: bool = False,
         replacing: Load = _NOTHING,
-        check: Callable[[], None] | None = None,
         new_group: NewGroup | None = None,
     ) -> AsyncIterator[Machines]:
         """The block must give the instance to a sandbox, or end it. Raises CapacityError.
@@ -87,16 +86,16 @@ class Supply:
             instance: Machines
             # The pool tells snapshots apart by id, and the parts of a group's all have the same.
             pooled &= bool(new_group or not snapshot.group)
-            start = partial(self._start, pooled=pooled, check=check)
+            start = partial(self._start, pooled=pooled)
             if not snapshot.group:
-                instance = await start(parts[0], resources, egress)
+                instance = await start(parts[0], resources, terms)
             elif new_group or not snapshot.memory:
-                group = GroupStart(instances, snapshot, sizes, egress)
+                group = GroupStart(instances, snapshot, sizes, terms)
                 instance = await instances.uninterrupted(
                     partial(group.boot, parts, start, new_group)
                 )
             else:
-                restore = partial(GroupStart(instances, snapshot, sizes, egress).restore, check)
+                restore = GroupStart(instances, snapshot, sizes, terms).restore
                 instance = await instances.repairing(
                     snapshot, partial(instances.uninterrupted, restore)
                 )
@@ -106,20 +105,14 @@ class Supply:
             self._admission.count(_NOTHING - added)
 
     async def _start(
-        self,
-        snapshot: Snapshot,
-        resources: Resources,
-        egress: Egress,
-        *,
-        pooled: bool,
-        check: Callable[[], None] | None,
+        self, snapshot: Snapshot, resources: Resources, terms: StartTerms, *, pooled: bool
     ) -> Instance:
         # Only templates are pooled: a sandbox's saved processes would run on while they wait.
         if not (pooled and (snapshot.is_warm_template or not snapshot.memory)):
-            return await self._instances.start_ready(snapshot, resources, egress, check)
-        instance = await self.pool.take(snapshot, resources)
+            return await self._instances.start_ready(snapshot, resources, terms)
+        instance = await self.pool.take(snapshot, resources, terms.sharing_key)
         try:
-            await instance.set_egress(egress)
+            await instance.set_egress(terms.egress or Egress())
         except BaseException:
             self._instances.end(instance)
             raise

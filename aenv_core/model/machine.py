@@ -108,6 +108,11 @@ class MachineSpec:
     """
     membership: Membership | None = None
     """Set in the restore of a group's member, which must be frozen before any of it has run."""
+    sharing_key: str | None = None
+    """Restores of one save may share pages with each other only if they have the same key.
+
+    Sharing lets a guest tell by timing what the others do. None if no other restore is expected.
+    """
 
 
 @dataclass(frozen=True)

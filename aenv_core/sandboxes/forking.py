@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from aenv_core.catalog import receipts
 from aenv_core.clock import Clock
 from aenv_core.ids import new_id
+from aenv_core.machines.instances import StartTerms
 from aenv_core.machines.saver import Saver
 from aenv_core.machines.supply import QueueTicket, Supply
 from aenv_core.model.episode import Phase
@@ -132,8 +133,8 @@ class Forking:
         await self._rows.require_quota(parent.owner, parent.sizes)
         if parent.phase == Phase.VERIFIER:  # a child has no turn to grade, and nothing sealed
             parent = replace(parent, phase=Phase.DONE)
-        supplied = self._supply.instance(ticket, snapshot, parent.resources, parent.egress_in_force)
-        async with supplied as instance:
+        terms = StartTerms(parent.egress_in_force, sharing_key=parent.owner)
+        async with self._supply.instance(ticket, snapshot, parent.resources, terms) as instance:
             now = self._clock.now()
             child = replace(
                 parent,

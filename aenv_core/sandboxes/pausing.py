@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from aenv_core.clock import Clock
 from aenv_core.machines.admission import Admission
-from aenv_core.machines.instances import Instances
+from aenv_core.machines.instances import Instances, StartTerms
 from aenv_core.machines.saver import Saver
 from aenv_core.machines.supply import Supply
 from aenv_core.model.episode import Phase
@@ -233,13 +233,14 @@ class Pausing:
             sandbox.require_alive()
             self._rows.lease.require()
 
+        # A pause's save is restored only once, so there is nobody to share its pages with.
+        sharing_key = record.owner if operation == "roll back" else None
         async with self._supply.instance(
             self._supply.queue_ticket(record.owner),
             snapshot,
             record.resources,
-            record.egress_in_force,
+            StartTerms(record.egress_in_force, require_ownership, sharing_key),
             replacing=load_of(sandbox),
-            check=require_ownership,
         ) as instance:
             if sandbox.state.pause:  # a slow restore is not taken from the sandbox's lifetime
                 delay = self._clock.now() - asked_at

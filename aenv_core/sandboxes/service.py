@@ -16,6 +16,7 @@ from aenv_core.guest.processes import check_variables
 from aenv_core.host.tasks import keep_repeating
 from aenv_core.ids import new_id
 from aenv_core.machines.instance import Instance
+from aenv_core.machines.instances import StartTerms
 from aenv_core.machines.pool import Pool
 from aenv_core.machines.saver import Saver
 from aenv_core.machines.supply import Supply
@@ -168,8 +169,9 @@ class SandboxService:
             phase = Phase.SETUP if PHASE_LABEL in request.labels else None
             in_force = egress_in_force(egress, owner, packages, phase)
             ticket = self._supply.queue_ticket(owner)
+            terms = StartTerms(in_force, sharing_key=owner)
             supplied = self._supply.instance(
-                ticket, snapshot, resources, in_force, pooled=True, new_group=new_group
+                ticket, snapshot, resources, terms, pooled=True, new_group=new_group
             )
             async with supplied as instance:
                 now = self.clock.now()

@@ -17,7 +17,7 @@ from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
 from aenv_core.interfaces.storage import BlockStorage, Hint, SnapshotStore
 from aenv_core.model.errors import CorruptDataError, NotFoundError, UnsupportedError
-from aenv_core.model.snapshot import EXT4, IMAGE, Snapshot, StoredFile
+from aenv_core.model.snapshot import EXT4, IMAGE, MEMORY, Snapshot, StoredFile
 from aenv_core.snapshots.eviction import FileUses
 from aenv_core.snapshots.hints import Hints
 from aenv_core.snapshots.holds import Holds
@@ -88,6 +88,17 @@ class SnapshotService:
         image = snapshot.files.get(IMAGE)
         return self.holds.keep(snapshot.id, image.id if image else snapshot.id)
 
+    def local_memory(self, snapshot: Snapshot, held: ExitStack) -> dict[str, Path]:
+        """The snapshot's memory files that are on this node. They stay until `held` closes."""
+        files = {n: f for n, f in snapshot.memory.items() if self._local_size(f) == f.size}
+        try:
+            held.enter_context(self.holds.keep(*([snapshot.id] if files else ())))
+        except NotFoundError:
+            return {}
+        for file in files.values():
+            held.enter_context(self.uses.of(file.id))
+        return {name: self.source.local_path(file) for name, file in files.items()}
+
     async def seal(self, draft: Draft, image_key: str) -> StoredFile:
         """Adds an image's disk to the image cache."""
 
@@ -121,6 +132,10 @@ class SnapshotService:
             await together([flush, self.catalog.run(queries.add_snapshot, *row)])
             return snapshot
 
+        if durable and drafts:  # a fork's save, which is not synced, may have written these
+            reused = (file for role, file in base.files.items() if MEMORY in role)
+            with explaining_os_errors("cannot save a snapshot on this node"):
+                await together(asyncio.to_thread(sync, self.source.local_path(f)) for f in reused)
         return await self._adopt_drafts(drafts, record, durable=durable)
 
     async def _adopt_drafts(

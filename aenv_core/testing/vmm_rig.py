@@ -25,7 +25,7 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.images.service import Images
 from aenv_core.interfaces.guest import ProcessReader
 from aenv_core.interfaces.provider import Host, Provider
-from aenv_core.interfaces.vmm import Machine, Vmm
+from aenv_core.interfaces.vmm import IncrementalMachine, Machine, Vmm
 from aenv_core.model.guest import Command, Exit
 from aenv_core.model.machine import Disks, MachineSpec, Resources
 from aenv_core.model.snapshot import StartSettings
@@ -66,6 +66,7 @@ class Rig:
         self._open_vmm = open_vmm
         self._opened = AsyncExitStack()
         self._machines: list[Machine] = []
+        self._last_memory: dict[str, Mapping[str, Path]] = {}
 
     async def reopen(self, wanted: Collection[str] = ()) -> dict[str, Machine]:
         """Close the VMM, open it again and recover machines, as a restart of the server does."""
@@ -101,15 +102,22 @@ class Rig:
         folder = self.volume.private / secrets.token_hex(8)
         (folder / "memory").mkdir(parents=True)
         await machine.freeze()
-        formats = await machine.save(folder / "disk", folder / "memory" if memory else None)
-        files = {name: folder / "memory" / name for name in formats}
-        for file in files.values():
+        earlier = self._last_memory.get(spec.id, spec.memory)
+        if memory and earlier and isinstance(machine, IncrementalMachine):
+            formats = await machine.save_changes(folder / "disk", folder / "memory", earlier)
+        else:
+            formats = await machine.save(folder / "disk", folder / "memory" if memory else None)
+        written = {file.name: file for file in (folder / "memory").iterdir()}
+        for file in written.values():
             file.chmod(0o400)
+        files = {name: written.get(name) or earlier[name] for name in formats}
+        if memory:
+            self._last_memory[spec.id] = files
         return Saved(spec, folder / "disk", files)
 
-    async def copy_of(self, saved: Saved) -> MachineSpec:
+    async def copy_of(self, saved: Saved, sharing_key: str | None = "rig") -> MachineSpec:
         new = await self.spec(saved.of.disks.template, saved.disk)
-        kept = replace(saved.of, memory=saved.memory)
+        kept = replace(saved.of, memory=saved.memory, sharing_key=sharing_key)
         return replace(kept, id=new.id, disks=new.disks, network=new.network)
 
     def traces(self, spec: MachineSpec) -> list[str]:

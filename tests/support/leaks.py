@@ -9,7 +9,7 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.mounts import current_mounts
 from aenv_core.plugins.vmm_choice import recorded_vmm
 
-_HELPERS = {"blocks", "gate", "keeper", "relays", "savers", "sizers"}
+_HELPERS = {"blocks", "gate", "holders", "keeper", "relays", "savers", "sizers"}
 _SPARE_SLOTS = 64
 
 
@@ -63,7 +63,9 @@ def holdings(home: Path) -> dict[str, int]:
     Without a warm pool. The addresses that the network may keep as spares do not count.
     """
     parent = home_cgroup(home)
-    groups = (parent.child(name) for name in parent.children() - {"blocks", "gate", "keeper"})
+    groups = (
+        parent.child(name) for name in parent.children() - {"blocks", "gate", "holders", "keeper"}
+    )
     return per_sandbox(home) | {
         "processes": sum(len(_read(f"{group.freezer}/cgroup.procs").split()) for group in groups),
         "mounts": len(mounts(home)),

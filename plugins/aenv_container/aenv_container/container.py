@@ -16,12 +16,14 @@ from typing import ClassVar, Self
 from aenv_container import clocks, processes
 from aenv_container.criu.dump import DumpTarget
 from aenv_container.criu.images import deleted_file_bytes
+from aenv_container.criu.tracking import WriteTracking
 from aenv_container.guest_network import has_outside_connections, has_tcp, unheld_group_port
 from aenv_container.kills import KillCounter
 from aenv_container.launch import AGENT_SOCKET
 from aenv_container.members import Member
 from aenv_container.peaks import PeakMeter
 from aenv_container.saving import ContainerSaver
+from aenv_container.sharing import SharedMemory
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
@@ -50,6 +52,8 @@ class Container:
     device: Path
     """The loop device that serves `disk`."""
     saver: ContainerSaver
+    tracking: WriteTracking
+    shared: SharedMemory
     peaks: PeakMeter
     kills: KillCounter
     resize: Callable[[Resources], None]
@@ -76,7 +80,7 @@ class Container:
     def why_it_ended(self) -> str:
         with suppress(OSError):
             kills = self.kills.read()
-            if kills.own or kills.host:
+            if kills.last_was_own or kills.host:
                 return OUT_OF_MEMORY if kills.last_was_own else "the host ran out of memory"
         return "its PID 1 was killed from the host"
 
@@ -91,17 +95,17 @@ class Container:
         )
 
     def measure(self) -> Reading:
-        cached, disk = self.cgroup.cached_bytes(), os.statvfs(f"/proc/{self.pid}/root")
-        kills = self.kills.read()
+        disk = os.statvfs(f"/proc/{self.pid}/root")
+        kills, peak = self.kills.read(), self.peaks.read()
         return Reading(
             self.cgroup.cpu_seconds(),
-            max(self.cgroup.memory_bytes() - cached, 0),
-            cached,
+            self.peaks.sample.used,
+            self.peaks.sample.cached,
             (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
             disk.f_blocks * disk.f_frsize,
             kills.own,
             kills.host,
-            self.peaks.read(),
+            peak,
         )
 
     def has_lost_writes(self) -> bool:
@@ -132,7 +136,9 @@ class Container:
         clocks.forget_freeze(self.cgroup)
         self.cgroup.thaw()
 
-    def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
+    def save(
+        self, disk: Path, memory: Path | None, earlier: Mapping[str, Path] | None = None
+    ) -> dict[str, str]:
         def keep_disk() -> None:
             # The disk has no journal, and its only writer is frozen, so a sync makes it consistent.
             # FIFREEZE would add long waits, and would outlast a crash of the server.
@@ -144,7 +150,8 @@ class Container:
         if not memory:
             keep_disk()
             return {}
-        target = DumpTarget(memory, keep_disk, partial(self.check_restore, disk))
+        check, shared = partial(self.check_restore, disk), self.shared.estimate()
+        target = DumpTarget(memory, keep_disk, check, self.tracking, earlier or {}, shared)
         for pause in () if self.member.record.address else _OBSTACLE_PAUSES:
             with suppress(SaveLaterError):  # raised before the disk is kept
                 return self.save_memory(target)

@@ -13,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from aenv_container import merging
 from aenv_container.container import Container
 from aenv_container.cores import CoreAllocator
+from aenv_container.criu.holders import Holders
+from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu
 from aenv_container.guest_network import disable_mptcp, network_of
 from aenv_container.kills import KillCounter
@@ -26,6 +28,7 @@ from aenv_container.saving import ContainerSaver
 from aenv_container.seccomp import compile_filter
 from aenv_container.settings import ContainerSettings
 from aenv_container.shared_disks import SharedDisks
+from aenv_container.sharing import SharedMemory
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.links import plug_veth
 from aenv_core.host.loop import reopen_loop
@@ -34,7 +37,7 @@ from aenv_core.interfaces.provider import Host
 from aenv_core.model.machine import Disks, MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
-_SAVERS = "savers"
+_SAVERS, _HOLDERS = "savers", "holders"
 _AGENT_NICENESS = -20  # the agent's commands go back to 0
 
 logger = logging.getLogger(__name__)
@@ -49,6 +52,7 @@ class _ContainerRecord(BaseModel):
     files: dict[str, Path]
     devices: dict[str, Path]
     member: MemberRecord = MemberRecord()
+    shared_bytes: int = 0
 
 
 class Containers:
@@ -66,8 +70,10 @@ class Containers:
         self._launcher = Launcher(folder, host.agent, compile_filter(), savers, merge=merge_memory)
         self._saver = ContainerSaver(criu, self._launcher, savers, folder / "saving")
         self._private_disks = private = PrivateDisks()
+        holders = self._parent.child(_HOLDERS)
+        self.holders = Holders(self._launcher, holders, self._scratch)
         self._restorer = ContainerRestorer(
-            criu, self._launcher, self._scratch, savers, private, self._cgroup
+            criu, self._launcher, self._scratch, savers, private, self._cgroup, self.holders
         )
         self.cores = CoreAllocator(self._parent.available_cores())
         self.disks = SharedDisks()
@@ -83,9 +89,10 @@ class Containers:
             files["private"], devices["private"] = spec.disks.private, private
             cgroup = self._add_cleanup(cleanup, spec.id)
             cgroup.create(favoured=True)  # or a start on a busy host would have one sandbox's share
+            tracking, shared = held.enter_context(closing(WriteTracking())), 0
             if spec.memory:
                 set_limits = partial(self._set_limits, spec, cgroup)
-                pid = self._restorer.restore(spec, devices, held, set_limits)
+                pid, shared = self._restorer.restore(spec, devices, held, set_limits, tracking)
             else:
                 pid = self._boot(spec, cgroup, devices)
             pidfd = os.pidfd_open(pid)
@@ -94,12 +101,16 @@ class Containers:
             with suppress(PermissionError):  # the server may lack CAP_SYS_NICE
                 os.setpriority(os.PRIO_PROCESS, pid, _AGENT_NICENESS)
             record = _ContainerRecord(
-                init=identify(pid), cpus=spec.resources.cores, files=files, devices=devices
+                init=identify(pid),
+                cpus=spec.resources.cores,
+                files=files,
+                devices=devices,
+                shared_bytes=shared,
             )
             if spec.membership:
                 record.member = MemberRecord(**vars(spec.membership))
             (self._records / spec.id).write_text(record.model_dump_json())
-            return self._container(spec.id, record, pidfd, held, cleanup, is_new=True)
+            return self._container(spec.id, record, pidfd, tracking, held, cleanup, is_new=True)
 
     def _boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
         cgroup.limit_memory(spec.resources.memory_mb << 20)
@@ -119,6 +130,7 @@ class Containers:
         name: str,
         record: _ContainerRecord,
         pidfd: int,
+        tracking: WriteTracking,
         held: ExitStack,
         cleanup: ExitStack,
         *,
@@ -126,7 +138,8 @@ class Containers:
     ) -> Container:
         disk, device = record.files["private"], record.devices["private"]
         pid, cgroup = record.init.pid, self._cgroup(name)
-        peaks = held.enter_context(closing(PeakMeter(cgroup, is_new=is_new)))
+        shared = SharedMemory(cgroup, record.shared_bytes)
+        peaks = held.enter_context(closing(PeakMeter(cgroup, shared.estimate, is_new=is_new)))
         kills = held.enter_context(closing(KillCounter(cgroup)))
         resize = partial(self._resize, name, record)
         disks = Disks(record.files["image"], record.files.get("template"), disk)
@@ -142,6 +155,8 @@ class Containers:
             disk,
             device,
             self._saver,
+            tracking,
+            shared,
             peaks,
             kills,
             resize,
@@ -178,6 +193,15 @@ class Containers:
         cleanup.callback(self.cores.release, machine_id)
         return cgroup
 
+    def release_idle(self, disk_seconds: float) -> None:
+        self.disks.close_idle(disk_seconds)
+        self.holders.end_unneeded()
+
+    def close(self) -> None:
+        """The containers keep running."""
+        self.disks.close_idle(0)
+        self.holders.end_unneeded(everything=True)
+
     def recover(self, wanted: Collection[str]) -> dict[str, Container]:
         self._saver.recover(self._cgroup)
         found = {name: container for name in wanted if (container := self._adopt(name))}
@@ -212,7 +236,8 @@ class Containers:
             except OSError as error:
                 logger.error("cannot take over container %s: %s", machine_id, error)
                 return None
-            return self._container(machine_id, record, pidfd, held, cleanup)
+            tracking = held.enter_context(closing(WriteTracking()))
+            return self._container(machine_id, record, pidfd, tracking, held, cleanup)
 
 
 def _folder(host: Host) -> Path:
@@ -223,5 +248,6 @@ def teardown(settings: ContainerSettings, host: Host) -> None:
     parent = Cgroup.of_home(host.instance)
     parent.child(_SAVERS).remove()  # a process cannot end while CRIU holds it
     parent.remove_children(_CGROUP_PREFIX)
+    parent.child(_HOLDERS).remove()
     merging.leave(host)
     shutil.rmtree(_folder(host), ignore_errors=True)

@@ -2,20 +2,24 @@
 
 The kernel counts both kinds as one. But before each kill at a group's own limit, it reports that
 the group is out of memory: an *alarm*. So a kill is the container's own if it has an alarm.
+In a copy that shares pages, the sizer may kill at the limit first: see launcher/size_limit.c.
 """
 
 import errno
 import os
 import struct
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.syscalls import suppress_errno
 
 _ATTRIBUTE = "trusted.aenv.kills"
 """The cgroup's attribute in which a later server finds the counts."""
+_SIZER_ATTRIBUTE = "trusted.aenv.limit_kills"
 _COUNTS = struct.Struct("=qqq?")
 
 
@@ -55,7 +59,13 @@ class KillCounter:
                 # An alarm need not lead to a kill. Until the next reading, it may still be matched.
                 self._add(0, own=0, alarms=self._earlier_alarms)
             self._earlier_alarms = alarms
-            return self._kills
+            return self._kills._replace(own=self._kills.own + self._sizer_kills())
+
+    def _sizer_kills(self) -> int:
+        with suppress_errno(errno.ENODATA):
+            count = os.getxattr(self._cgroup.memory_folder, _SIZER_ATTRIBUTE)
+            return int.from_bytes(count, sys.byteorder)
+        return 0
 
     def _new_kills(self) -> int:
         return self._cgroup.oom_kills() - self._kills.own - self._kills.host

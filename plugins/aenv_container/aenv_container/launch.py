@@ -1,14 +1,17 @@
 """Runs the launcher, which becomes a sandbox, or the CRIU that saves or restores one."""
 
+import fcntl
 import os
 import platform
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from aenv_container.seccomp import SYSINFO_FILTER
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.programs import run_in_new_session
 from aenv_core.model.errors import AenvError, CorruptDataError
 from aenv_core.model.machine import HOSTNAME, MachineSpec
@@ -36,6 +39,8 @@ _SIZE_FILES = {
     "/sys/devices/system/cpu/present": "cores",
 }
 _SIZERS = "sizers"
+_FREE_FD = 5
+"""The launcher puts descriptors of its own below this number."""
 _BAD_DISK = re.compile(r"mount the \w+ disk: (Invalid argument|Bad message|No error information)")
 
 
@@ -89,6 +94,7 @@ class Launcher:
         filter_path.write_bytes(seccomp_filter)
         (sysinfo_path := folder / "sysinfo.bpf").write_bytes(SYSINFO_FILTER)
         self._savers = savers
+        self._merging = ["merge_memory="] if merge else []
         self._program = [
             str(launcher_path()),
             f"stage={stage}",
@@ -101,7 +107,7 @@ class Launcher:
             *(f"size_file={name}:{place}" for place, name in _SIZE_FILES.items()),
             f"socket={AGENT_SOCKET}",
             f"hostname={HOSTNAME}",
-            *(["merge_memory="] if merge else []),
+            *self._merging,
         ]
 
     def to_boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> list[str]:
@@ -123,15 +129,33 @@ class Launcher:
     def to_change_guest(self) -> list[str]:
         return [*self._program, "change_guest="]
 
+    def to_hold(self, criu: Path, cgroup: Cgroup, images: Path) -> list[str]:
+        own = "start_holder=", f"criu={criu}", f"criu_variable=AENV_HOLD={images}"
+        return [*self._program, *self._merging, *_join_options(cgroup), *own]
+
     def to_dump(self, images: Path) -> list[str]:
         return [*self._program, *_join_options(self._savers), f"images={images}"]
 
 
 def run_launcher(
-    arguments: Sequence[str], stdin: int = subprocess.DEVNULL, stderr: int = subprocess.PIPE
+    arguments: Sequence[str],
+    stdin: int = subprocess.DEVNULL,
+    stderr: int = subprocess.PIPE,
+    descriptors: Mapping[str, int] | None = None,
 ) -> int:
-    """Blocks until the agent or CRIU has started, and returns its pid."""
-    result = run_in_new_session(arguments, stdin=stdin, stderr=stderr, env={})
+    """Blocks until the agent or CRIU has started, and returns its pid.
+
+    The launcher inherits `descriptors`, and finds their numbers in the options of those names.
+    """
+    with ExitStack() as stack:
+        given = {
+            name: stack.enter_context(closing_fd(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _FREE_FD)))
+            for name, fd in (descriptors or {}).items()
+        }
+        command = [*arguments, *(f"{name}={fd}" for name, fd in given.items())]
+        result = run_in_new_session(
+            command, stdin=stdin, stderr=stderr, env={}, pass_fds=list(given.values())
+        )
     if result.returncode or result.stderr:
         words = result.stderr if stderr == subprocess.PIPE else os.pread(stderr, 4096, 0)
         cause = words.decode(errors="replace").partition("\n")[0] or f"status {result.returncode}"

@@ -47,9 +47,12 @@ def needed_to_restore(index: PackIndex, limit: int) -> int:
     return index.size + tables + tasks + limit + HEADROOM
 
 
-def restored_limit(cgroup: Cgroup, index: PackIndex, limit: int) -> int:
-    """`limit`, or more if pages that are no longer shared have used up the guest's free memory."""
-    used = _used(cgroup)
+def restored_limit(cgroup: Cgroup, index: PackIndex, limit: int, with_copies: int) -> int:
+    """`limit`, or more if pages that are no longer shared have used up the guest's free memory.
+
+    `with_copies` is how many bytes the guest shares with other copies.
+    """
+    used = _used(cgroup) + with_copies
     if index.room is not None:
         room = min(index.room, limit)
     elif used >= limit:  # the guest used at least as much as its largest process

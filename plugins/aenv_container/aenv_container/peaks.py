@@ -6,6 +6,7 @@ for each span between two readings, less a cache that lies between those at the 
 
 import mmap
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +22,15 @@ class MemorySample(NamedTuple):
     cached: int
     faulted: int
     """An upper bound on the bytes that page faults have brought in so far."""
+    shared: int = 0
+    """The part of `used` that other copies have too, and that the kernel's peak lacks."""
 
 
 def peak_between(
     earlier: MemorySample, later: MemorySample, kernel_peak: int, *, has_risen: bool
 ) -> int:
     """A span's peak. Processes cannot have grown by more than their page faults brought in."""
+    kernel_peak += later.shared
     less_cache, more_cache = sorted((earlier.cached, later.cached))
     grown = earlier.used + later.faulted - earlier.faulted
     certain = kernel_peak - more_cache if has_risen else 0
@@ -34,12 +38,14 @@ def peak_between(
 
 
 class PeakMeter:
-    def __init__(self, cgroup: Cgroup, *, is_new: bool) -> None:
+    def __init__(self, cgroup: Cgroup, shared_bytes: Callable[[], int], *, is_new: bool) -> None:
         """A new container's start is left out, since CRIU's memory counted too."""
         self._cgroup = cgroup
+        self._shared_bytes = shared_bytes
         self._fd = os.open(cgroup.memory_peak_file(), os.O_RDWR)
         self._floor = self._reset() if is_new else 0
-        self._sample = self._take_sample()
+        self.sample = self._take_sample()
+        """The latest."""
         self._most = 0
 
     def close(self) -> None:
@@ -48,8 +54,8 @@ class PeakMeter:
     def read(self) -> int:
         peak, floor = self._kernel_peak(), self._floor
         self._floor = self._reset()
-        earlier, self._sample = self._sample, self._take_sample()
-        span = peak_between(earlier, self._sample, peak, has_risen=peak > floor)
+        earlier, self.sample = self.sample, self._take_sample()
+        span = peak_between(earlier, self.sample, peak, has_risen=peak > floor)
         self._most = max(self._most, span)
         return self._most
 
@@ -66,7 +72,8 @@ class PeakMeter:
         cached = counts["active_file"] + counts["inactive_file"]
         huge_faults = _host_huge_faults() if self._cgroup.v1 else counts.get("thp_fault_alloc", 0)
         faulted = counts["pgfault"] * mmap.PAGESIZE + huge_faults * _HUGE_PAGE
-        return MemorySample(max(self._cgroup.memory_bytes() - cached, 0), cached, faulted)
+        own, shared = max(self._cgroup.memory_bytes() - cached, 0), self._shared_bytes()
+        return MemorySample(own + shared, cached, faulted, shared)
 
 
 def _host_huge_faults() -> int:

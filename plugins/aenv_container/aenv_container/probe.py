@@ -56,7 +56,7 @@ def _probe_criu(settings: ContainerSettings, host: Host) -> Finding:
     found = working_criu(settings, host)
     if isinstance(found, Finding):
         return replace(found, message=f"memory cannot be saved: {found.message}")
-    if settings.criu:
+    if not found.has_patches:
         message = f"{found.program} lacks aenv's fixes: a restore can drop SQLite's locks"
         return Finding("warning", message, "unset plugins.container.criu, and run `aenv setup`")
     return Finding("ok", f"{found.program} saves and restores a sandbox")

@@ -69,11 +69,16 @@ def freeze_restored(cgroup: Cgroup, savers: Cgroup) -> None:
     cgroup.freeze()
 
 
-def unsaved_bytes(cgroup: Cgroup) -> int:
-    """A dump's size. It holds a page once for each process that has the page, even if shared."""
+def anonymous_bytes(cgroup: Cgroup) -> int:
+    """Counts a page once for each process that has it."""
     pages = 0
     for pid in cgroup.processes():
         with suppress(OSError):  # the process has just ended
             _, resident, from_files, *_ = map(int, _read(pid, "statm").split())
             pages += resident - from_files
-    return pages * mmap.PAGESIZE + cgroup.shared_bytes()
+    return pages * mmap.PAGESIZE
+
+
+def unsaved_bytes(cgroup: Cgroup) -> int:
+    """The most that a dump writes."""
+    return anonymous_bytes(cgroup) + cgroup.shared_bytes()

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aenv_container import processes
+from aenv_container.criu.holders import Holders
 from aenv_container.criu.obstacles import unrestorable
 from aenv_container.criu.pack import read_index
 from aenv_container.criu.restore import RestoreError, restore
+from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu
 from aenv_container.guest_network import addressed_like
 from aenv_container.launch import Launcher
@@ -22,6 +24,7 @@ from aenv_container.memory_limits import (
     restored_limit,
 )
 from aenv_container.private_disks import PrivateDisks
+from aenv_container.sharing import SharedMemory
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem
@@ -44,6 +47,7 @@ class ContainerRestorer:
     savers: Cgroup
     disks: PrivateDisks
     cgroup_of: Callable[[str], Cgroup]
+    holders: Holders
 
     def restore(
         self,
@@ -51,8 +55,9 @@ class ContainerRestorer:
         devices: Mapping[str, Path],
         held: ExitStack,
         set_limits: Callable[[], None],
-    ) -> int:
-        """Returns the guest's pid. `set_limits` sets its limits on CPUs and pids.
+        tracking: WriteTracking,
+    ) -> tuple[int, int]:
+        """Returns the guest's pid and its shared bytes. `set_limits` limits its CPUs and pids.
 
         CRIU works in the guest's cgroup, so the guest's limits come last. `held` keeps the
         devices of its volumes, for the members that start later.
@@ -69,7 +74,8 @@ class ContainerRestorer:
 
         def confine() -> None:
             set_limits()
-            lower_limit(cgroup, restored_limit(cgroup, index, limit))
+            shared = SharedMemory(cgroup, share.size if share else 0).estimate()
+            lower_limit(cgroup, restored_limit(cgroup, index, limit, shared))
             if spec.membership:
                 processes.freeze_restored(cgroup, self.savers)
 
@@ -78,9 +84,10 @@ class ContainerRestorer:
             name: held.enter_context(self.disks.device_of(at)) for name, at in holders.items()
         }
         try:
-            return restore(
-                self.criu, self.launcher, spec, cgroup, devices, volumes, scratch, confine
-            )
+            with self.holders.share(self.criu, spec, index, held) as share:
+                places = cgroup, devices, volumes, scratch
+                pid = restore(self.criu, self.launcher, spec, *places, confine, tracking, share)
+                return pid, share.size if share else 0
         except RestoreError as error:
             if not cgroup.oom_kills():
                 raise
@@ -131,7 +138,8 @@ class ContainerRestorer:
             cgroup.create(favoured=True)  # the original is frozen meanwhile
             try:
                 with suppress(_CheckPassedError):
-                    self.restore(spec, {**devices, "private": private}, held, end)
+                    tracking = held.enter_context(closing(WriteTracking()))
+                    self.restore(spec, {**devices, "private": private}, held, end, tracking)
             except RestoreError as error:
                 raise unrestorable(original, error.pid, error.cause) from error
             except CapacityError as error:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from ipaddress import IPv4Address
 from itertools import repeat
@@ -51,6 +51,11 @@ class ContainerMachine(ThreadedMachine[Container]):
     async def stop(self, *, keep_disk: bool = False) -> None:
         async with self._trimming:  # after the stop, the device may serve another sandbox's disk
             await super().stop(keep_disk=keep_disk)
+
+    async def save_changes(
+        self, disk: Path, memory: Path, earlier: Mapping[str, Path]
+    ) -> Mapping[str, str]:
+        return await self._do("save", lambda: self.blocking.save(disk, memory, earlier))
 
     async def resize(self, resources: Resources) -> None:
         await self._do("resize", lambda: self.blocking.resize(resources))
@@ -104,13 +109,13 @@ class ContainerVmm:
     async def aclose(self) -> None:
         """The containers keep running."""
         await self._fleet.aclose()
-        await asyncio.to_thread(self.containers.disks.close_idle, 0)
+        await asyncio.to_thread(self.containers.close)
 
     async def keep_maintaining(self, idle_disk_seconds: float) -> None:
         def maintain() -> None:
             self._pids.divide(*host_pids())
             self.containers.cores.rebalance(_MAINTENANCE_SECONDS)
-            self.containers.disks.close_idle(idle_disk_seconds)
+            self.containers.release_idle(idle_disk_seconds)
 
         failure = "Cannot rebalance the sandboxes' cores and pids"
         await keep_repeating(lambda: asyncio.to_thread(maintain), _MAINTENANCE_SECONDS, failure)

@@ -14,6 +14,7 @@ import pytest_asyncio
 
 from aenv_container.criu import dump, pack, worker
 from aenv_container.criu.protobuf import decode, encode
+from aenv_container.processes import anonymous_bytes
 from aenv_core.host import cgroups
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.loop import attach_loop
@@ -109,7 +110,7 @@ async def test_a_sparse_heap_stays_sparse_and_a_full_one_can_be_dropped(rig, sta
         signal.signal(signal.SIGUSR1, drop)"""
     pid = await start_python(started[0], code + "\n        " + WAIT.strip())
     machine, spec = await clone(rig, *started)
-    assert 32 << 20 < cgroup_of(rig, spec).anonymous_bytes() < 48 << 20
+    assert 32 << 20 < anonymous_bytes(cgroup_of(rig, spec)) < 48 << 20
     script = f"kill -USR1 {pid}; until [ -s /result ]; do sleep 0.01; done; cat /result"
     assert await run(machine, script) == "120 0"
 
@@ -314,7 +315,12 @@ async def test_a_host_without_cgroup_v2_freezes_with_v1(rig, template, monkeypat
         await asyncio.gather(machine.freeze(), restored.freeze())
         await machine.stop()
         await rig.reopen()
-        assert Cgroup.of_home(rig.host.instance).children() == {"gate", "savers", "sizers"}
+        assert Cgroup.of_home(rig.host.instance).children() == {
+            "gate",
+            "holders",
+            "savers",
+            "sizers",
+        }
     finally:
         monkeypatch.undo()
         await rig.reopen()

@@ -35,7 +35,7 @@ class Node:
     def is_short_of_memory(self):
         return not self.room
 
-    async def start_ready(self, snapshot, _resources):
+    async def start_ready(self, snapshot, _resources, _terms):
         await asyncio.sleep(0)
         self.booted.append(Mock(of=snapshot.id, lost=None))
         if self.broken:

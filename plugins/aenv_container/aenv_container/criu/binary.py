@@ -3,12 +3,15 @@
 import hashlib
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from aenv_core.model.errors import SetupError
 
 OLDEST = "4.2.1"
 PATCHES = sorted(Path(__file__).with_name("patches").glob("*.patch"))
+ADDITIONS = sorted(Path(__file__).with_name("additions").iterdir())
+"""Source files of our own, which the build puts beside CRIU's."""
 
 
 def as_numbers(version: str) -> tuple[int, ...]:
@@ -16,20 +19,29 @@ def as_numbers(version: str) -> tuple[int, ...]:
 
 
 def built_path(cache: Path) -> Path:
-    """The name changes with `OLDEST` and with the patches below their headers, to force a build."""
+    """The name changes with all that goes into the program, to force a build."""
     diffs = b"".join(patch.read_bytes().partition(b"\n--- ")[2] for patch in PATCHES)
-    digest = hashlib.sha256(diffs).hexdigest()[:12]
+    digest = hashlib.sha256(diffs + b"".join(map(Path.read_bytes, ADDITIONS))).hexdigest()[:12]
     return cache / "criu" / f"criu-{OLDEST}-{digest}"
 
 
+def _version_text(program: Path, variables: dict[str, str]) -> bytes:
+    command = [str(program), "--no-default-config", "--version"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        result = subprocess.run(
+            command, capture_output=True, env=variables, timeout=30, check=False
+        )
+        return result.stdout
+    return b""
+
+
 def is_new_enough(program: Path) -> bool:
-    try:
-        command = [str(program), "--no-default-config", "--version"]
-        output = subprocess.run(command, capture_output=True, env={}, timeout=30, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    found = re.match(rb"Version: (\d+(\.\d+)*)", output.stdout)
+    found = re.match(rb"Version: (\d+(\.\d+)*)", _version_text(program, {}))
     return bool(found and as_numbers(found[1].decode()) >= as_numbers(OLDEST))
+
+
+def has_patches(program: Path) -> bool:
+    return _version_text(program, {"AENV_PROBE": "1"}) == b"aenv\n"
 
 
 def find_criu(cache: Path, configured: Path | None = None) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from aenv_container.criu import source
-from aenv_container.criu.binary import PATCHES, built_path, find_criu, is_new_enough
+from aenv_container.criu.binary import ADDITIONS, PATCHES, built_path, find_criu, is_new_enough
 from aenv_container.settings import ContainerSettings
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
@@ -92,6 +92,9 @@ def _build(program: Path, say: Callable[[str], None]) -> None:
             for patch in PATCHES:
                 misfit = f"aenv's fixes do not fit this release of CRIU ({patch.name})"
                 run("patch", "--strip=1", "--fuzz=0", "--force", f"--input={patch}", failure=misfit)
+            (tree / "criu").mkdir(exist_ok=True)
+            for addition in ADDITIONS:
+                shutil.copy(addition, tree / "criu")
             run("make", f"-j{len(os.sched_getaffinity(0))}", "criu", "WERROR=0", "NO_GNUTLS=1")
         with open(tree / "criu/criu", "rb") as built:
             os.fsync(built.fileno())

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from aenv_container import processes
 from aenv_container.criu import datagrams, images, obstacles, restore_check, sqlite, worker
-from aenv_container.criu.pack import pack
+from aenv_container.criu.areas import EARLIER_TABLE, new_file_name
+from aenv_container.criu.pack import PACK, pack, read_index
 from aenv_container.criu.protobuf import Fields
+from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.criu.writeback import early_writeback
 from aenv_container.guest_network import has_tcp, network_of
@@ -33,15 +35,19 @@ class DumpTarget(NamedTuple):
     """Called while the disk has the links that CRIU makes to renamed and deleted files."""
     check_restore: Callable[[Mapping[str, Path]], None]
     """Raises unless the given files restore."""
+    tracking: WriteTracking
+    earlier: Mapping[str, Path]
+    """The files of the guest's last save, or of the save that it was restored from."""
+    shared_bytes: int
 
 
 def dump(
     criu: Criu, launcher: Launcher, pid: int, cgroup: Cgroup, target: DumpTarget, limit: int
 ) -> dict[str, str]:
     """Blocks, and returns the dumped files' formats. `limit` is the guest's memory limit."""
-    folder, keep_disk, check_restore = target
+    folder, keep_disk, check_restore, tracking, earlier, shared_bytes = target
     obstacles.check(cgroup)
-    room, mounts = room_left(cgroup, limit), volume_mounts(pid)
+    room, mounts = room_left(cgroup, limit - shared_bytes), volume_mounts(pid)
     volumes = list(mounts.values())
     options: Fields = [
         (worker.PID, pid),
@@ -68,18 +74,25 @@ def dump(
 
         seconds = worker.seconds_for(processes.unsaved_bytes(cgroup))
         seconds += len(cgroup.threads()) * worker.SECONDS_PER_THREAD
+        earlier, pages = tracking.begin_dump(earlier, folder), new_file_name()
+        command = [*launcher.to_dump(folder), f"criu_variable=AENV_PAGES={pages}"]
         try:
-            with early_writeback(folder):
-                worker.run(criu, launcher.to_dump(folder), worker.DUMP, options, on_step, seconds)
+            with early_writeback(folder / pages):
+                given = {"trackers": tracking.descriptor()}
+                worker.run(criu, command, given, worker.DUMP, options, on_step, seconds)
         except CriuError as error:
             raise _failure(str(error), folder) from error
-    (folder / "stats-dump").unlink(missing_ok=True)
+    for name in ("stats-dump", EARLIER_TABLE):
+        (folder / name).unlink(missing_ok=True)
     datagrams.save(pid, cgroup, folder)
     images.protect_agent(folder)
-    restore_check.check_if_needed(folder, limit, check_restore, has_tcp=bool(lock), volumes=volumes)
-    sqlite.note_records(cgroup, folder)
-    images.populate_full_mappings(folder)
-    return pack(folder, has_tcp=bool(lock), room=room, volumes=volumes)
+    restore_check.check_if_needed(
+        folder, limit, check_restore, has_tcp=bool(lock), volumes=volumes, earlier=earlier
+    )
+    sqlite.note_records(cgroup, folder, earlier)
+    formats = pack(folder, has_tcp=bool(lock), room=room, volumes=volumes, earlier=earlier)
+    tracking.since = read_index({PACK: folder / PACK}).id
+    return formats
 
 
 def _failure(log: str, folder: Path) -> OSError | AenvError:

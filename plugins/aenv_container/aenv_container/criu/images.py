@@ -7,12 +7,11 @@ CRIU's images/*.proto.
 import mmap
 import os
 import struct
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 from aenv_container import clocks
+from aenv_container.criu.areas import TABLE, AreaTable
 from aenv_container.criu.protobuf import ProtoMessage, decode, encode
 from aenv_container.seccomp import SYSINFO_FILTER
 from aenv_core.host.cgroups import Cgroup
@@ -21,14 +20,12 @@ MAGIC_SIZE = 8
 _SIZE = struct.Struct("=I")
 _UID_MAP, _GID_MAP = 1, 2
 _PAGES_ID, _ADDRESS, _PAGE_COUNT = 1, 1, 5
-_VMAS, _START, _END, _FLAGS, _STATUS = 14, 1, 2, 6, 7
+_VMAS, _START, _END, _STATUS = 14, 1, 2, 7
 _READ_BY_CRIU = 1 << 3 | 1 << 13 | 1 << 15  # the vDSO, AIO rings and shadow stacks
 _FILTERS, _CODE, _NEXT = 1, 1, 2
 _WORTH_DROPPING = 1 << 20
 _DUMPABLE, _CREDENTIALS, _PERMITTED = 15, (5, 10), 10
 _CAP_BLOCK_SUSPEND = 36
-_WORTH_POPULATING = 1 << 20
-_MOSTLY = 0.98
 
 
 def read(image: Path) -> list[bytes]:
@@ -125,6 +122,9 @@ def deleted_file_bytes(folder: Path) -> int:
 
 def drop_pages(folder: Path) -> None:
     """Cut large images down to the pages that CRIU reads itself. Hard links keep the old data."""
+    for name in AreaTable.of_folder(folder).used():
+        (folder / name).unlink(missing_ok=True)
+    (folder / TABLE).unlink(missing_ok=True)
     for image in list(folder.glob("pagemap-*.img")):
         pagemap = Pagemap(image)
         if pagemap.pages.stat().st_size < _WORTH_DROPPING:
@@ -151,28 +151,3 @@ def _read_by_criu(memory: Path) -> list[range]:
     return [
         range(v.number(_START), v.number(_END)) for v in vmas if v.number(_STATUS) & _READ_BY_CRIU
     ]
-
-
-def populate_full_mappings(folder: Path) -> None:
-    """Have a restore make large, full mappings with MAP_POPULATE, and spare a fault for each page.
-
-    The flag leaves no trace in the restored process.
-    """
-    for image in folder.glob("mm-*.img"):
-        pagemap = Pagemap(image.with_name(image.name.replace("mm", "pagemap")))
-        if pagemap.pages.stat().st_size >= _WORTH_POPULATING:
-            populate = partial(_populated, saved=pagemap.runs())
-            _replace(image, _changed(read(image)[0], [_VMAS], populate))
-
-
-def _populated(entry: bytes, saved: Sequence[tuple[int, int]]) -> bytes:
-    """The mapping, with MAP_POPULATE if it is large and the `saved` runs nearly fill it."""
-    vma = ProtoMessage(entry)
-    start, end, flags = vma.number(_START), vma.number(_END), vma.number(_FLAGS)
-    if end - start < _WORTH_POPULATING or flags != mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS:
-        return entry
-    inside = saved[bisect_left(saved, (start,)) : bisect_left(saved, (end,))]
-    size = sum(min(length, end - address) for address, length in inside)
-    if size < _MOSTLY * (end - start):
-        return entry
-    return entry + encode([(_FLAGS, flags | mmap.MAP_POPULATE)])  # the last value counts

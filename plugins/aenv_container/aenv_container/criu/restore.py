@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from aenv_container.criu import datagrams, sqlite, worker
+from aenv_container.criu.holders import Share
 from aenv_container.criu.images import map_ids
 from aenv_container.criu.obstacles import errors
 from aenv_container.criu.pack import unpack
+from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.guest_network import disable_mptcp, network_of
 from aenv_container.launch import Launcher, host_mounts, id_map
@@ -43,6 +45,8 @@ def restore(
     volume_devices: Mapping[str, Path],
     scratch: Path,
     confine: Callable[[], None],
+    tracking: WriteTracking,
+    share: Share | None,
 ) -> int:
     """Blocks until the guest runs, and returns its pid. `confine` is called just before that."""
     options = [
@@ -75,21 +79,32 @@ def restore(
         stack.callback(shutil.rmtree, scratch)
         scratch.chmod(0o755)
         index = unpack(spec.memory, scratch)
+        if index.area_bytes and not criu.has_patches:
+            raise UnsupportedError(
+                "the memory was saved by aenv's own build of CRIU: unset plugins.container.criu"
+            )
         map_ids(scratch, id_map(spec))
         pages = (f"pages={name}:{spec.memory[name]}" for name in index.large)
         arguments = [*launcher.to_boot(spec, cgroup, devices), f"images={scratch}", *pages]
         for number, volume in enumerate(index.volumes):
             arguments.append(f"volume={volume_devices[volume.partition('/')[0]]}:{volume}")
             options.append((worker.EXTERNAL, f"mnt[volume{number}]:/tmp/volumes/{number}"))
+        seconds = worker.seconds_for(index.size)
+        seconds += len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
+        arguments.append("criu_variable=AENV_LOAD=1")  # unless a holder forks the worker
+        given = {"trackers": tracking.descriptor()}
+        if share:
+            given["holder"] = share.holder
+            arguments += [f"holder_seconds={seconds:.0f}", f"shared_bytes={share.size}"]
+            arguments.append(f"holders_inode={share.cgroup_inode}")
         try:
-            seconds = worker.seconds_for(index.size)
-            seconds += len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
-            worker.run(criu, arguments, worker.RESTORE, options, on_step, seconds)
+            worker.run(criu, arguments, given, worker.RESTORE, options, on_step, seconds)
         except CriuError as error:
             found = errors(str(error))
             words = "; ".join(text for _, text in found[:_LOGGED_ERRORS])
             logger.warning("CRIU did not restore container %s: %s", spec.id, words)
             raise _failure(*found[0]) from error
+    tracking.since = index.id
     return guest
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from aenv_container.criu import images
+from aenv_container.criu.areas import AreaTable
 from aenv_container.criu.pack import pack
 from aenv_container.criu.protobuf import ProtoMessage
 from aenv_container.launch import AGENT_SOCKET
@@ -91,13 +92,15 @@ def check_if_needed(
     *,
     has_tcp: bool,
     volumes: Sequence[str],
+    earlier: Mapping[str, Path],
 ) -> None:
     """Unless the images in `folder` are plain, call `check` with files that are made from them.
 
     The files lack the guest's pages, unless it is in doubt whether the pages fit in the host.
     """
     sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
-    may_not_fit = sum(sizes.values()) > max(limit, host_memory()[0])
+    used = AreaTable.of_folder(folder).used()
+    may_not_fit = sum((sizes | used).values()) > max(limit, host_memory()[0])
     if not may_not_fit and _is_plain(folder, sizes):
         return
     (stage := folder / "rehearsal").mkdir()
@@ -106,6 +109,7 @@ def check_if_needed(
             os.link(folder / name, stage / name)
         if not may_not_fit:
             images.drop_pages(stage)
-        check({name: stage / name for name in pack(stage, has_tcp=has_tcp, volumes=volumes)})
+        names = pack(stage, has_tcp=has_tcp, volumes=volumes, earlier=earlier)
+        check({name: earlier.get(name, stage / name) for name in names})
     finally:
         shutil.rmtree(stage)

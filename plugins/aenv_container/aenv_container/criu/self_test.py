@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from aenv_container.containers import Containers
-from aenv_container.criu.binary import find_criu
+from aenv_container.criu.binary import find_criu, has_patches
 from aenv_container.criu.build import how_to_build
 from aenv_container.criu.dump import DumpTarget
 from aenv_container.criu.worker import Criu
@@ -34,12 +34,12 @@ def working_criu(settings: ContainerSettings, host: Host) -> Criu | Finding:
     status = program.stat()
     identity = f"{boot_id()} {program} {status.st_size} {status.st_mtime_ns}"
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
-    criu = Criu(program, host.cache / "criu" / "passed" / name)
+    criu = Criu(program, host.cache / "criu" / "passed" / name, has_patches(program))
     try:
         if not criu.kernel_facts.exists():
             criu.kernel_facts.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=criu.kernel_facts.parent) as folder:
-                untested = Criu(program, Path(folder, name))
+                untested = replace(criu, kernel_facts=Path(folder, name))
                 _round_trip(
                     untested, replace(host, home=Path(folder), instance=secrets.token_hex(4))
                 )
@@ -58,11 +58,12 @@ def _round_trip(criu: Criu, host: Host) -> None:
     with ExitStack() as stack:
         stack.callback(Cgroup.of_home(host.instance).remove)
         containers = Containers(host, criu, merge_memory=False)
-        stack.callback(containers.disks.close_idle, 0)
+        stack.callback(containers.close)
         spec = MachineSpec("saved", Resources(1, 128, 1), 16, disks, lone_slot(stack))
         with containers.start(spec) as original:
             original.freeze()
-            formats = original.save_memory(DumpTarget(memory, lambda: None, lambda _: None))
+            target = DumpTarget(memory, lambda: None, lambda _: None, original.tracking, {}, 0)
+            formats = original.save_memory(target)
             files = {name: memory / name for name in formats}
         spec = replace(spec, id="restored", network=lone_slot(stack), memory=files)
         with containers.start(spec) as copy, copy.open_socket() as connection:

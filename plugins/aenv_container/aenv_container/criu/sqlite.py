@@ -13,8 +13,8 @@ import json
 import os
 import stat
 import struct
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -62,14 +62,14 @@ def _records(
                 break
 
 
-def note_records(cgroup: Cgroup, folder: Path) -> None:
+def note_records(cgroup: Cgroup, folder: Path, earlier: Mapping[str, Path]) -> None:
     """List the records of a guest that has been dumped to `folder`, and is still frozen."""
     found = []
     for pid in cgroup.processes():
-        with suppress(FileNotFoundError):  # a zombie has no memory
+        with suppress(FileNotFoundError), ExitStack() as held:  # a zombie has no memory
             if not (databases := _databases(pid)):
                 continue
-            pages = DumpedMemory(folder, own := namespace_pids(pid)[-1])
+            pages = DumpedMemory(folder, earlier, own := namespace_pids(pid)[-1], held)
             for file_id, descriptors in islice(databases.items(), _MAX_FILES):
                 found += [(own, *each) for each in _records(pages, file_id, descriptors)]
     if found:

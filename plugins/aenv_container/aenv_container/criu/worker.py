@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,7 @@ class Criu:
     program: Path
     kernel_facts: Path
     """What CRIU has found out about the running kernel. The first run writes it."""
+    has_patches: bool
 
 
 class CriuError(Exception):
@@ -60,7 +61,13 @@ def seconds_for(size: int) -> float:
 
 
 def run(
-    criu: Criu, launcher: Sequence[str], kind: int, options: Fields, on_step: OnStep, seconds: float
+    criu: Criu,
+    launcher: Sequence[str],
+    descriptors: Mapping[str, int],
+    kind: int,
+    options: Fields,
+    on_step: OnStep,
+    seconds: float,
 ) -> None:
     """Blocks until CRIU has let go of the guest. Raises CriuError, or what `on_step` raised."""
     deadline = time.monotonic() + seconds
@@ -71,7 +78,9 @@ def run(
         stack.enter_context(ours)
         with theirs:
             arguments = [*launcher, f"criu={criu.program}", f"kernel_facts={criu.kernel_facts}"]
-            pid = run_launcher(arguments, stdin=theirs.fileno(), stderr=log)
+            pid = run_launcher(
+                arguments, stdin=theirs.fileno(), stderr=log, descriptors=descriptors
+            )
         succeeded = False
         try:
             pidfd = os.pidfd_open(pid)

@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,6 +26,8 @@ enum { TREE_CLONE = 1 };
 // Arguments are `key=value`. `nth` counts the uses of a key, and gives NULL past the last.
 const char *option(const char *key, int nth);
 const char *required(const char *key);
+// The inherited descriptor that the option names. No program that we run gets it.
+int given_descriptor(const char *key);
 
 // Ends the program with a one-line message if the result is negative.
 long check(long result, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -48,6 +51,7 @@ int change_guest(void);
 
 // criu.c: runs CRIU, to dump if there is no user namespace and else to restore.
 _Noreturn void start_criu(int user_namespace);
+_Noreturn void start_holder(void);
 
 // tmpfs.c: what this program does when it is called as tar.
 int tar_main(char **words);
@@ -70,6 +74,21 @@ int64_t now_ns(clockid_t clock);
 _Noreturn void serve_size_files(int device);
 void *serve_sysinfo(void *socket);
 void divert_sysinfo(void);
+
+// size_cgroup.c: reads a file of the sandbox's cgroup, by its names in the two versions. Gives an empty
+// text for a file that cannot be read, as when the sandbox has just ended.
+enum { SMALL_FILE = 8192 };
+char *read_small(char content[SMALL_FILE], const char *path);
+char *cgroup_path(char path[PATH_MAX], const char *v1_name, const char *v2_name);
+char *read_cgroup(char content[SMALL_FILE], const char *v1_name, const char *v2_name);
+int64_t cgroup_number(const char *v1_name, const char *v2_name);
+// The number after that name at the start of a line, or 0.
+int64_t field(const char *content, const char *name);
+
+// size_limit.c: the sizer's third thread, in a sandbox that shares pages with other copies.
+// `counts` is the cgroup's memory.stat.
+void *keep_limit(void *unused);
+int64_t shared_estimate(const char *counts);
 
 // size_texts.c: `asker` is the host's pid of the guest process that asks.
 void describe_system(struct sysinfo *info, pid_t asker);

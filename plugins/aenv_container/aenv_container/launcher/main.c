@@ -29,6 +29,12 @@ const char *required(const char *key) {
     return option(key, 0);
 }
 
+int given_descriptor(const char *key) {
+    int descriptor = atoi(required(key));
+    check(fcntl(descriptor, F_SETFD, FD_CLOEXEC), "use the descriptor %s", key);
+    return descriptor;
+}
+
 long check(long result, const char *format, ...) {
     if (result >= 0) return result;
     const char *cause = strerror(errno);
@@ -159,6 +165,7 @@ int main(int argc, char **argv) {
     for (int nth = 0; option("join", nth); nth++) write_file(option("join", nth), "0");
     raise_open_files();
     if (option("merge_memory", 0)) check(prctl(SET_MEMORY_MERGE, 1, 0, 0, 0), "let the kernel merge memory");
+    if (option("start_holder", 0)) start_holder();
 
     check(unshare(CLONE_NEWNS), "make a mount namespace");
     check(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), "make mounts private");

@@ -1,49 +1,14 @@
 // What the sizer says: the host's own texts, with the numbers of the sandbox's cgroup.
 #include "launcher.h"
 
-#include <limits.h>
+enum { TICKS_PER_SECOND = 100 };
 
-enum { TICKS_PER_SECOND = 100, SMALL_FILE = 8192 };
-
-static bool is_v2(void) { return required("view")[0] == ':'; }
-
-// Gives an empty text for a file that cannot be read, as when the sandbox has just ended.
-static char *read_small(char content[SMALL_FILE], const char *path) {
-    int fd = open(path, O_RDONLY);
-    ssize_t size = read(fd, content, SMALL_FILE - 1);
-    close(fd);
-    content[size < 0 ? 0 : size] = 0;
-    return content;
-}
-
-static char *read_cgroup(char content[SMALL_FILE], const char *v1_name, const char *v2_name) {
-    char path[PATH_MAX] = "";
-    for (int nth = 0; option("view", nth); nth++) {
-        const char *view = option("view", nth), *colon = strchr(view, ':');
-        if (is_v2() || (!strncmp(view, v1_name, colon - view) && v1_name[colon - view] == '.'))
-            snprintf(path, sizeof path, "%s/%s", colon + 1, is_v2() ? v2_name : v1_name);
-    }
-    return read_small(content, path);
-}
-
-static int64_t cgroup_number(const char *v1_name, const char *v2_name) {
-    return atoll(read_cgroup((char[SMALL_FILE]){0}, v1_name, v2_name));
-}
-
-// The number after that name at the start of a line, or 0.
-static int64_t field(const char *content, const char *name) {
-    for (const char *at = content; (at = strstr(at, name)); at++)
-        if ((at == content || at[-1] == '\n') && at[strlen(name)] == ' ') return atoll(at + strlen(name));
-    return 0;
-}
-
-struct memory { int64_t total, free; char counts[SMALL_FILE]; };
+struct memory { int64_t total, free, shared; char counts[SMALL_FILE]; };
 
 static void read_memory(struct memory *memory) {
     memory->total = cgroup_number("memory.limit_in_bytes", "memory.max");
-    int64_t used = cgroup_number("memory.usage_in_bytes", "memory.current");
-    memory->free = used < memory->total ? memory->total - used : 0;
-    read_cgroup(memory->counts, "memory.stat", "memory.stat");
+    memory->shared = shared_estimate(read_cgroup(memory->counts, "memory.stat", "memory.stat"));
+    memory->free = memory->total - memory->shared - cgroup_number("memory.usage_in_bytes", "memory.current");
 }
 
 // How far the boot clock of that process is ahead of the sizer's.
@@ -67,7 +32,7 @@ void describe_system(struct sysinfo *info, pid_t asker) {
     sysinfo(info);
     info->uptime = seconds_on(CLOCK_BOOTTIME) + clock_offset(asker) + 1;  // the kernel rounds up too
     info->totalram = memory.total;
-    info->freeram = memory.free;
+    info->freeram = memory.free > 0 ? memory.free : 0;
     info->sharedram = field(memory.counts, "shmem");
     info->bufferram = info->totalswap = info->freeswap = info->totalhigh = info->freehigh = 0;
     info->procs = cgroup_number("pids.current", "pids.current");
@@ -110,6 +75,8 @@ static const char *const SUMS[][3] = {
     {"Committed_AS:", "active_anon", "inactive_anon"},
 };
 
+static const char *const WITH_SHARED[] = {"Active:", "Active(anon):", "AnonPages:", "Committed_AS:"};
+
 void write_meminfo(FILE *out, pid_t asker) {
     (void)asker;
     struct memory memory;
@@ -122,6 +89,9 @@ void write_meminfo(FILE *out, pid_t asker) {
         for (size_t i = 0; i < sizeof SUMS / sizeof *SUMS; i++)
             for (int part = 1; part < 3 && SUMS[i][part] && starts(line, SUMS[i][0]); part++)
                 bytes += field(memory.counts, SUMS[i][part]);
+        for (size_t i = 0; i < sizeof WITH_SHARED / sizeof *WITH_SHARED; i++)
+            if (starts(line, WITH_SHARED[i])) bytes += memory.shared;
+        if (bytes < 0) bytes = 0;
         if (bytes > memory.total) bytes = memory.total;  // the counts lag a little
         int name_size = strcspn(line, ":") + 1;
         if (starts(line, "Hugepagesize:") || starts(line, "VmallocTotal:")) fputs(line, out);

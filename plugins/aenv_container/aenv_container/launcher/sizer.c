@@ -50,6 +50,8 @@ static _Noreturn void run_sizer(int device) {
     pthread_t thread;
     errno = pthread_create(&thread, NULL, serve_sysinfo, (void *)SOCKET);
     check(errno ? -1 : 0, "start the sizer's thread");
+    errno = option("shared_bytes", 0) ? pthread_create(&thread, NULL, keep_limit, NULL) : 0;
+    check(errno ? -1 : 0, "start the sizer's thread");
     // Whoever started the launcher waits for its output to close.
     int null = check(open("/dev/null", O_RDWR), "open /dev/null");
     for (int fd = 0; fd <= 2; fd++) dup2(null, fd);

@@ -3,7 +3,6 @@
 #include "launcher.h"
 
 #include <ftw.h>
-#include <limits.h>
 #include <search.h>
 #include <sys/xattr.h>
 

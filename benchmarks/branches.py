@@ -120,7 +120,7 @@ def fork(bench: Bench) -> Iterator[Row]:
     measure = f"Fork into {_CHILDREN}, until all reply"
     name = f"`runc checkpoint`, {_CHILDREN} restores"
     yield Row(measure, forks, f"{name} in turn", in_turn, "ms", 0.4)
-    yield Row(measure, forks, f"{name} at once", at_once, "ms")
+    yield Row(measure, forks, f"{name} at once", at_once, "ms", 0.4)
 
 
 def rollback(bench: Bench) -> Iterator[Row]:
@@ -140,4 +140,4 @@ def rollback(bench: Bench) -> Iterator[Row]:
         rollbacks, restores = in_turns(bench.count(20), ours, lambda: _restore(bench, peer))
     client.kill()
     client.delete_template(snapshot_id)
-    yield Row("Rollback to a reply", rollbacks, "`runc restore`", restores, "ms", 0.75)
+    yield Row("Rollback to a reply", rollbacks, "`runc restore`", restores, "ms", 0.45)

@@ -62,7 +62,7 @@ def _burst(bench: Bench, clients: Sequence[PlainClient], template: str, bundle: 
 def _rows(measure: str, done: Sequence[_Burst]) -> Iterator[Row]:
     ours = [taken for burst in done for taken in burst.ours]
     theirs = [taken for burst in done for taken in burst.theirs]
-    yield Row(f"{measure}: create to first output", ours, "`runc run`", theirs, "ms")
+    yield Row(f"{measure}: create to first output", ours, "`runc run`", theirs, "ms", 0.5)
     hit_rate = 100 * sum(burst.hits for burst in done) / len(ours)
     yield Row.alone(f"{measure}: the pool's hit rate", [hit_rate], "%")
 

@@ -69,4 +69,10 @@ def clones(bench: Bench) -> Iterator[Row]:
     build_loaded(bench)
     if bench.vmm == "container":
         yield from _clones(bench, bench.count(10), None, merging=False)
-    yield from _clones(bench, bench.count(100), 10, merging=bench.vmm == "container")
+    yield from _clones(bench, bench.count(100), 10, merging=False)
+
+
+def merged_clones(bench: Bench) -> Iterator[Row]:
+    if bench.vmm == "container":
+        build_loaded(bench)
+        yield from _clones(bench, bench.count(100), 10, merging=True)

@@ -59,4 +59,4 @@ def pause(bench: Bench) -> Iterator[Row]:
     yield Row("Resume from frozen to a reply", thaws, "`runc restore`", restores, "ms", 0.05)
     yield Row(released, saves, "`runc checkpoint`, fsync", synced, "ms", 0.75)
     yield Row(released, saves, "`runc checkpoint`, unsynced", checkpoints, "ms")
-    yield Row("Resume from local disk to a reply", loads, "`runc restore`", restores, "ms", 0.6)
+    yield Row("Resume from local disk to a reply", loads, "`runc restore`", restores, "ms", 0.5)

@@ -110,4 +110,5 @@ def sustained(bench: Bench) -> Iterator[Row]:
         for parallel in (1, 4):
             ours, theirs = _rates(bench, client, argv, parallel)
             measure = f"Create, run, delete, {parallel} at a time, {name}"
-            yield Row(measure, ours, "`runc run`", theirs, "/s", 1 if name == "HTTP" else None)
+            target = (1 if parallel == 1 else 1.25) if name == "HTTP" else None
+            yield Row(measure, ours, "`runc run`", theirs, "/s", target)

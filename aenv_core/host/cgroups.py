@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from aenv_core.host.descriptors import closing_fd
+from aenv_core.host.files import read_kernel_file, write_kernel_file
 from aenv_core.host.mounts import current_mounts
 from aenv_core.model.errors import SetupError
 from aenv_core.model.machine import Usage
@@ -63,27 +63,25 @@ def can_measure_cpu_wait() -> bool:
         return False
 
 
-@contextmanager
-def _perhaps_removed() -> Iterator[None]:
+def _perhaps_removed(error: OSError) -> OSError:
     """An open file of a group that has just been removed gives ENODEV."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno == errno.ENODEV:
-            raise FileNotFoundError(errno.ENOENT, "the cgroup has been removed") from error
-        raise
+    if error.errno == errno.ENODEV:
+        return FileNotFoundError(errno.ENOENT, "the cgroup has been removed")
+    return error
 
 
-@_perhaps_removed()
 def _read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return file.read().decode()
+    try:
+        return read_kernel_file(path).decode()
+    except OSError as error:
+        raise _perhaps_removed(error) from None
 
 
-@_perhaps_removed()
 def _write(path: str, value: object) -> None:
-    with closing_fd(os.open(path, os.O_WRONLY)) as fd:
-        os.write(fd, str(value).encode())
+    try:
+        write_kernel_file(path, value)
+    except OSError as error:
+        raise _perhaps_removed(error) from None
 
 
 def _field(path: str, name: str) -> int:
@@ -130,13 +128,18 @@ class Cgroup:
     def children(self) -> set[str]:
         return {name for folder in self._folders for name in next(os.walk(folder), ("", []))[1]}
 
+    def exists(self) -> bool:
+        return all(os.access(folder, os.F_OK) for folder in self._folders)
+
     def create(self, *, favoured: bool = False) -> None:
         """Call this before each use of a group that may be empty: on v1, systemd removes those."""
         for folder in self._folders:
-            if not os.path.isdir(os.path.dirname(folder)):
-                self.parent().create_parent()
             with suppress(FileExistsError):
-                os.mkdir(folder)
+                try:
+                    os.mkdir(folder)
+                except FileNotFoundError:
+                    self.parent().create_parent()
+                    os.mkdir(folder)
                 os.chmod(folder, 0o755)  # whatever the umask, a guest may read its own limits
         if favoured:
             self.favour()

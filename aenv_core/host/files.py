@@ -1,4 +1,4 @@
-"""What Python's `os` cannot do with files."""
+"""What Python's `os` cannot do with files, or does slowly."""
 
 import ctypes
 import errno
@@ -67,3 +67,22 @@ def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
         except OSError:
             if not folder.exists():  # or another process was quicker
                 raise
+
+
+def read_kernel_file(path: str) -> bytes:
+    """For /proc and /sys. `open` would take twice the calls, and each lets another thread in."""
+    file, content = os.open(path, os.O_RDONLY), b""
+    try:
+        while more := os.read(file, 1 << 16):
+            content += more
+    finally:
+        os.close(file)
+    return content
+
+
+def write_kernel_file(path: str, value: object) -> None:
+    file = os.open(path, os.O_WRONLY)
+    try:
+        os.write(file, str(value).encode())
+    finally:
+        os.close(file)

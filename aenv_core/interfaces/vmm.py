@@ -36,7 +36,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from aenv_core.model.group import Mount
-from aenv_core.model.machine import Capabilities, MachineSpec, Reading, Resources, Usage
+from aenv_core.model.machine import BlankSpec, Capabilities, MachineSpec, Reading, Resources, Usage
 
 
 class Machine(Protocol):
@@ -224,3 +224,22 @@ class Vmm(Protocol):
         The core calls this once, before any `start`. A machine that was being saved when the last
         server died must work again. It may be frozen or running: the core then freezes or thaws it.
         """
+
+
+@runtime_checkable
+class BlankMachine(Protocol):
+    """What `BlankVmm.start_blank` returns, besides a `Machine`."""
+
+    async def give_disks(self, image: Path, template: Path) -> None:
+        """Make this the machine that a boot from these disks gives. Raises as `Vmm.start` does.
+
+        Before this call, the core calls only `wait`, `console`, `has_lost_writes` and `stop`.
+        """
+
+
+@runtime_checkable
+class BlankVmm(Protocol):
+    """A `Vmm` that can do most of a boot before the template is known. This is optional."""
+
+    async def start_blank(self, spec: BlankSpec) -> Machine:
+        """Start a `BlankMachine`, for the warm pool. No later server wants it while it is blank."""

@@ -17,6 +17,7 @@ from aenv_core.settings.workloads import MIN_DISK_MB, MIN_MEMORY_MB, SandboxSett
 from aenv_core.snapshots.volume import Volume
 
 _MIN_CPUS, _MAX_CPUS = 0.01, 1024  # the kernel takes no quota below a hundredth of its period
+_CPUS = os.cpu_count() or 1
 _MAX_DISK_MB = 1 << 20
 # With more available, stalls come from sandboxes at their own limits, and not from the host's.
 _PRESSURE_COUNTS_BELOW = 0.25
@@ -58,7 +59,7 @@ class HostUse:
 
     def runnable_per_cpu(self) -> float:
         with open("/proc/loadavg", "rb", buffering=0) as file:
-            return int(file.read(64).split()[3].partition(b"/")[0]) / (os.cpu_count() or 1)
+            return int(file.read(64).split()[3].partition(b"/")[0]) / _CPUS
 
     def sizes_mb(self) -> tuple[int, int]:
         """The total, and what is available."""

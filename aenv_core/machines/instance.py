@@ -332,6 +332,11 @@ class Instance:
         self.guest.channel.close(error or AenvError("the sandbox was stopped"))
         self._reachable.set()
 
+    def hand_over(self) -> AsyncExitStack:
+        """Leave the machine, and what is returned, to a new instance."""
+        self.abandon()
+        return self._held.pop_all()
+
     async def release(self) -> None:
         """Stop the machine, and give back its disk, files and address."""
         self.abandon()

@@ -4,13 +4,12 @@ import asyncio
 import logging
 import os
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from aenv_core.clock import Clock
 from aenv_core.guest.budget import OutputBudget
@@ -19,7 +18,7 @@ from aenv_core.guest.scripts import start_template
 from aenv_core.host.cpu import this_cpu
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_id
-from aenv_core.interfaces.vmm import Machine, Vmm
+from aenv_core.interfaces.vmm import BlankMachine, BlankVmm, Machine, Vmm
 from aenv_core.machines.admission import Load
 from aenv_core.machines.boot_files import boot_files
 from aenv_core.machines.group import InstanceGroup, Machines, all_finished
@@ -33,9 +32,25 @@ from aenv_core.model.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from aenv_core.model.machine import Disks, MachineSpec, Membership, NetworkSlot, Resources
+from aenv_core.model.machine import (
+    BlankSpec,
+    Disks,
+    MachineSpec,
+    Membership,
+    NetworkSlot,
+    Resources,
+)
 from aenv_core.model.network import Egress
-from aenv_core.model.snapshot import IMAGE, MEMORY, PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
+from aenv_core.model.snapshot import (
+    IMAGE,
+    MEMORY,
+    PRIVATE,
+    STARTED,
+    TEMPLATE,
+    Snapshot,
+    StartSettings,
+    StoredFile,
+)
 from aenv_core.network.interface import Network
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.service import SnapshotService
@@ -48,7 +63,7 @@ _GREETING_SECONDS = 120
 _PARALLEL_ENDINGS = 16
 _MAX_UNFINISHED_ENDINGS = 64
 _CLOSING_SECONDS = 20
-_MAX_CHECKED_TEMPLATES = 1024
+_MAX_CHECKED_TEMPLATES = 100_000
 
 logger = logging.getLogger(__name__)
 
@@ -101,8 +116,11 @@ class Instances:
         self._ending = asyncio.Semaphore(_PARALLEL_ENDINGS)
         self._endings: set[asyncio.Task[None]] = set()
         self._live: set[Instance] = set()
-        self._checked_templates: deque[str] = deque(maxlen=_MAX_CHECKED_TEMPLATES)
-        """Warm templates whose `/etc/resolv.conf` and the like were found to be right."""
+        self._checked_templates: set[tuple[StoredFile, ...]] = set()
+        """The files of templates whose `/etc/resolv.conf` and the like were found to be right."""
+        self.blank = Snapshot("", {}, StartSettings(), self.vmm_name)
+        """Starts an instance that has no template yet, if the VMM is a `BlankVmm`."""
+        self._blank_vmm = self.vmm if isinstance(self.vmm, BlankVmm) else None
         self.unrestorable: set[str] = set()
         """Warm templates whose memory failed to restore on this node, though their disks boot."""
         self.snapshots.source.watch_failures(self._spread_failure)
@@ -146,6 +164,7 @@ class Instances:
         snapshot: Snapshot,
         resources: Resources,
         terms: StartTerms = NO_TERMS,
+        blank: Instance | None = None,
     ) -> Instance:
         """`start`, and after a boot also run the template's start and ready commands.
 
@@ -153,7 +172,7 @@ class Instances:
         """
 
         async def start(snapshot: Snapshot) -> Instance:
-            instance = await self.start(snapshot, resources, terms)
+            instance = await self.start(snapshot, resources, terms, blank=blank)
             try:
                 if not snapshot.memory:
                     seconds = self._settings.templates.ready_timeout_seconds
@@ -163,6 +182,8 @@ class Instances:
                 raise
             return instance
 
+        if snapshot is self.blank:
+            return await self.uninterrupted(partial(self._start_blank, resources))
         if not snapshot.is_warm_template:
             return await start(snapshot)
         if snapshot.id not in self.unrestorable:
@@ -185,14 +206,18 @@ class Instances:
         terms: StartTerms = NO_TERMS,
         *,
         building: bool = False,
+        blank: Instance | None = None,
     ) -> Instance:
         """Restore the snapshot's memory, or else boot it. Returns once the agent has answered.
 
         With `building`, the guest writes to a clone of the snapshot's top disk.
+        A `blank` that this makes no use of is still the caller's to end.
         """
 
         async def prepare_and_launch() -> Instance:
             async with AsyncExitStack() as held:
+                if blank and (filled := await self._fill(blank, snapshot, held)):
+                    return filled
                 disks = await self.prepare(snapshot, resources, held, building=building)
                 return await self.launch(disks, terms)
 
@@ -206,6 +231,46 @@ class Instances:
             return instance
 
         return await self.repairing(snapshot, start_and_greet)
+
+    def suits_blank(self, snapshot: Snapshot) -> bool:
+        return bool(self._blank_vmm) and snapshot.files.keys() == {IMAGE, TEMPLATE}
+
+    async def _start_blank(self, resources: Resources) -> Instance:
+        assert self._blank_vmm
+        machine_id, limit = new_id(), self._settings.sandboxes.max_processes
+        async with AsyncExitStack() as held, self._starting:
+            private = self.hold_disk(machine_id, held)
+            await asyncio.to_thread(self._make_disk, private, None, resources.disk_mb)
+            slot = await self.network.acquire()
+            held.push_async_callback(self.network.release, slot)
+            spec = BlankSpec(machine_id, resources, limit, private, slot)
+            machine = await self._blank_vmm.start_blank(spec)
+            return self.assemble(machine_id, machine, self.blank, slot, held)
+
+    async def _fill(
+        self, blank: Instance, snapshot: Snapshot, held: AsyncExitStack
+    ) -> Instance | None:
+        """Give a blank the snapshot's disks. After a failure, an ordinary start finds the cause."""
+        if blank not in self._live:  # this is a second try
+            return None
+        self._live.remove(blank)
+        try:
+            async with AsyncExitStack() as attached:
+                paths, began = await self._attach(snapshot, attached, False), time.monotonic()
+                await cast(BlankMachine, blank.machine).give_disks(paths[IMAGE], paths[TEMPLATE])
+                held.push_async_exit(attached.pop_all())
+        except BaseException as error:
+            self.end(blank)
+            if not isinstance(error, AenvError):
+                raise
+            logger.info("A blank machine cannot be used: %s", error)
+            return None
+        held.push_async_exit(blank.hand_over())
+        instance = self.assemble(blank.id, blank.machine, snapshot, blank.slot, held)
+        instance.started_by = "pool"
+        if failure := self.snapshots.source.failure(instance.reads_from, began):
+            instance.on_read_error(*failure)
+        return instance
 
     async def repairing(self, snapshot: Snapshot, start: Callable[[], Awaitable[M]]) -> M:
         """Call `start`, and once more if that fails and a damaged file could be replaced."""
@@ -250,18 +315,21 @@ class Instances:
         instance.connect()
         guest, snapshot, setup = instance.guest, instance.snapshot, self.network.guest_setup
         is_saved_sandbox = snapshot.memory and not snapshot.is_warm_template
+        files = tuple(snapshot.files.values())
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
                 is_trusting = is_saved_sandbox and snapshot.trusted == setup.digest
-                if is_trusting or snapshot.id in self._checked_templates:
+                if is_trusting or files in self._checked_templates:
                     await guest.ping()
                 elif is_saved_sandbox:
                     await guest.ping()
                     return await instance.restore_trust()
                 elif await guest.ensure_files(boot_files(setup)):
                     await complete_trust(guest, setup)
-                elif snapshot.memory:
-                    self._checked_templates.append(snapshot.id)
+                elif PRIVATE not in snapshot.files:  # which may hold the remains of an upload
+                    if len(self._checked_templates) >= _MAX_CHECKED_TEMPLATES:
+                        self._checked_templates.clear()
+                    self._checked_templates.add(files)
         except TimeoutError:
             raise AenvError("the sandbox's agent does not answer") from None
         instance.trusted = setup.digest
@@ -394,6 +462,10 @@ class Instances:
         self._endings.add(ending)
         ending.add_done_callback(self._endings.discard)
         return ending
+
+    def end_if_unused(self, blank: Instance) -> None:
+        if blank in self._live:
+            self.end(blank)
 
     async def _release(self, instance: Machines, after: asyncio.Task[None] | None) -> None:
         if after:

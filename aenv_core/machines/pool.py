@@ -1,23 +1,28 @@
-"""The warm pool: instances started before anyone asks, for the templates in recent demand."""
+"""The warm pool: instances started before anyone asks, for the templates in recent demand.
+
+A trainer seldom returns to a template soon. So the pool also keeps *blanks* of each size in demand:
+instances that have all but a template, which they get when they are taken.
+"""
 
 import asyncio
 import logging
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from aenv_core.clock import Clock
 from aenv_core.host.tasks import Tasks, wait_at_most
 from aenv_core.machines.admission import Admission, Load
 from aenv_core.machines.instance import Instance
-from aenv_core.machines.instances import Instances, StartTerms
+from aenv_core.machines.instances import NO_TERMS, Instances, StartTerms
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Resources
 from aenv_core.model.record import Ending
 from aenv_core.model.snapshot import Snapshot
 from aenv_core.settings.workloads import PoolSettings
 
-# A new sandbox's first command should not compete with the boot of its replacement.
-_REFILL_DELAY_SECONDS = 0.02
+# A burst of new sandboxes, with their first commands, should not compete with their replacements.
+_REFILL_DELAY_SECONDS, _MAX_REFILL_DELAYS = 0.02, 6
 # Most of a slow boot is the wait for its ready command, which costs the host little.
 _PARALLEL_REFILLS = 16
 
@@ -26,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Shelf:
-    """The pool's instances of one template and size."""
+    """The pool's instances of one template and size, or its blanks of one size."""
 
     snapshot: Snapshot
     resources: Resources
@@ -48,6 +53,7 @@ class Pool:
         self._clock = clock
         self._shelves: dict[tuple[str, Resources, str | None], Shelf] = {}
         self._changed = asyncio.Event()
+        self._taken = 0
         self._tasks = Tasks()
         self._tasks.spawn(self._keep_stocked())
 
@@ -81,18 +87,42 @@ class Pool:
         terms = StartTerms(sharing_key=sharing_key if is_shareable else None)
         if not (self._settings.max_total and self._settings.max_per_template):
             return await self.instances.start_ready(snapshot, resources, terms)
+        shelf = self._shelf_in_demand(snapshot, resources, terms)
+        if shelf.ready:
+            instance = shelf.ready.popleft()
+            instance.started_by = "pool"
+        else:
+            instance = await self._start(shelf)
+            shelf.wanted = min(shelf.wanted + 1, self._settings.max_per_template)
+        instance.watch(None)
+        self._taken += 1
+        self._changed.set()
+        return instance
+
+    def _shelf_in_demand(
+        self, snapshot: Snapshot, resources: Resources, terms: StartTerms
+    ) -> Shelf:
         key = snapshot.id, resources, terms.sharing_key
         shelf = self._shelves.setdefault(key, Shelf(snapshot, resources, terms))
         shelf.last_demand = self._clock.monotonic()
-        instance = shelf.ready.popleft() if shelf.ready else None
-        if instance:
-            instance.started_by = "pool"
-        else:
-            instance = await self.instances.start_ready(snapshot, resources, terms)
-            shelf.wanted = min(shelf.wanted + 1, self._settings.max_per_template)
-        instance.watch(None)
-        self._changed.set()
-        return instance
+        return shelf
+
+    async def _start(self, shelf: Shelf) -> Instance:
+        """For a request that has found its template's shelf empty."""
+        start = partial(self.instances.start_ready, shelf.snapshot, shelf.resources, shelf.terms)
+        if not self.instances.suits_blank(shelf.snapshot):
+            return await start()
+        blanks = self._shelf_in_demand(self.instances.blank, shelf.resources, NO_TERMS)
+        if not blanks.ready:
+            instance = await start()
+            blanks.wanted = min(blanks.wanted + 1, self._settings.max_total // 2)
+            return instance
+        blank = blanks.ready.popleft()
+        blank.watch(None)
+        try:
+            return await start(blank)
+        finally:
+            self.instances.end_if_unused(blank)
 
     def shrink(self, size: int) -> bool:
         """Keep at most `size` instances, of the latest demand. Returns whether any was ended."""
@@ -122,12 +152,19 @@ class Pool:
     async def _keep_stocked(self) -> None:
         while True:
             await wait_at_most(self._changed, self._settings.idle_seconds / 4)
-            await asyncio.sleep(_REFILL_DELAY_SECONDS)
+            await self._wait_for_lull()
             self._changed.clear()
             stale = self._clock.monotonic() - self._settings.idle_seconds
             for key in [key for key, shelf in self._shelves.items() if shelf.last_demand < stale]:
                 self._empty(self._shelves.pop(key))
             self._begin_refills()
+
+    async def _wait_for_lull(self) -> None:
+        for _ in range(_MAX_REFILL_DELAYS):
+            taken = self._taken
+            await asyncio.sleep(_REFILL_DELAY_SECONDS)
+            if taken == self._taken:
+                return
 
     def _begin_refills(self) -> None:
         shelves = sorted(self._shelves.values(), key=lambda shelf: -shelf.last_demand)

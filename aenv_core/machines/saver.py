@@ -16,6 +16,7 @@ from aenv_core.model.errors import UnsupportedError
 from aenv_core.model.machine import Capabilities, Resources
 from aenv_core.model.snapshot import EXT4, MEMORY, PRIVATE, Snapshot, StoredFile, member_role
 from aenv_core.snapshots.service import Draft, SnapshotService
+from aenv_core.snapshots.writeback import early_writeback
 
 
 class Saver:
@@ -52,7 +53,7 @@ class Saver:
         try:
             earlier = [self._snapshots.local_memory(each.last_saved, held) for each in dumped]
             with self._admission.writing(needed >> 20):
-                drafts, reused = await _save(instance, folder, disk_role, earlier)
+                drafts, reused = await _save(instance, folder, disk_role, earlier, durable)
             cpu, error = this_cpu() if memory_of else None, instance.storage_error
             trusted = min(member.trusted for member in instance.members)
             snapshot = replace(
@@ -76,7 +77,11 @@ class Saver:
 
 
 async def _save(
-    instance: Machines, folder: Path, disk_role: str, earlier: Sequence[Mapping[str, Path]]
+    instance: Machines,
+    folder: Path,
+    disk_role: str,
+    earlier: Sequence[Mapping[str, Path]],
+    durable: bool,
 ) -> tuple[dict[str, Draft], dict[str, StoredFile]]:
     """The new files, and those of earlier saves that serve again, by role.
 
@@ -89,10 +94,11 @@ async def _save(
         (own / "disk", own / "memory", earlier[index]) if earlier else (own / "disk", None, {})
         for index, own in enumerate(folders)
     ]
-    if isinstance(instance, InstanceGroup):
-        formats = await instance.save(targets)
-    else:
-        formats = [await instance.save(*targets[0])]
+    with early_writeback([memory for _, memory, _ in targets if memory and durable]):
+        if isinstance(instance, InstanceGroup):
+            formats = await instance.save(targets)
+        else:
+            formats = [await instance.save(*targets[0])]
     drafts, reused = {}, {}
     for index, (own, member) in enumerate(zip(folders, instance.members, strict=True)):
         drafts[member_role(index, disk_role)] = Draft(own / "disk", EXT4)

@@ -116,6 +116,17 @@ class MachineSpec:
 
 
 @dataclass(frozen=True)
+class BlankSpec:
+    """What a `MachineSpec` has before its template is known. The private disk is unused."""
+
+    id: str
+    resources: Resources
+    max_processes: int
+    private: Path
+    network: NetworkSlot
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """What a VMM can do on this host. The core adapts to these, and never to a VMM's name."""
 

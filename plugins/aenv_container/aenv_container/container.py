@@ -66,6 +66,8 @@ class Container:
     """Closes this process's descriptors, `pidfd` included. The container runs on without them."""
     cleanup: ExitStack
     """Removes the container's cgroup and record."""
+    give_disks: Callable[[Mapping[str, Path]], None] | None = None
+    """Set for a blank."""
 
     def __enter__(self) -> Self:
         return self

@@ -3,8 +3,10 @@
 import logging
 import os
 import shutil
+import socket
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu
 from aenv_container.guest_network import disable_mptcp, network_of
 from aenv_container.kills import KillCounter
-from aenv_container.launch import Launcher, run_launcher
+from aenv_container.launch import Launcher, give_disks, run_launcher
 from aenv_container.layers import read_layers
 from aenv_container.members import Member, MemberRecord
 from aenv_container.peaks import PeakMeter
@@ -30,11 +32,12 @@ from aenv_container.settings import ContainerSettings
 from aenv_container.shared_disks import SharedDisks
 from aenv_container.sharing import SharedMemory
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.links import plug_veth
 from aenv_core.host.loop import reopen_loop
 from aenv_core.host.processes import ProcessIdentity, identify, open_process
 from aenv_core.interfaces.provider import Host
-from aenv_core.model.machine import Disks, MachineSpec, Resources
+from aenv_core.model.machine import BlankSpec, Disks, MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
 _SAVERS, _HOLDERS = "savers", "holders"
@@ -73,7 +76,7 @@ class Containers:
         holders = self._parent.child(_HOLDERS)
         self.holders = Holders(self._launcher, holders, self._scratch)
         self._restorer = ContainerRestorer(
-            criu, self._launcher, self._scratch, savers, private, self._cgroup, self.holders
+            criu, self._launcher, savers, private, self._cgroup, self.holders
         )
         self.cores = CoreAllocator(self._parent.available_cores())
         self.disks = SharedDisks()
@@ -95,11 +98,7 @@ class Containers:
                 pid, shared = self._restorer.restore(spec, devices, held, set_limits, tracking)
             else:
                 pid = self._boot(spec, cgroup, devices)
-            pidfd = os.pidfd_open(pid)
-            held.callback(os.close, pidfd)
-            cgroup.favour(is_favoured=False)
-            with suppress(PermissionError):  # the server may lack CAP_SYS_NICE
-                os.setpriority(os.PRIO_PROCESS, pid, _AGENT_NICENESS)
+            pidfd = _end_start(pid, cgroup, held)
             record = _ContainerRecord(
                 init=identify(pid),
                 cpus=spec.resources.cores,
@@ -112,16 +111,56 @@ class Containers:
             (self._records / spec.id).write_text(record.model_dump_json())
             return self._container(spec.id, record, pidfd, tracking, held, cleanup, is_new=True)
 
-    def _boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> int:
+    def start_blank(self, spec: BlankSpec) -> Container:
+        """A blank gets its record with its disks, since no later server wants it before that."""
+        with ExitStack() as held, ExitStack() as cleanup:
+            devices = {"private": held.enter_context(self._private_disks.device_of(spec.private))}
+            cgroup = self._add_cleanup(cleanup, spec.id)
+            cgroup.create(favoured=True)
+            ours, theirs = socket.socketpair()
+            cleanup.enter_context(held.enter_context(ours))
+            with theirs:
+                pid = self._boot(spec, cgroup, devices, {"blank": theirs.fileno()})
+            pidfd, files = _end_start(pid, cgroup, held), {"private": spec.private}
+            record = _ContainerRecord(
+                init=identify(pid), cpus=spec.resources.cores, files=files, devices=devices
+            )
+            tracking = held.enter_context(closing(WriteTracking()))
+            blank = self._container(spec.id, record, pidfd, tracking, held, cleanup, is_new=True)
+        return replace(blank, give_disks=partial(self._give_disks, blank, record, ours))
+
+    def _give_disks(
+        self,
+        blank: Container,
+        record: _ContainerRecord,
+        launcher: socket.socket,
+        files: Mapping[str, Path],
+    ) -> None:
+        share = self.disks.device_of
+        devices = {role: blank.handles.enter_context(share(file)) for role, file in files.items()}
+        blank.cgroup.favour()
+        give_disks(launcher, devices)
+        blank.cgroup.favour(is_favoured=False)
+        record.files.update(files)
+        record.devices.update(devices)
+        (self._records / blank.id).write_text(record.model_dump_json())
+
+    def _boot(
+        self,
+        spec: MachineSpec | BlankSpec,
+        cgroup: Cgroup,
+        devices: Mapping[str, Path],
+        descriptors: Mapping[str, int] | None = None,
+    ) -> int:
         cgroup.limit_memory(spec.resources.memory_mb << 20)
         self._set_limits(spec, cgroup)
-        pid = run_launcher(self._launcher.to_boot(spec, cgroup, devices))
+        pid = run_launcher(self._launcher.to_boot(spec, cgroup, devices), descriptors=descriptors)
         with network_of(pid) as network:
             plug_veth(spec.network, network)
             disable_mptcp(network)
         return pid
 
-    def _set_limits(self, spec: MachineSpec, cgroup: Cgroup) -> None:
+    def _set_limits(self, spec: MachineSpec | BlankSpec, cgroup: Cgroup) -> None:
         cgroup.limit(cpus=spec.resources.cpus, processes=spec.max_processes)
         self.cores.assign(spec.id, cgroup, spec.resources.cores)
 
@@ -142,10 +181,12 @@ class Containers:
         peaks = held.enter_context(closing(PeakMeter(cgroup, shared.estimate, is_new=is_new)))
         kills = held.enter_context(closing(KillCounter(cgroup)))
         resize = partial(self._resize, name, record)
-        disks = Disks(record.files["image"], record.files.get("template"), disk)
-        check_restore = partial(
-            self._restorer.check_restore, name, pid, disks, record.devices, record.member
-        )
+
+        def check_restore(saved_disk: Path, memory: Mapping[str, Path]) -> None:
+            disks = Disks(record.files["image"], record.files.get("template"), disk)
+            parts = disks, record.devices, record.member
+            self._restorer.check_restore(name, pid, *parts, saved_disk, memory)
+
         write = partial(self._write_record, name, record)
         return Container(
             name,
@@ -238,6 +279,15 @@ class Containers:
                 return None
             tracking = held.enter_context(closing(WriteTracking()))
             return self._container(machine_id, record, pidfd, tracking, held, cleanup)
+
+
+def _end_start(pid: int, cgroup: Cgroup, held: ExitStack) -> int:
+    """Give a new guest its usual share of the CPU. Returns its pidfd."""
+    pidfd = held.enter_context(closing_fd(os.pidfd_open(pid)))
+    cgroup.favour(is_favoured=False)
+    with suppress(PermissionError):  # the server may lack CAP_SYS_NICE
+        os.setpriority(os.PRIO_PROCESS, pid, _AGENT_NICENESS)
+    return pidfd
 
 
 def _folder(host: Host) -> Path:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, ip_address
 from pathlib import Path
 
+from aenv_core.host.files import write_kernel_file
 from aenv_core.host.links import GUEST_LINK
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.group import GROUP_NETWORK
@@ -85,7 +86,7 @@ def _address(listed: str) -> IPv4Address | IPv6Address:
 def disable_mptcp(network: int) -> None:
     """CRIU cannot save an MPTCP socket. Programs that try for one, as Go's do, fall back to TCP."""
     with entered_network(network), suppress(FileNotFoundError):  # the kernel has no MPTCP
-        Path("/proc/sys/net/mptcp/enabled").write_text("0")
+        write_kernel_file("/proc/sys/net/mptcp/enabled", 0)
 
 
 def _guest_address(pid: int) -> IPv4Interface:

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.descriptors import closing_fd
+from aenv_core.host.files import write_kernel_file
 from aenv_core.host.syscalls import suppress_errno
 
 _ATTRIBUTE = "trusted.aenv.kills"
@@ -108,9 +110,9 @@ class _AlarmCounter:
         self._count = 0
         self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         held.callback(os.close, self._fd)
-        folder = Path(cgroup.v1["memory"])
-        with (folder / "memory.oom_control").open("rb", buffering=0) as control:
-            (folder / "cgroup.event_control").write_text(f"{self._fd} {control.fileno()}")
+        folder = cgroup.memory_folder
+        with closing_fd(os.open(f"{folder}/memory.oom_control", os.O_RDONLY)) as control:
+            write_kernel_file(f"{folder}/cgroup.event_control", f"{self._fd} {control}")
 
     def count(self) -> int:
         with suppress(BlockingIOError):

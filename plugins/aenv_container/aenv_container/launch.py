@@ -4,6 +4,7 @@ import fcntl
 import os
 import platform
 import re
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.programs import run_in_new_session
 from aenv_core.model.errors import AenvError, CorruptDataError
-from aenv_core.model.machine import HOSTNAME, MachineSpec
+from aenv_core.model.machine import HOSTNAME, BlankSpec, MachineSpec
 
 AGENT_SOCKET = "aenv-agent"
 
@@ -48,7 +49,7 @@ def launcher_path() -> Path:
     return Path(__file__).parent / "bin" / f"aenv-launcher-{platform.machine()}"
 
 
-def id_map(spec: MachineSpec) -> list[tuple[int, int, int]]:
+def id_map(spec: MachineSpec | BlankSpec) -> list[tuple[int, int, int]]:
     """Each range's first id in the guest and on the host, and its length."""
     root = _OWN_BASE + spec.network.index * _OWN_IDS
     return [(0, root, _OWN_IDS), (_OWN_IDS, _SHARED_BASE, _SHARED_IDS)]
@@ -78,7 +79,8 @@ def _join_options(cgroup: Cgroup, prefix: str = "") -> list[str]:
 def _sizers_cgroup(guest: Cgroup) -> Cgroup:
     """The cgroup of all sizers, in which none is frozen, saved or killed along with its guest."""
     sizers = guest.parent().child(_SIZERS)
-    sizers.create(favoured=True)  # guests wait for the sizers' answers
+    if not sizers.exists():
+        sizers.create(favoured=True)  # guests wait for the sizers' answers
     return sizers
 
 
@@ -110,7 +112,9 @@ class Launcher:
             *self._merging,
         ]
 
-    def to_boot(self, spec: MachineSpec, cgroup: Cgroup, devices: Mapping[str, Path]) -> list[str]:
+    def to_boot(
+        self, spec: MachineSpec | BlankSpec, cgroup: Cgroup, devices: Mapping[str, Path]
+    ) -> list[str]:
         """A restore starts with these arguments too."""
         ranges = id_map(spec)
         return [
@@ -158,7 +162,19 @@ def run_launcher(
         )
     if result.returncode or result.stderr:
         words = result.stderr if stderr == subprocess.PIPE else os.pread(stderr, 4096, 0)
-        cause = words.decode(errors="replace").partition("\n")[0] or f"status {result.returncode}"
-        kind = CorruptDataError if _BAD_DISK.match(cause) else AenvError
-        raise kind(f"the sandbox's launcher failed: {cause}")
+        raise _failure(words or f"status {result.returncode}".encode())
     return int(result.stdout)
+
+
+def give_disks(waiting: socket.socket, devices: Mapping[str, Path]) -> None:
+    """Blocks until the launcher that waits beside a blank has mounted these. Closes the socket."""
+    with waiting:
+        waiting.sendall("\n".join(f"{name}={device}" for name, device in devices.items()).encode())
+        if (answer := waiting.recv(4096)) != b"ok":
+            raise _failure(answer + waiting.recv(4096, socket.MSG_WAITALL) or b"it has ended")
+
+
+def _failure(words: bytes) -> AenvError:
+    cause = words.decode(errors="replace").partition("\n")[0]
+    kind = CorruptDataError if _BAD_DISK.match(cause) else AenvError
+    return kind(f"the sandbox's launcher failed: {cause}")

@@ -8,10 +8,10 @@ import mmap
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.files import read_kernel_file
 
 _HUGE_PAGE = mmap.PAGESIZE**2 // 8
 
@@ -78,5 +78,5 @@ class PeakMeter:
 
 def _host_huge_faults() -> int:
     """cgroup v1 does not count huge page faults for each group."""
-    after = Path("/proc/vmstat").read_bytes().partition(b"\nthp_fault_alloc ")[2]
+    after = read_kernel_file("/proc/vmstat").partition(b"\nthp_fault_alloc ")[2]
     return int(after.partition(b"\n")[0] or 0)

@@ -43,7 +43,6 @@ class _CheckPassedError(Exception):
 class ContainerRestorer:
     criu: Criu | None
     launcher: Launcher
-    scratch: Path
     savers: Cgroup
     disks: PrivateDisks
     cgroup_of: Callable[[str], Cgroup]
@@ -67,7 +66,7 @@ class ContainerRestorer:
                 "this node cannot restore memory: run `aenv setup`, then restart the server"
             )
         cgroup, limit = self.cgroup_of(spec.id), spec.resources.memory_mb << 20
-        index, scratch = read_index(spec.memory), self.scratch / spec.id
+        index = read_index(spec.memory)
         needed = needed_to_restore(index, limit)
         given = min(needed, max(host_memory()[1], limit + HEADROOM))
         cgroup.limit_memory(given)
@@ -85,7 +84,7 @@ class ContainerRestorer:
         }
         try:
             with self.holders.share(self.criu, spec, index, held) as share:
-                places = cgroup, devices, volumes, scratch
+                places = cgroup, devices, volumes
                 pid = restore(self.criu, self.launcher, spec, *places, confine, tracking, share)
                 return pid, share.size if share else 0
         except RestoreError as error:

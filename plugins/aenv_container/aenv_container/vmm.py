@@ -24,7 +24,7 @@ from aenv_core.host.tasks import Tasks, keep_repeating, to_completion
 from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.group import Mount
-from aenv_core.model.machine import Capabilities, MachineSpec, Resources
+from aenv_core.model.machine import BlankSpec, Capabilities, MachineSpec, Resources
 from aenv_core.model.node import Finding
 
 _SMALLEST_HOLE = 64 << 10
@@ -51,6 +51,11 @@ class ContainerMachine(ThreadedMachine[Container]):
     async def stop(self, *, keep_disk: bool = False) -> None:
         async with self._trimming:  # after the stop, the device may serve another sandbox's disk
             await super().stop(keep_disk=keep_disk)
+
+    async def give_disks(self, image: Path, template: Path) -> None:
+        give = self.blocking.give_disks
+        assert give
+        await self._do("start", lambda: give({"image": image, "template": template}))
 
     async def save_changes(
         self, disk: Path, memory: Path, earlier: Mapping[str, Path]
@@ -101,6 +106,9 @@ class ContainerVmm:
 
     async def start(self, spec: MachineSpec) -> Machine:
         return await self._fleet.start(lambda: self.containers.start(spec))
+
+    async def start_blank(self, spec: BlankSpec) -> Machine:
+        return await self._fleet.start(lambda: self.containers.start_blank(spec))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
         found = await asyncio.to_thread(self.containers.recover, wanted)

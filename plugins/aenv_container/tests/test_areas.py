@@ -203,9 +203,10 @@ async def test_a_save_after_a_mishap_misses_no_change(rig, started, monkeypatch,
     first = await saved_of(rig, machine, spec)
     await ask(machine, "disturb(1)")
     if mishap == "failed save":
-        with monkeypatch.context() as patch, pytest.raises(AenvError, match="no room"):
-            patch.setattr("aenv_container.container.clone", fail)
+        monkeypatch.setattr("aenv_container.container.clone", fail)
+        with pytest.raises(AenvError, match="no room"):
             await rig.save(machine, spec)
+        monkeypatch.undo()
         await machine.thaw()
     elif mishap == "lost file":
         for name in first.memory.keys() - {PACK}:

@@ -35,6 +35,9 @@ class Node:
     def is_short_of_memory(self):
         return not self.room
 
+    def suits_blank(self, _snapshot):
+        return False
+
     async def start_ready(self, snapshot, _resources, _terms):
         await asyncio.sleep(0)
         self.booted.append(Mock(of=snapshot.id, lost=None))

@@ -15,7 +15,6 @@ from aenv_container.criu.pack import PACK, pack, read_index
 from aenv_container.criu.protobuf import Fields
 from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu, CriuError
-from aenv_container.criu.writeback import early_writeback
 from aenv_container.guest_network import has_tcp, network_of
 from aenv_container.launch import Launcher, host_mounts
 from aenv_container.members import volume_mounts
@@ -76,10 +75,9 @@ def dump(
         seconds += len(cgroup.threads()) * worker.SECONDS_PER_THREAD
         earlier, pages = tracking.begin_dump(earlier, folder), new_file_name()
         command = [*launcher.to_dump(folder), f"criu_variable=AENV_PAGES={pages}"]
+        given = {"trackers": tracking.descriptor()}
         try:
-            with early_writeback(folder / pages):
-                given = {"trackers": tracking.descriptor()}
-                worker.run(criu, command, given, worker.DUMP, options, on_step, seconds)
+            worker.run(criu, command, given, worker.DUMP, options, on_step, seconds)
         except CriuError as error:
             raise _failure(str(error), folder) from error
     for name in ("stats-dump", EARLIER_TABLE):

@@ -29,7 +29,7 @@ _ALIGNMENT = 4096
 _LARGE, _MAX_LARGE = 4 << 20, 16
 _LARGE_FOR_AREAS = 1 << 20
 """Smaller, since only a file of its own can serve later saves too."""
-_PIECE = 1 << 20
+_PIECE = 1 << 16
 
 _Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
@@ -99,7 +99,7 @@ def pack(
         offset = _ALIGNMENT
         for name, size in sorted(sizes.items()):
             file.seek(offset)
-            with open(folder / name, "rb") as image:
+            with open(f"{folder}/{name}", "rb", buffering=0) as image:
                 index.members[name] = offset, size, _copy(image, file, size)
             os.unlink(folder / name)
             offset += size + -size % _ALIGNMENT
@@ -117,7 +117,7 @@ def _damaged(name: str, how: str) -> CorruptDataError:
 
 def _open(files: Mapping[str, Path], name: str) -> BinaryIO:
     try:
-        return open(files[name], "rb")
+        return open(files[name], "rb", buffering=0)
     except (KeyError, FileNotFoundError):
         raise _damaged(name, "is missing") from None
 
@@ -167,7 +167,7 @@ def unpack(files: Mapping[str, Path], folder: Path) -> PackIndex:
                     raise _damaged(name, "is cut short")
             (folder / name).touch()
         for name in index.members:
-            with open(folder / name, "xb") as image:
+            with open(f"{folder}/{name}", "xb", buffering=0) as image:
                 os.fchmod(image.fileno(), 0o644)
                 _extract(file, index, name, image)
     return index

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +16,9 @@ from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.guest_network import disable_mptcp, network_of
 from aenv_container.launch import Launcher, host_mounts, id_map
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.links import add_group_address, plug_veth
+from aenv_core.host.mounts import mount_detached
 from aenv_core.host.namespaces import entered_network
 from aenv_core.host.packets import PacketLock
 from aenv_core.model.errors import AenvError, UnsupportedError
@@ -43,7 +44,6 @@ def restore(
     cgroup: Cgroup,
     devices: Mapping[str, Path],
     volume_devices: Mapping[str, Path],
-    scratch: Path,
     confine: Callable[[], None],
     tracking: WriteTracking,
     share: Share | None,
@@ -75,8 +75,9 @@ def restore(
             confine()
 
     with ExitStack() as stack:
-        scratch.mkdir()
-        stack.callback(shutil.rmtree, scratch)
+        # A tmpfs that is mounted nowhere on the host is quick to fill, and goes by itself.
+        mount = stack.enter_context(closing_fd(mount_detached("tmpfs", Path("images"))))
+        scratch = Path(f"/proc/self/fd/{mount}")
         scratch.chmod(0o755)
         index = unpack(spec.memory, scratch)
         if index.area_bytes and not criu.has_patches:
@@ -85,14 +86,14 @@ def restore(
             )
         map_ids(scratch, id_map(spec))
         pages = (f"pages={name}:{spec.memory[name]}" for name in index.large)
-        arguments = [*launcher.to_boot(spec, cgroup, devices), f"images={scratch}", *pages]
+        arguments = [*launcher.to_boot(spec, cgroup, devices), *pages]
         for number, volume in enumerate(index.volumes):
             arguments.append(f"volume={volume_devices[volume.partition('/')[0]]}:{volume}")
             options.append((worker.EXTERNAL, f"mnt[volume{number}]:/tmp/volumes/{number}"))
         seconds = worker.seconds_for(index.size)
         seconds += len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
         arguments.append("criu_variable=AENV_LOAD=1")  # unless a holder forks the worker
-        given = {"trackers": tracking.descriptor()}
+        given = {"trackers": tracking.descriptor(), "images_mount": mount}
         if share:
             given["holder"] = share.holder
             arguments += [f"holder_seconds={seconds:.0f}", f"shared_bytes={share.size}"]

@@ -93,7 +93,8 @@ static pid_t fork_holder(void) {
 void start_criu(int user_namespace) {
     int criu = open_criu();
     check(mkdir("images", 0755), "mkdir images");
-    check(mount(required("images"), "images", NULL, MS_BIND, NULL), "bind the images");
+    if (option("images_mount", 0)) attach(given_descriptor("images_mount"), "images");
+    else check(mount(required("images"), "images", NULL, MS_BIND, NULL), "bind the images");
     bind_pages(user_namespace);
     mount_kernel_facts();
     check(mkdir("bin", 0755), "mkdir bin");

@@ -1,6 +1,10 @@
 // Joins the disks at ./root. They are mounted nowhere else, so they go when the sandbox does.
 #include "launcher.h"
 
+#include <linux/securebits.h>
+#include <sys/fsuid.h>
+#include <sys/prctl.h>
+
 enum { ATTR_IDMAP = 0x100000, MOVE_FROM_FD = 4, FOLLOW_TARGET = 0x10 };
 
 int map_ids(int tree, int user_namespace) {
@@ -36,11 +40,15 @@ static void prepare_upper(const char *top_layer) {
     rmdir("private/work/work/incompat/volatile");
 }
 
-void mount_disks(int user_namespace) {
+void mount_private(int user_namespace) {
+    mount_mapped("private", MS_NOATIME, required("private_options"), user_namespace);
+    check(mkdir("root", 0700), "mkdir root");
+}
+
+void mount_overlay(int user_namespace) {
     bool building = !option("template", 0);
     mount_mapped("image", MS_RDONLY, NULL, user_namespace);
     if (!building) mount_mapped("template", MS_RDONLY, NULL, user_namespace);
-    mount_mapped("private", MS_NOATIME, required("private_options"), user_namespace);
     prepare_upper(building ? "image" : "template/upper");
     // A build's upper folder must be a valid lower one. A running sandbox keeps hard links whole,
     // renames any folder, and has the file handles that CRIU needs to dump inotify watches.
@@ -48,6 +56,17 @@ void mount_disks(int user_namespace) {
                                   : "lowerdir=template/upper:image,index=on,redirect_dir=on,nfs_export=on";
     // xino gives all files one device, which `du -x` and `find -xdev` rely on.
     char *options = text("%s,xino=on,metacopy=off,volatile,upperdir=private/upper,workdir=private/work", layers);
-    check(mkdir("root", 0700), "mkdir root");
     check(mount("overlay", "root", "overlay", MS_NODEV, options), "mount the overlay");
+}
+
+// overlayfs writes as whoever mounted it, and the mapped disks know only the guest's ids.
+void as_guest(void mount_them(int), int user_namespace) {
+    uid_t root = strtoul(required("root_id"), NULL, 10);
+    check(prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP), "keep capabilities");
+    setfsgid(root);
+    setfsuid(root);
+    mount_them(user_namespace);
+    setfsuid(0);
+    setfsgid(0);
+    check(prctl(PR_SET_SECUREBITS, 0), "restore the securebits");
 }

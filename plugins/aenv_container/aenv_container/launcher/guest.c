@@ -1,6 +1,7 @@
 // Runs in the new namespaces, as their root, before the agent.
 #include "launcher.h"
 
+#include <grp.h>
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -26,10 +27,14 @@ int open_listener(void) {
 }
 
 // An image could have a symlink here that leads to the host's files, which are still in view.
-static void mount_at(const char *folder, const char *type, int flags, const char *data) {
+void make_real_folder(const char *folder) {
     struct stat existing;
     if (!lstat(folder, &existing) && !S_ISDIR(existing.st_mode)) check(unlink(folder), "remove /%s", folder);
     if (mkdir(folder, 0755) && errno != EEXIST) check(-1, "mkdir /%s", folder);
+}
+
+static void mount_at(const char *folder, const char *type, int flags, const char *data) {
+    make_real_folder(folder);
     check(mount(type, folder, type, flags, data), "mount /%s", folder);
 }
 
@@ -87,11 +92,21 @@ static void mount_size_files(void) {
     }
 }
 
+void become_root(void) { check(setgroups(0, NULL) | setresgid(0, 0, 0) | setresuid(0, 0, 0), "become the guest's root"); }
+
+// For all processes of the mount namespace. The old root goes, with all that is mounted below it.
+void make_root_of_here(void) {
+    check(syscall(SYS_pivot_root, ".", "."), "pivot_root");
+    check(umount2(".", MNT_DETACH), "detach the old root");
+    check(chdir("/"), "enter /");
+}
+
 void enter_root(void) {
     check(sethostname(required("hostname"), strlen(required("hostname"))), "sethostname");
     check(unshare(CLONE_NEWNS), "make the guest's mount namespace");
     // An inherited mount is locked, and pivot_root refuses those.
-    check(mount("root", "root", NULL, MS_BIND, NULL), "bind the root");
+    if (option("blank", 0)) check(mount("tmpfs", "root", "tmpfs", INERT, "mode=0755"), "mount an empty root");
+    else check(mount("root", "root", NULL, MS_BIND, NULL), "bind the root");
     check(chdir("root"), "enter the root");
     mount_at("proc", "proc", INERT, NULL);
     // As under Docker: any user may ping, and listen on any port.
@@ -103,9 +118,7 @@ void enter_root(void) {
     mount_size_files();
     mount_dev();
     mount_boot_id();
-    check(syscall(SYS_pivot_root, ".", "."), "pivot_root");
-    check(umount2(".", MNT_DETACH), "detach the host's mounts");
-    check(chdir("/"), "enter /");
+    make_root_of_here();
     check(setsid(), "setsid");
 }
 

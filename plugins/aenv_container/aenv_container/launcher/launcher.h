@@ -26,6 +26,7 @@ enum { TREE_CLONE = 1 };
 // Arguments are `key=value`. `nth` counts the uses of a key, and gives NULL past the last.
 const char *option(const char *key, int nth);
 const char *required(const char *key);
+void add_option(char *argument);
 // The inherited descriptor that the option names. No program that we run gets it.
 int given_descriptor(const char *key);
 
@@ -40,7 +41,9 @@ char *text(const char *format, ...) __attribute__((format(printf, 1, 2)));
 pid_t clone_into(const char *cgroup_option, uint64_t namespaces);
 
 // disks.c: joins the disks at ./root, in the launcher's own mount namespace.
-void mount_disks(int user_namespace);
+void mount_private(int user_namespace);
+void mount_overlay(int user_namespace);
+void as_guest(void mount_them(int), int user_namespace);
 int map_ids(int tree, int user_namespace);
 void attach(int tree, const char *target);
 
@@ -48,6 +51,9 @@ void attach(int tree, const char *target);
 // thing to the running guest whose pidfd is stdin.
 void stage_volumes(int user_namespace);
 int change_guest(void);
+
+// blank.c: gives a guest that runs on an empty root its disks.
+_Noreturn void wait_for_disks(pid_t guest, int user_namespace);
 
 // criu.c: runs CRIU, to dump if there is no user namespace and else to restore.
 _Noreturn void start_criu(int user_namespace);
@@ -58,6 +64,9 @@ int tar_main(char **words);
 
 // guest.c: runs in the new namespaces.
 int open_listener(void);
+void become_root(void);
+void make_real_folder(const char *folder);
+void make_root_of_here(void);
 void enter_root(void);
 void confine(int filter_fd);
 

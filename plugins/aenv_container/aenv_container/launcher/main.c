@@ -1,11 +1,8 @@
 // Prints the pid of the sandbox's PID 1 once the agent runs, then exits and leaves it detached.
 #include "launcher.h"
 
-#include <grp.h>
-#include <linux/securebits.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <sys/fsuid.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
@@ -21,6 +18,15 @@ const char *option(const char *key, int nth) {
         if (!strncmp(*argument, key, length) && (*argument)[length] == '=' && nth-- == 0)
             return *argument + length + 1;
     return NULL;
+}
+
+void add_option(char *argument) {
+    size_t count = 0;
+    while (arguments[count]) count++;
+    char **more = calloc(count + 2, sizeof *more);
+    check(more ? 0 : -1, "allocate");
+    arguments = memcpy(more, arguments, count * sizeof *more);
+    arguments[count] = argument;
 }
 
 const char *required(const char *key) {
@@ -80,18 +86,6 @@ static int copy_agent(int source) {
     return copy;
 }
 
-// overlayfs writes as whoever mounted it, and the mapped disks know only the guest's ids.
-static void mount_as_guest(int user_namespace) {
-    uid_t root = strtoul(required("root_id"), NULL, 10);
-    check(prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP), "keep capabilities");
-    setfsgid(root);
-    setfsuid(root);
-    mount_disks(user_namespace);
-    setfsuid(0);
-    setfsgid(0);
-    check(prctl(PR_SET_SECUREBITS, 0), "restore the securebits");
-}
-
 static void raise_open_files(void) {
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
@@ -123,7 +117,7 @@ static _Noreturn void run_guest(int parent, int agent, int filter) {
     int listener = open_listener();
     char go;
     if (read(parent, &go, 1) != 1) _exit(1);
-    check(setgroups(0, NULL) | setresgid(0, 0, 0) | setresuid(0, 0, 0), "become the guest's root");
+    become_root();
     divert_sysinfo();
     enter_root();
     agent = copy_agent(agent);
@@ -147,7 +141,8 @@ static _Noreturn void restore(void) {
     }
     int user_namespace = map_user_namespace(holder);
     kill(holder, SIGKILL);
-    mount_as_guest(user_namespace);
+    as_guest(mount_private, user_namespace);
+    as_guest(mount_overlay, user_namespace);
     stage_volumes(user_namespace);
     waitpid(holder, NULL, 0);
     start_criu(user_namespace);
@@ -187,11 +182,14 @@ int main(int argc, char **argv) {
     close(link[guest ? 1 : 0]);
     if (!guest) run_guest(link[1], agent, filter);
 
-    mount_as_guest(map_user_namespace(guest));
+    int user_namespace = map_user_namespace(guest);
+    as_guest(mount_private, user_namespace);
+    if (!option("blank", 0)) as_guest(mount_overlay, user_namespace);
     check(send(link[0], "", 1, MSG_NOSIGNAL), "start the guest");
     // The link closes at exec or at exit. In the second case stderr says why.
     char nothing;
     read(link[0], &nothing, 1);
+    if (option("blank", 0) && !check(fork(), "fork")) wait_for_disks(guest, user_namespace);
     printf("%d\n", guest);
     return 0;
 }

@@ -1,4 +1,4 @@
-"""Runs the Python that is sent to /tmp/heap, beside a heap of random bytes, and answers with its value."""
+"""Holds heaps of random bytes, and answers the Python that is sent to /tmp/heap with its value."""
 
 import ctypes
 import hashlib

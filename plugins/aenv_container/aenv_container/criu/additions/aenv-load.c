@@ -7,11 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "aenv-areas.h"
 
-enum { POPULATE_WRITE = 23, COLLAPSE = 25, MAX_THREADS = 8, PIECE = 4 * AENV_HUGE_PAGE };
+enum { POPULATE_WRITE = 23, COLLAPSE = 25, MAX_THREADS = 8, PIECE = 4 * AENV_HUGE_PAGE, SLOW_NS = 1500000, MAX_SLOW = 3 };
 
 struct aenv_table aenv_loaded;
 char **aenv_places;
@@ -60,13 +61,22 @@ bool aenv_read_table(const char *path, struct aenv_table *table) {
 static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static uint64_t greater(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
 // A huge page is quicker to fill, to inherit and to free. MADV_HUGEPAGE would leave a flag on the guest's
 // mapping for good. Only what is saved in full is made huge, so a copy has no more pages than its original.
+// Huge pages are given up if they come slowly: the kernel must then compact its memory, or a hypervisor supply it.
 static void allocate(char *start, char *end) {
+    static _Atomic int slow_ones;
     uintptr_t first = ((uintptr_t)start + AENV_HUGE_PAGE - 1) & -AENV_HUGE_PAGE;
-    for (char *page = (char *)first; wants_huge_pages && page + AENV_HUGE_PAGE <= end; page += AENV_HUGE_PAGE) {
+    for (char *page = (char *)first; wants_huge_pages && slow_ones < MAX_SLOW && page + AENV_HUGE_PAGE <= end; page += AENV_HUGE_PAGE) {
+        int64_t began = now_ns();
         *(volatile char *)page = 0;  // the kernel collapses no empty range
-        if (madvise(page, AENV_HUGE_PAGE, COLLAPSE)) break;
+        slow_ones += madvise(page, AENV_HUGE_PAGE, COLLAPSE) || now_ns() - began > SLOW_NS;
     }
     madvise(start, end - start, POPULATE_WRITE);  // spares a fault for each page
 }

@@ -73,7 +73,7 @@ class ContainerRestorer:
 
         def confine() -> None:
             set_limits()
-            shared = SharedMemory(cgroup, share.size if share else 0).estimate()
+            shared = SharedMemory(cgroup, index.area_bytes if share else 0).estimate()
             lower_limit(cgroup, restored_limit(cgroup, index, limit, shared))
             if spec.membership:
                 processes.freeze_restored(cgroup, self.savers)
@@ -84,9 +84,9 @@ class ContainerRestorer:
         }
         try:
             with self.holders.share(self.criu, spec, index, held) as share:
-                places = cgroup, devices, volumes
+                places = index, cgroup, devices, volumes
                 pid = restore(self.criu, self.launcher, spec, *places, confine, tracking, share)
-                return pid, share.size if share else 0
+                return pid, index.area_bytes if share else 0
         except RestoreError as error:
             if not cgroup.oom_kills():
                 raise

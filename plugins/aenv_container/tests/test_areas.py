@@ -11,7 +11,7 @@ import pytest
 import pytest_asyncio
 
 from aenv_container.criu import holders
-from aenv_container.criu.images import map_ids
+from aenv_container.criu.images import mapped_ids
 from aenv_container.criu.pack import PACK
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import AenvError, UnsupportedError
@@ -122,7 +122,7 @@ async def test_a_holders_death_harms_no_copy(rig, started, monkeypatch):
     assert own_bytes(rig, its_spec) < 16 * MIB
     # This restore finds its holder alive, which dies before it has forked the worker.
     monkeypatch.setattr(
-        "aenv_container.criu.restore.map_ids", lambda *a: (kill_holders(), map_ids(*a))
+        "aenv_container.criu.restore.mapped_ids", lambda *a: kill_holders() or mapped_ids(*a)
     )
     third, _ = await copy_of(rig, saved)
     monkeypatch.undo()
@@ -178,7 +178,22 @@ async def test_a_later_save_writes_only_what_has_changed(rig, started):
     assert written(await saved_of(rig, machine, spec)) < 12 * MIB
 
 
-async def test_a_long_line_of_saves_misses_no_change(rig, started):
+async def test_copies_of_successive_saves_share_what_has_not_changed(rig, started):
+    def held():
+        return cgroup(rig, "holders").anonymous_bytes()
+
+    await copy_of(rig, await saved_of(rig, *started))
+    before = held()
+    await ask(started[0], "fill('a', 5 * MIB, 8 * MIB)")
+    saved = await saved_of(rig, *started)
+    await copy_of(rig, saved)
+    assert held() - before < 16 * MIB
+    await copy_of(rig, saved, "another key")
+    assert held() - before > 64 * MIB
+
+
+@pytest.mark.parametrize("keys", [["one"], ["one", None]])
+async def test_a_long_line_of_saves_misses_no_change(rig, started, keys):
     machine, spec = started
     await ask(machine, "new('a', 16) or new('b', 12) or new('c', 12)")
     for seed in range(14):
@@ -187,7 +202,7 @@ async def test_a_long_line_of_saves_misses_no_change(rig, started):
         )
         before, saved = await ask(machine), await saved_of(rig, machine, spec)
         assert len(saved.memory) <= 10
-        copy = await copy_of(rig, saved, "one" if seed % 2 else None)
+        copy = await copy_of(rig, saved, keys[seed % len(keys)])
         assert await ask(copy[0]) == before, seed
         if seed % 5 == 4:
             copy, (machine, spec) = (machine, spec), copy

@@ -77,12 +77,23 @@ def drop_sysinfo_filter(folder: Path) -> None:
     _replace(image, encode((_FILTERS, each) for each in filters))
 
 
-def map_ids(folder: Path, ranges: Iterable[Sequence[int]]) -> None:
-    """Map the guest's ids to other host ids. All other images hold ids as the guest sees them."""
+def take_out_ids(folder: Path) -> bytes:
+    """Have CRIU read the map of ids from the stage, where each restore has its own.
+
+    All other images hold ids as the guest sees them. Returns what `mapped_ids` needs.
+    """
+    (image,) = (folder / name for name in os.listdir(folder) if name.startswith("userns-"))
+    magic = image.read_bytes()[:MAGIC_SIZE]
+    image.unlink()
+    image.symlink_to("/tmp/ids.img")
+    return magic
+
+
+def mapped_ids(magic: bytes, ranges: Iterable[Sequence[int]]) -> bytes:
+    """The image that maps the guest's ids to these host ids."""
     extents = [encode(enumerate(numbers, 1)) for numbers in ranges]
     entry = encode((field, extent) for field in (_UID_MAP, _GID_MAP) for extent in extents)
-    for image in folder.glob("userns-*.img"):
-        _replace(image, entry)
+    return magic + _SIZE.pack(len(entry)) + entry
 
 
 def protect_agent(folder: Path) -> None:

@@ -157,6 +157,7 @@ def read_member(files: Mapping[str, Path], index: PackIndex, name: str) -> bytes
 
 def unpack(files: Mapping[str, Path], folder: Path) -> PackIndex:
     """Write the images, readable by all. Each large image is left empty, to be mounted over."""
+    folder.chmod(0o755)
     with _open(files, PACK) as file:
         index = _read_index(file)
         if index.host != _host():
@@ -167,7 +168,7 @@ def unpack(files: Mapping[str, Path], folder: Path) -> PackIndex:
                     raise _damaged(name, "is cut short")
             (folder / name).touch()
         for name in index.members:
-            with open(f"{folder}/{name}", "xb", buffering=0) as image:
+            with open(f"{folder}/{name}", "xb", buffering=_PIECE) as image:
                 os.fchmod(image.fileno(), 0o644)
                 _extract(file, index, name, image)
     return index

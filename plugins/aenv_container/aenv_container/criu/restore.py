@@ -1,6 +1,7 @@
 """Restores a guest into new disks, cgroups, ids and network."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,9 +9,9 @@ from pathlib import Path
 
 from aenv_container.criu import datagrams, sqlite, worker
 from aenv_container.criu.holders import Share
-from aenv_container.criu.images import map_ids
+from aenv_container.criu.images import mapped_ids, take_out_ids
 from aenv_container.criu.obstacles import errors
-from aenv_container.criu.pack import unpack
+from aenv_container.criu.pack import PackIndex, unpack
 from aenv_container.criu.tracking import WriteTracking
 from aenv_container.criu.worker import Criu, CriuError
 from aenv_container.guest_network import disable_mptcp, network_of
@@ -21,10 +22,13 @@ from aenv_core.host.links import add_group_address, plug_veth
 from aenv_core.host.mounts import mount_detached
 from aenv_core.host.namespaces import entered_network
 from aenv_core.host.packets import PacketLock
+from aenv_core.host.processes import kernel_version
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.model.machine import MachineSpec
 
 _LOGGED_ERRORS = 10
+_REUSES_HUGE_PAGES = (6, 15)
+"""An older Linux copies each part of an inherited huge page that is written, even if unshared."""
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +45,7 @@ def restore(
     criu: Criu,
     launcher: Launcher,
     spec: MachineSpec,
+    index: PackIndex,
     cgroup: Cgroup,
     devices: Mapping[str, Path],
     volume_devices: Mapping[str, Path],
@@ -54,6 +59,7 @@ def restore(
         *((worker.EXTERNAL, f"mnt[{at}]:{source}") for at, source in host_mounts(cgroup).items()),
     ]
     guest, lock = 0, None
+    seconds = worker.seconds_for(index.size) + len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
 
     def on_step(name: str, pid: int) -> None:
         nonlocal guest, lock
@@ -75,29 +81,30 @@ def restore(
             confine()
 
     with ExitStack() as stack:
-        # A tmpfs that is mounted nowhere on the host is quick to fill, and goes by itself.
-        mount = stack.enter_context(closing_fd(mount_detached("tmpfs", Path("images"))))
-        scratch = Path(f"/proc/self/fd/{mount}")
-        scratch.chmod(0o755)
-        index = unpack(spec.memory, scratch)
         if index.area_bytes and not criu.has_patches:
             raise UnsupportedError(
                 "the memory was saved by aenv's own build of CRIU: unset plugins.container.criu"
             )
-        map_ids(scratch, id_map(spec))
-        pages = (f"pages={name}:{spec.memory[name]}" for name in index.large)
+        pages = (f"pages={name}:{spec.memory.get(name)}" for name in index.large)
         arguments = [*launcher.to_boot(spec, cgroup, devices), *pages]
+        given = {"trackers": tracking.descriptor()}
+        if share:
+            scratch, magic, given["holder"] = share.images, share.ids_magic, share.holder
+            arguments += [f"images={scratch}", f"holder_seconds={seconds:.0f}"]
+            arguments += [f"shared_bytes={index.area_bytes}", f"holders_inode={share.cgroup_inode}"]
+        else:
+            # A tmpfs that is mounted nowhere on the host is quick to fill, and goes by itself.
+            mount = stack.enter_context(closing_fd(mount_detached("tmpfs", Path("images"))))
+            scratch, given["images_mount"] = Path(f"/proc/self/fd/{mount}"), mount
+            unpack(spec.memory, scratch)
+            magic = take_out_ids(scratch)
+        given["ids"] = stack.enter_context(closing_fd(os.memfd_create("ids")))
+        os.pwrite(given["ids"], mapped_ids(magic, id_map(spec)), 0)
         for number, volume in enumerate(index.volumes):
             arguments.append(f"volume={volume_devices[volume.partition('/')[0]]}:{volume}")
             options.append((worker.EXTERNAL, f"mnt[volume{number}]:/tmp/volumes/{number}"))
-        seconds = worker.seconds_for(index.size)
-        seconds += len(index.sizes("core-")) * worker.SECONDS_PER_THREAD
-        arguments.append("criu_variable=AENV_LOAD=1")  # unless a holder forks the worker
-        given = {"trackers": tracking.descriptor(), "images_mount": mount}
-        if share:
-            given["holder"] = share.holder
-            arguments += [f"holder_seconds={seconds:.0f}", f"shared_bytes={share.size}"]
-            arguments.append(f"holders_inode={share.cgroup_inode}")
+        page_size = "huge" if kernel_version() >= _REUSES_HUGE_PAGES else "small"
+        arguments.append(f"criu_variable=AENV_LOAD={page_size}")  # unless a holder forks the worker
         try:
             worker.run(criu, arguments, given, worker.RESTORE, options, on_step, seconds)
         except CriuError as error:

@@ -95,6 +95,7 @@ void start_criu(int user_namespace) {
     check(mkdir("images", 0755), "mkdir images");
     if (option("images_mount", 0)) attach(given_descriptor("images_mount"), "images");
     else check(mount(required("images"), "images", NULL, MS_BIND, NULL), "bind the images");
+    if (option("ids", 0)) copy_program(given_descriptor("ids"), "ids.img", 0444);
     bind_pages(user_namespace);
     mount_kernel_facts();
     check(mkdir("bin", 0755), "mkdir bin");

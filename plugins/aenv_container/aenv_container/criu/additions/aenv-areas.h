@@ -34,10 +34,17 @@ struct vm_area_list;
 struct vma_area;
 
 // aenv-load.c. `aenv_load` reads the folder's areas into this process, at `aenv_places`.
+// They replace any that were loaded before, and keep those of their pages that are the same.
+// It uses huge pages while each takes at most `patience_ms` to get.
 extern struct aenv_table aenv_loaded;
 extern char **aenv_places;
 bool aenv_read_table(const char *path, struct aenv_table *table);
-void aenv_load(const char *folder, bool use_huge_pages);
+void aenv_load(const char *folder, int patience_ms);
+
+// aenv-reuse.c. Moves the same mapping of the `earlier` table to `place`, if there is one, and clears
+// its earlier place. Adds the runs of the area that are then still to be read to `missing`.
+void aenv_reuse(const struct aenv_table *earlier, char **earlier_places, const struct aenv_area *area, char *place,
+                struct aenv_table *missing);
 
 // aenv-holder.c. The first thing that CRIU does.
 void aenv_start(void);
@@ -66,5 +73,9 @@ int aenv_take_tracker(uint64_t pid);
 size_t aenv_unwritten(int real_pid, const struct aenv_area *areas, size_t count, struct aenv_range **found);
 bool aenv_track(int tracker, int real_pid, const struct aenv_area *areas, size_t count);
 
+static inline uint64_t aenv_lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static inline uint64_t aenv_greater(uint64_t a, uint64_t b) { return a > b ? a : b; }
+// Ends the process, with a line for CRIU's log, which is not open yet.
+_Noreturn void aenv_fail(const char *action);
 // Makes room for one more item at the end of a list.
 void *aenv_grow(void *list, size_t count, size_t item_size);

@@ -1,6 +1,7 @@
 // A *holder* is a CRIU that loads a save's areas once, and then forks a worker for each restore of that save.
 // The restored processes descend from it, so they share its pages until they write to them.
 // The other side of this protocol is `fork_holder` in ../../launcher/criu.c.
+// The server can also have it fork the holder of a later save, by sending that one's folder and socket.
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
@@ -18,14 +19,18 @@
 // The descriptors of a request. Then come the `tasks` files of v1 cgroups, and last any v2 cgroup.
 enum { REPLY, WORKER_SOCKET, LOG, TRACKERS, MOUNTS, CGROUPS, MAX_DESCRIPTORS = 32 };
 enum { SOCKET = 3 };
+// A holder waits longer for huge pages, since they speed up each of its restores.
+enum { HOLDER_PATIENCE_MS = 20, WORKER_PATIENCE_MS = 2 };
 
-struct request { int descriptors[MAX_DESCRIPTORS], count; char has_cgroup2; };
+struct request { int descriptors[MAX_DESCRIPTORS], count; char text[4096]; bool has_cgroup2, is_for_holder; };
 
 static bool receive(struct request *request) {
     union { struct cmsghdr header; char room[CMSG_SPACE(sizeof request->descriptors)]; } control;
-    struct iovec content = {&request->has_cgroup2, 1};
+    struct iovec content = {memset(request->text, 0, sizeof request->text), sizeof request->text - 1};
     struct msghdr message = {.msg_iov = &content, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-    if (recvmsg(SOCKET, &message, 0) != 1 || !message.msg_controllen || message.msg_flags & MSG_CTRUNC) return false;
+    if (recvmsg(SOCKET, &message, 0) <= 0 || !message.msg_controllen || message.msg_flags & MSG_CTRUNC) return false;
+    request->has_cgroup2 = *request->text == 1;
+    request->is_for_holder = *request->text == '/';
     request->count = (control.header.cmsg_len - CMSG_LEN(0)) / sizeof(int);
     memcpy(request->descriptors, CMSG_DATA(&control.header), request->count * sizeof(int));
     return true;
@@ -58,12 +63,14 @@ static void become_worker(const struct request *request) {
 static void hold(const char *folder) {
     prctl(PR_SET_NAME, "aenv-holder");
     signal(SIGCHLD, SIG_IGN);
-    aenv_load(folder, true);
+    aenv_load(folder, HOLDER_PATIENCE_MS);
     for (struct request request; receive(&request);) {
-        bool is_worker = !fork_into_cgroup(&request);
-        if (is_worker) become_worker(&request);
+        bool is_child = !(request.is_for_holder ? fork() : fork_into_cgroup(&request));
+        if (is_child && request.is_for_holder) dup2(request.descriptors[0], SOCKET);
+        else if (is_child) become_worker(&request);
         while (request.count) close(request.descriptors[--request.count]);
-        if (is_worker) return;
+        if (is_child && !request.is_for_holder) return;
+        if (is_child) aenv_load(request.text, HOLDER_PATIENCE_MS);
     }
     _exit(0);
 }
@@ -71,6 +78,6 @@ static void hold(const char *folder) {
 void aenv_start(void) {
     if (getenv("AENV_PROBE")) exit(puts("aenv") < 0);
     if (getenv("AENV_HOLD")) hold(getenv("AENV_HOLD"));
-    else if (getenv("AENV_LOAD")) aenv_load(AENV_IMAGES, false);
+    else if (getenv("AENV_LOAD")) aenv_load(AENV_IMAGES, strcmp(getenv("AENV_LOAD"), "huge") ? 0 : WORKER_PATIENCE_MS);
     aenv_keep_from_helpers(NULL);
 }

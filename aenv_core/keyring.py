@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 from aenv_core.catalog import api_keys as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.host.shared import ChangeCount
 from aenv_core.host.tasks import Tasks
 from aenv_core.ids import new_api_key
 from aenv_core.model.errors import (
@@ -20,6 +21,7 @@ from aenv_core.model.errors import (
     UnauthenticatedError,
 )
 from aenv_core.model.keys import ADMIN, ApiKey, Limits
+from aenv_core.model.worker import ALONE, Worker
 
 _KEY_PATTERN = re.compile(r"e2b_[0-9a-f]{40}")
 _NAME_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.-]{0,62}")
@@ -52,7 +54,7 @@ def _checked(limits: Limits) -> Limits:
 class Keyring:
     """Checks and manages API keys. A copy of the table keeps them valid if the catalog is away."""
 
-    def __init__(self, catalog: Catalog, own_key: str) -> None:
+    def __init__(self, catalog: Catalog, own_key: str, worker: Worker = ALONE) -> None:
         self._catalog = catalog
         self._own = _digest(own_key)
         self._valid: dict[str, tuple[str, bool]] = {}
@@ -61,6 +63,7 @@ class Keyring:
         self._reading: asyncio.Task[None] | None = None
         self._waits_until = 0.0
         self._tasks = Tasks()
+        self._changes, self._known_changes = ChangeCount(worker, "keys"), 0
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
@@ -72,6 +75,9 @@ class Keyring:
         if _KEY_PATTERN.fullmatch(api_key):
             if digest not in self._valid:
                 await self._read_since(now)  # another gateway may have just made the key
+            elif self._changes.read() != self._known_changes:  # by another worker
+                with suppress(AenvError):
+                    await self._read_since(now)
             elif now - self._read_at > _FRESH_SECONDS:
                 await self._refresh()
         if digest not in self._valid:
@@ -89,9 +95,9 @@ class Keyring:
 
     def _begin_reading(self) -> asyncio.Task[None]:
         async def read() -> None:
-            began = time.monotonic()
+            began, changes = time.monotonic(), self._changes.read()
             self._valid = await self._catalog.run(queries.valid)
-            self._read_at = began
+            self._read_at, self._known_changes = began, changes
 
         if not self._reading or self._reading.done():
             self._reading = self._tasks.keep(read())
@@ -139,6 +145,7 @@ class Keyring:
         return await self._apply_now(key), secret
 
     async def _apply_now(self, key: ApiKey) -> ApiKey:
+        self._changes.add()
         await self._catalog.sync()
         with suppress(AenvError):  # a new key's secret must reach the caller regardless
             await self._read_since(time.monotonic())

@@ -1,6 +1,7 @@
 """Puts the parts of one node together, as the `Platform` that frontends call."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ from aenv_core.packages.bodies import Bodies
 from aenv_core.packages.recordings import RecordingService
 from aenv_core.packages.secrets import SecretService
 from aenv_core.packages.service import PackageService
+from aenv_core.peers.calls import Peers
 from aenv_core.plugins.backends import Backends
 from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.events import EventPublisher
@@ -45,6 +47,7 @@ from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.collector import Collector
 from aenv_core.snapshots.eviction import Evictor
+from aenv_core.snapshots.on_main import FilesForOthers, PublisherOnMain, SnapshotsOnMain
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.service import SnapshotService
 from aenv_core.snapshots.volume import Volume, probe_volume
@@ -137,7 +140,7 @@ class Node:
             version=_VERSION,
             seen_at=self.sandboxes.clock.now(),
             paused=self.sandboxes.count() - report.sandboxes,
-            builds=len(self.templates.building),
+            builds=self.templates.count_builds(),
         )
 
     async def authenticate(self, api_key: str) -> str:
@@ -153,13 +156,14 @@ async def _open_host_parts(
 ) -> AsyncIterator[HostParts]:
     async with open_network(settings, host, sign(secret, "gate's authority"), packages) as network:
         private = settings.network.allowed_private_ranges
-        served = backends.block_storage.image_format
+        served = backends.block_storage.image_format if backends.block_storage else None
         needs_trust = backends.vmm.capabilities.mounts_disks
         images = Images(
             settings.images, host, private, served, needs_trust=needs_trust, secret=secret
         )
-        await images.clear_old_folders()
-        volume = Volume(host.home)
+        if host.worker.is_main:
+            await images.clear_old_folders()
+        volume = Volume(host.home, host.worker)
         await asyncio.to_thread(volume.open)
         yield HostParts(network, images, volume, HostUse(), Clock())
 
@@ -174,53 +178,53 @@ async def open_node(
     registration: NodeRegistration | None = None,
     restart: Restart | None = None,
     parts: HostParts | None = None,
+    peers: Peers | None = None,
 ) -> AsyncIterator[Node]:
     """Take over what the last server left, and run the node until the block ends.
 
     Without `registration` the node is in no cluster, and opens the catalog in its home.
     Without `parts` the node uses the real host, which needs root.
+    With several workers, each opens the node for its own sandboxes, and the main worker first.
     """
     # Two starts for each core may wait for blocks, whose fetches need threads too.
     threads = _THREADS + 2 * len(os.sched_getaffinity(0))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "aenv"))
+    worker, peers = host.worker, peers or Peers()
     async with AsyncExitStack() as stack:
         if registration:
             reader = registration.catalog
         else:
             path = host.home / CATALOG_FILE
-            own = await stack.enter_async_context(open_catalog(path))
+            own = await stack.enter_async_context(open_catalog(path, worker, erases=worker.is_main))
             reader = await stack.enter_async_context(open_catalog(path, erases=False))
             registration = NodeRegistration(NODE, own, own, Lease())
         name, catalog = registration.name, registration.catalog
-        history, metrics = CatalogHistory(catalog, reader), NodeMetrics()
-        keys = await stack.enter_async_context(aclosing(Keyring(catalog, api_key)))
+        history, metrics = CatalogHistory(catalog, reader), NodeMetrics(peers)
+        keys = await stack.enter_async_context(aclosing(Keyring(catalog, api_key, worker)))
         bodies, secrets = Bodies(catalog, backends.store), SecretService(catalog, secret)
         packages = PackageService(catalog, bodies, secrets, settings.packages)
         parts = parts or await stack.enter_async_context(
             _open_host_parts(settings, host, backends, secret, packages)
         )
         network, images, volume, clock = parts.network, parts.images, parts.volume, parts.clock
-        open_map = images.ready_made.open if images.ready_made else None
-        snapshots = SnapshotService(
-            catalog, volume, backends.store, backends.block_storage, name, open_map
-        )
+        snapshots, publisher = await _open_snapshots(registration, backends, parts, peers)
         stack.push_async_callback(snapshots.aclose)
-        publisher = Publisher(snapshots)
         vmm = backends.vmm_name
         admission = Admission(
-            settings.sandboxes, backends.scheduler, volume, parts.memory, name, vmm
+            settings.sandboxes, backends.scheduler, volume, parts.memory, name, vmm, worker
         )
 
-        instances = Instances(settings, backends.vmm, vmm, network, snapshots, clock)
+        instances = Instances(settings, backends.vmm, vmm, network, snapshots, clock, peers)
         stack.push_async_callback(instances.aclose)
-        pool = Pool(settings.pool, instances, admission, clock)
+        pooled = {"max_total": math.ceil(settings.pool.max_total / worker.count)}
+        pool = Pool(settings.pool.model_copy(update=pooled), instances, admission, clock)
         saver = Saver(snapshots, admission, instances.capabilities)
         engine = BuildEngine(
             catalog, snapshots, images, instances, admission, saver, settings.templates
         )
         uploads = Uploads(host.home / "uploads", settings.templates.max_upload_mb)
         templates = TemplateService(
-            catalog, settings, name, snapshots, engine, pool, uploads, publisher
+            catalog, settings, name, snapshots, engine, pool, uploads, publisher, peers
         )
         stack.push_async_callback(templates.aclose)
         events = EventPublisher(metrics, backends.notify, clock)
@@ -243,28 +247,61 @@ async def open_node(
         await templates.recover()
         background = Tasks()
         stack.push_async_callback(background.aclose)
-        interval = settings.snapshots.collect_seconds
-        background.spawn(Collector(catalog, snapshots, backends.store, name, interval).run())
-        background.spawn(
-            keep_repeating(packages.collect, interval, "Cannot trim the package cache")
+        reserved_mb, interval = (
+            settings.sandboxes.reserved_disk_mb,
+            settings.snapshots.collect_seconds,
         )
-        if (limit_mb := settings.snapshots.max_local_mb) is not None:
-            evictor = Evictor(catalog, backends.store, volume.files, snapshots.uses, limit_mb)
-            background.spawn(evictor.run(interval))
-        if not catalog.is_shared:  # in a cluster, a gateway has one node build the base
-            await templates.ensure_base(ADMIN)
-        background.spawn(publisher.run(settings.snapshots.store_after_seconds))
-        reserved_mb = settings.sandboxes.reserved_disk_mb
-        background.spawn(guard_disk(volume, reserved_mb, instances.live, background))
-        background.spawn(history.keep_pruning(settings.history))
-        if settings.webhook.url:
-            background.spawn(Webhook(settings.webhook, catalog, history, name).run())
+        guard_disk(volume, reserved_mb, instances.live, background, peers)
+        collector = Collector(catalog, snapshots, backends.store, name, interval, peers)
+        if isinstance(snapshots, SnapshotsOnMain):
+            await snapshots.release_lost()
+            background.spawn(collector.keep_waking_main())
+        else:
+            if not catalog.is_shared:  # in a cluster, a gateway has one node build the base
+                await templates.ensure_base(ADMIN)
+            background.spawn(collector.run())
+            background.spawn(publisher.run(settings.snapshots.store_after_seconds))
+            _begin_upkeep(settings, background, snapshots, packages, history)
         domains = settings.sandbox_proxy_domains
         recordings = RecordingService(catalog, bodies, settings, host.home)
         served = sandboxes, templates, history, metrics, recordings, packages.secrets, keys
         node = Node(*served, snapshots, publisher, domains, secret)
-        _add_gauges(node)
+        if worker.is_main:
+            _add_gauges(node)
         yield node
+
+
+async def _open_snapshots(
+    registration: NodeRegistration, backends: Backends, parts: HostParts, peers: Peers
+) -> tuple[SnapshotService, Publisher]:
+    places = registration.catalog, parts.volume, backends.store
+    if not backends.block_storage:
+        on_main = SnapshotsOnMain(*places, registration.name, peers)
+        await on_main.connect()
+        return on_main, PublisherOnMain(on_main, peers)
+    open_map = parts.images.ready_made.open if parts.images.ready_made else None
+    snapshots = SnapshotService(*places, backends.block_storage, registration.name, open_map)
+    FilesForOthers(snapshots, publisher := Publisher(snapshots), peers)
+    return snapshots, publisher
+
+
+def _begin_upkeep(
+    settings: Settings,
+    background: Tasks,
+    snapshots: SnapshotService,
+    packages: PackageService,
+    history: CatalogHistory,
+) -> None:
+    """Repeated work that only the main worker does."""
+    catalog, interval = snapshots.catalog, settings.snapshots.collect_seconds
+    background.spawn(keep_repeating(packages.collect, interval, "Cannot trim the package cache"))
+    background.spawn(history.keep_pruning(settings.history))
+    if (limit_mb := settings.snapshots.max_local_mb) is not None:
+        files = snapshots.volume.files
+        evictor = Evictor(catalog, snapshots.store, files, snapshots.uses, limit_mb)
+        background.spawn(evictor.run(interval))
+    if settings.webhook.url:
+        background.spawn(Webhook(settings.webhook, catalog, history, snapshots.node).run())
 
 
 def _add_gauges(node: Node) -> None:
@@ -274,7 +311,7 @@ def _add_gauges(node: Node) -> None:
 
     gauge, report = node.metrics.gauge, node.sandboxes.report
     gauge("sandboxes", "Sandboxes on this node.", by_state, "state")
-    gauge("builds", "Builds under way.", lambda: len(node.templates.building))
+    gauge("builds", "Builds under way.", node.templates.count_builds)
     gauge("busy_cpus", "The host's CPUs in use.", lambda: report().busy_cpus)
     gauge("free_memory_bytes", "Above the reserve.", lambda: report().free_memory_mb << 20)
     gauge("free_disk_bytes", "Above the reserve.", lambda: report().free_disk_mb << 20)

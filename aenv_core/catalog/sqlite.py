@@ -6,18 +6,22 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from aenv_core.catalog.database import DELETED_SECRETS, Catalog, migrate
+from aenv_core.catalog.database import Catalog, migrate
+from aenv_core.catalog.group_commits import GroupCommits
 from aenv_core.durable import sync
 from aenv_core.host.descriptors import closing_on_failure
-from aenv_core.host.tasks import Tasks, to_completion
+from aenv_core.host.tasks import Tasks, to_completion, wait_at_most
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
+from aenv_core.model.worker import ALONE, Worker
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 CATALOG_FILE = "catalog.db"
@@ -74,44 +78,51 @@ def _empty_log(db: Connection, log: Path) -> bool:
 
 
 class _SqliteCatalog(Catalog):
-    def __init__(self, connection: Connection, thread: ThreadPoolExecutor, path: Path) -> None:
+    def __init__(
+        self, connection: Connection, thread: ThreadPoolExecutor, path: Path, worker: Worker
+    ) -> None:
         self._path = path
         self._log = path.with_name(f"{path.name}-wal")
-        self._connection = connection
         self._thread = thread
+        self._commits = GroupCommits(connection, worker)
         self._has_secrets_to_erase = asyncio.Event()
 
     async def keep_erasing(self) -> None:
         """A deleted row stays in the file and in its log until the log is copied and emptied."""
+        erased, deletions = 0, self._commits.deleted_secrets
         while True:
-            await self._has_secrets_to_erase.wait()
-            self._has_secrets_to_erase.clear()
-            await self.erase()
-            await asyncio.sleep(_ERASE_SECONDS)
+            # A deletion of another worker's, or of a caller who has left, shows only in the count.
+            await wait_at_most(self._has_secrets_to_erase, _ERASE_SECONDS)
+            if self._has_secrets_to_erase.is_set() or deletions.read() != erased:
+                self._has_secrets_to_erase.clear()
+                erased = deletions.read()
+                await self.erase()
+                await asyncio.sleep(_ERASE_SECONDS)
 
     async def erase(self) -> None:
         with suppress(sqlite3.Error, AenvError):  # as on a full disk
             await to_completion(asyncio.to_thread(_copy_log, self._path))
-            if await self.run(_empty_log, self._log):
+            if await self._in_thread(self._commits.run_alone, partial(_empty_log, log=self._log)):
                 return
         self._has_secrets_to_erase.set()
 
     async def _transact(self, query: Callable[[Connection], T]) -> T:
-        loop = asyncio.get_running_loop()
-
-        def transact() -> T:
-            with self._connection.begin():
-                result = query(self._connection)
-            if self._connection.info.pop(DELETED_SECRETS, False):
-                loop.call_soon_threadsafe(self._has_secrets_to_erase.set)
-            return result
-
+        job = self._commits.add(query)
         try:
-            return await loop.run_in_executor(self._thread, transact)
-        except DBAPIError as error:
-            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return await self._in_thread(self._commits.finish, job)
+        finally:
+            job.is_wanted = False
+            if job.has_deleted_secrets:
+                self._has_secrets_to_erase.set()
+
+    async def _in_thread(self, work: Callable[[A], T], argument: A) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, argument)
+        except (DBAPIError, sqlite3.Error) as error:
+            cause = getattr(error, "orig", error)
+            if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 raise DiskFullError("the host's disk has no space left for the catalog") from error
-            raise AenvError(f"the catalog failed: {error.orig}") from error
+            raise AenvError(f"the catalog failed: {cause}") from error
 
     async def sync(self) -> None:
         try:
@@ -121,8 +132,10 @@ class _SqliteCatalog(Catalog):
 
 
 @asynccontextmanager
-async def open_catalog(path: Path, *, erases: bool = True) -> AsyncIterator[Catalog]:
-    """A second connection, which only reads, passes `erases=False`: the first erases secrets."""
+async def open_catalog(
+    path: Path, worker: Worker = ALONE, *, erases: bool = True
+) -> AsyncIterator[Catalog]:
+    """Only one connection erases secrets. One that only reads needs no `worker`, and no turns."""
     loop = asyncio.get_running_loop()
     with ThreadPoolExecutor(1, "aenv-catalog") as thread:
         try:
@@ -132,7 +145,7 @@ async def open_catalog(path: Path, *, erases: bool = True) -> AsyncIterator[Cata
                 f"cannot open {path} ({error.orig}): free some space, or restore it from a backup"
             ) from error
         try:
-            catalog = _SqliteCatalog(connection, thread, path)
+            catalog = _SqliteCatalog(connection, thread, path, worker)
             async with aclosing(Tasks()) as background:
                 if erases:
                     await catalog.erase()  # what a crash, or a migration, has left in the log

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, listen_option, make_folders, prepare_as_root
-from aenv_core.restarts.handover import Handover
+from aenv_core.restarts.earlier_workers import other_keepers
 from aenv_core.restarts.keeper import SocketKeeper
 from aenv_core.server.listener import listen_on, listens_on, url_of
 from aenv_core.server.lock import lock_home
@@ -25,9 +25,11 @@ def serve(listen: str | None, config: Path | None) -> None:
             keeper.stop()  # the new address may overlap the old
             kept.listener.close()
             kept.listener = None
+        for other in () if kept.listener else other_keepers(host):
+            other.stop()  # it may still have the old listener
         with kept.listener or listen_on(settings.listen) as listener:
             lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
             # Imported late, so that every mistake above is reported at once.
             from aenv_core.server.service import run_service
 
-            run_service(settings, host, selection, listener, Handover(keeper, kept))
+            run_service(settings, host, selection, listener, keeper, kept)

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -336,10 +336,13 @@ class Cgroup:
                     raise TimeoutError(f"the processes in {folder} do not end")
                 time.sleep(0.002)
 
-    def remove_children(self, prefix: str, keep: Collection[str] = ()) -> None:
-        """Remove the children whose names have the prefix, unless the rest is in `keep`."""
+    def remove_children(
+        self, prefix: str, keep: Collection[str] = (), is_own: Callable[[str], bool] = bool
+    ) -> None:
+        """Remove the children whose names have the prefix, and a rest that is own and not kept."""
         for name in self.children():
-            if name.startswith(prefix) and name.removeprefix(prefix) not in keep:
+            rest = name.removeprefix(prefix)
+            if name.startswith(prefix) and rest not in keep and is_own(rest):
                 self.child(name).remove()
 
     def _try_remove(self, folder: str) -> bool:

@@ -52,7 +52,8 @@ class FavouredGroups:
         self._plan_round()
 
     def _raise_home(self, is_raised: bool) -> None:
-        if self._home and is_raised != self._is_raised:
+        # Raised in each round, since another worker may have lowered it.
+        if self._home and (is_raised or self._is_raised):
             self._is_raised = is_raised
             with suppress(OSError):  # the home has been torn down
                 self._home.favour(is_raised, _HOME_TIMES)

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from aenv_core.model.worker import ALONE, Worker
+
 if TYPE_CHECKING:
     import click
     from pydantic import BaseModel
@@ -42,6 +44,8 @@ class Host:
     """Eight hex digits that tell this home's cgroups, links and tables from another's."""
     agent: Path
     """The static program to run as PID 1 in every sandbox."""
+    worker: Worker = ALONE
+    """Which of the server's processes opens the backend. Only the main one opens block storage."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Provider(Generic[SettingsT, ContextT, BackendT]):
     """Installs what the backend needs on this host, and reports its progress to the callback."""
     teardown: Callable[[SettingsT, Host], None] | None = None
     """Stops and removes all that the backend has running for this home. Stored data stays."""
+    runs_in_workers: bool = False
+    """Set by a VMM that is a `WorkerVmm`. With any other VMM, a node has one worker."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ docs/plugins.md says how a VMM starts the agent, and `aenv_core.testing.vmm` tes
 """
 
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -243,3 +243,17 @@ class BlankVmm(Protocol):
 
     async def start_blank(self, spec: BlankSpec) -> Machine:
         """Start a `BlankMachine`, for the warm pool. No later server wants it while it is blank."""
+
+
+@runtime_checkable
+class WorkerVmm(Protocol):
+    """A `Vmm` that each worker of a node opens, for the machines that it owns. This is optional.
+
+    The main worker has opened and recovered its own before any other does. `host.shared` has counts
+    and locks for what the workers' VMMs must agree on.
+    """
+
+    async def recover_own(
+        self, wanted: Collection[str], is_own: Callable[[str], bool]
+    ) -> dict[str, Machine]:
+        """`Vmm.recover`, which leaves alone each machine whose id `is_own` denies."""

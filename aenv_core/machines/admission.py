@@ -1,18 +1,20 @@
 """Whether this node has room for another machine, or for a save."""
 
-import operator
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from aenv_core.host.cpu import CpuGauge, this_cpu
+from aenv_core.host.shared import SharedCounts
 from aenv_core.interfaces.scheduler import Scheduler
 from aenv_core.machines.cpu_queue import CpuQueue
+from aenv_core.machines.node_load import Load, NodeLoad
 from aenv_core.model.errors import CapacityError, DiskFullError, InvalidRequestError
 from aenv_core.model.machine import Resources
 from aenv_core.model.node import NodeReport, Placement
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.worker import ALONE, Worker
 from aenv_core.settings.workloads import MIN_DISK_MB, MIN_MEMORY_MB, SandboxSettings
 from aenv_core.snapshots.volume import Volume
 
@@ -23,35 +25,6 @@ _MAX_DISK_MB = 1 << 20
 _PRESSURE_COUNTS_BELOW = 0.25
 # Above the reserve, so that room is made before anything is refused.
 _HEADROOM = 0.05
-
-
-@dataclass(frozen=True)
-class Load:
-    """What some machines ask of the host."""
-
-    machines: int = 0
-    promised_mb: int = 0
-    """The sum of the machines' memory limits."""
-    incoming_mb: int = 0
-    """Memory that is about to be restored, and so not yet in use."""
-
-    cpus: int = 0
-    disk_mb: int = 0
-
-    @classmethod
-    def of(cls, resources: Resources, count: int = 1) -> "Load":
-        cpus, disk_mb = count * resources.cores, count * resources.disk_mb
-        return cls(count, count * resources.memory_mb, 0, cpus, disk_mb)
-
-    @classmethod
-    def of_all(cls, sizes: Iterable[Resources], count: int = 1) -> "Load":
-        return sum((cls.of(size, count) for size in sizes), cls())
-
-    def __add__(self, other: "Load") -> "Load":
-        return Load(*map(operator.add, vars(self).values(), vars(other).values()))
-
-    def __sub__(self, other: "Load") -> "Load":
-        return Load(*map(operator.sub, vars(self).values(), vars(other).values()))
 
 
 class HostUse:
@@ -85,18 +58,21 @@ class Admission:
     _memory: HostUse
     _node: str
     _vmm: str
+    _worker: Worker = ALONE
 
     def __post_init__(self) -> None:
-        self.load = Load()
-        """The load of running, frozen and starting sandboxes. The warm pool is left out."""
+        self.loads = NodeLoad(self._worker)
+        self._writing = SharedCounts(self._worker, "writing", 1)
+        self._writing.own[0] = 0
         self._total_mb = self._memory.sizes_mb()[0]
         self._disk_mb = self._volume.total_mb()
         self._gauge = CpuGauge()
-        self._writing_mb = 0
         self.cpu_queue = CpuQueue(self._settings, self._memory.runnable_per_cpu)
 
-    def count(self, change: Load) -> None:
-        self.load += change
+    @property
+    def load(self) -> Load:
+        """The node's running, frozen and starting sandboxes. The warm pool is left out."""
+        return self.loads.all()
 
     def shape(
         self,
@@ -125,7 +101,7 @@ class Admission:
         return Resources(cpus if cpus % 1 else int(cpus), memory_mb, disk_mb or default.disk_mb)
 
     def _free_disk_mb(self) -> int:
-        return self._volume.free_mb() - self._settings.reserved_disk_mb - self._writing_mb
+        return self._volume.free_mb() - self._settings.reserved_disk_mb - self._writing.total(0)
 
     def require_disk(self, size_mb: int = 0) -> None:
         if self._free_disk_mb() <= size_mb:
@@ -135,11 +111,11 @@ class Admission:
     def writing(self, size_mb: int) -> Iterator[None]:
         """Count this much as taken while it is written. Raises DiskFullError."""
         self.require_disk(size_mb)
-        self._writing_mb += size_mb
+        self._writing.own[0] += size_mb
         try:
             yield
         finally:
-            self._writing_mb -= size_mb
+            self._writing.own[0] -= size_mb
 
     def _disk_shortage(self) -> str:
         reserve = self._settings.reserved_disk_mb

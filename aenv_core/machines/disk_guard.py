@@ -7,12 +7,15 @@ that the host refused only when it reads back, so its episode would go on, and s
 import asyncio
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 
+from aenv_core.flights import SingleFlight
 from aenv_core.host.tasks import Tasks
 from aenv_core.machines.disk_space import allocated_bytes, disk_stats, unshared_bytes
 from aenv_core.machines.instance import Instance
 from aenv_core.machines.trimming import Trimmer
 from aenv_core.model.record import Ending
+from aenv_core.peers.calls import Peers
 from aenv_core.snapshots.volume import Volume
 
 _CAUSE = "the host's disk has no space left"
@@ -49,9 +52,19 @@ def _have_taken_space(earlier: _Stats, stats: _Stats, lost_mb: int) -> bool:
 
 class _Guard:
     def __init__(
-        self, volume: Volume, reserved_mb: int, live: Callable[[], list[Instance]], tasks: Tasks
+        self,
+        volume: Volume,
+        reserved_mb: int,
+        live: Callable[[], list[Instance]],
+        tasks: Tasks,
+        peers: Peers,
     ) -> None:
         self._volume = volume
+        self._peers = peers
+        self._room_making: SingleFlight[None] = SingleFlight()
+        peers.offer("disk.largest", self._largest_mb)
+        peers.offer("disk.make_own_room", self._make_own_room)
+        peers.offer("disk.make_room", partial(self._room_making.join, None, self._make_room))
         self._reserve_mb = max(reserved_mb, _LOWEST_FLOOR_MB)
         self._floor_mb = max(reserved_mb // 2, _LOWEST_FLOOR_MB)
         self._live = live
@@ -90,15 +103,28 @@ class _Guard:
                 earlier, earlier_free_mb = stats, free_mb
             elif _have_taken_space(earlier, stats, earlier_free_mb - free_mb):
                 earlier, earlier_free_mb = stats, free_mb
-                making_room = self._tasks.spawn(self._make_room(stats))
+                making_room = self._tasks.spawn(self._peers.on_main("disk.make_room"))
             if free_mb <= self._floor_mb:
                 asking = {instance: task for instance, task in asking.items() if not task.done()}
                 for instance in stats.keys() - asking.keys():  # a guest may be slow to answer
                     asking[instance] = self._tasks.spawn(_end_if_harmed(instance))
 
-    async def _make_room(self, stats: _Stats) -> None:
+    async def _find_largest(self) -> tuple[Instance | None, int]:
+        live = self._live()
+        return await asyncio.to_thread(lambda: _largest(disk_stats(live)))
+
+    async def _largest_mb(self) -> int:
+        return (await self._find_largest())[1]
+
+    async def _make_room(self) -> None:
+        """The main worker leaves this to the worker with the largest disk, one at a time."""
+        if sizes := await self._peers.ask_others("disk.largest"):
+            sizes[0] = await self._largest_mb()
+        await self._peers.call(max(sizes, key=sizes.__getitem__, default=0), "disk.make_own_room")
+
+    async def _make_own_room(self) -> None:
         """Returns once the room is there, so that no second sandbox ends for the same shortage."""
-        largest, size_mb = await asyncio.to_thread(_largest, stats)
+        largest, size_mb = await self._find_largest()
         if not largest:
             return
         free_mb = self._volume.free_mb()
@@ -121,10 +147,11 @@ async def _end_if_harmed(instance: Instance) -> None:
         instance.lose(_CAUSE, Ending.HOST_DISK_FULL)
 
 
-async def guard_disk(
-    volume: Volume, reserved_mb: int, live: Callable[[], list[Instance]], tasks: Tasks
+def guard_disk(
+    volume: Volume, reserved_mb: int, live: Callable[[], list[Instance]], tasks: Tasks, peers: Peers
 ) -> None:
-    guard = _Guard(volume, reserved_mb, live, tasks)
+    guard = _Guard(volume, reserved_mb, live, tasks, peers)
     tasks.spawn(guard.trimmer.run())
-    tasks.spawn(guard.keep_releasing())
-    await guard.keep_watching()
+    tasks.spawn(guard.keep_watching())
+    if peers.worker.is_main:
+        tasks.spawn(guard.keep_releasing())

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,12 +17,11 @@ from aenv_core.guest.client import Guest
 from aenv_core.guest.scripts import start_template
 from aenv_core.host.cpu import this_cpu
 from aenv_core.host.tasks import Tasks
-from aenv_core.ids import new_id
 from aenv_core.interfaces.vmm import BlankMachine, BlankVmm, Machine, Vmm
-from aenv_core.machines.admission import Load
 from aenv_core.machines.boot_files import boot_files
 from aenv_core.machines.group import InstanceGroup, Machines, all_finished
 from aenv_core.machines.instance import Instance
+from aenv_core.machines.node_load import Load
 from aenv_core.machines.trust import complete_trust
 from aenv_core.model.errors import (
     AenvError,
@@ -52,6 +51,7 @@ from aenv_core.model.snapshot import (
     StoredFile,
 )
 from aenv_core.network.interface import Network
+from aenv_core.peers.calls import Peers
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.service import SnapshotService
 from aenv_core.snapshots.work import explaining_os_errors
@@ -104,6 +104,7 @@ class Instances:
     network: Network
     snapshots: SnapshotService
     _clock: Clock
+    peers: Peers = field(default_factory=Peers)
 
     def __post_init__(self) -> None:
         self.capabilities = self.vmm.capabilities
@@ -237,7 +238,7 @@ class Instances:
 
     async def _start_blank(self, resources: Resources) -> Instance:
         assert self._blank_vmm
-        machine_id, limit = new_id(), self._settings.sandboxes.max_processes
+        machine_id, limit = self._volume.new_name(), self._settings.sandboxes.max_processes
         async with AsyncExitStack() as held, self._starting:
             private = self.hold_disk(machine_id, held)
             await asyncio.to_thread(self._make_disk, private, None, resources.disk_mb)
@@ -344,7 +345,7 @@ class Instances:
         building: bool = False,
     ) -> StartingDisks:
         """Attach the snapshot's files, and clone the private disk."""
-        machine_id, source = new_id(), self.snapshots.source
+        machine_id, source = self._volume.new_name(), self.snapshots.source
         paths = await self._attach(snapshot, held, building)
         attached_at = time.monotonic()
         is_local = all(paths[role] == source.local_path(f) for role, f in snapshot.files.items())

@@ -12,9 +12,10 @@ from functools import partial
 
 from aenv_core.clock import Clock
 from aenv_core.host.tasks import Tasks, wait_at_most
-from aenv_core.machines.admission import Admission, Load
+from aenv_core.machines.admission import Admission
 from aenv_core.machines.instance import Instance
 from aenv_core.machines.instances import NO_TERMS, Instances, StartTerms
+from aenv_core.machines.node_load import Load
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Resources
 from aenv_core.model.record import Ending
@@ -115,7 +116,7 @@ class Pool:
         blanks = self._shelf_in_demand(self.instances.blank, shelf.resources, NO_TERMS)
         if not blanks.ready:
             instance = await start()
-            blanks.wanted = min(blanks.wanted + 1, self._settings.max_total // 2)
+            blanks.wanted = min(blanks.wanted + 1, self._settings.max_total // 2 or 1)
             return instance
         blank = blanks.ready.popleft()
         blank.watch(None)
@@ -126,7 +127,8 @@ class Pool:
 
     def shrink(self, size: int) -> bool:
         """Keep at most `size` instances, of the latest demand. Returns whether any was ended."""
-        excess = self.count_ready() - max(size, 0)
+        excess = (ready := self.count_ready()) - max(size, 0)
+        self.admission.loads.set_pooled(ready - max(excess, 0))
         if excess <= 0:
             return False
         for shelf in sorted(self._shelves.values(), key=lambda shelf: shelf.last_demand):
@@ -158,6 +160,7 @@ class Pool:
             for key in [key for key, shelf in self._shelves.items() if shelf.last_demand < stale]:
                 self._empty(self._shelves.pop(key))
             self._begin_refills()
+            self.admission.loads.set_pooled(self.count_ready())
 
     async def _wait_for_lull(self) -> None:
         for _ in range(_MAX_REFILL_DELAYS):
@@ -207,6 +210,7 @@ class Pool:
 
         instance.watch(discard)
         shelf.ready.append(instance)
+        self.admission.loads.set_pooled(self.count_ready())
 
     async def aclose(self) -> None:
         await self._tasks.aclose()

@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from typing import cast
 
 from aenv_core.catalog.sandboxes import SandboxRow
-from aenv_core.interfaces.vmm import Machine
+from aenv_core.interfaces.vmm import Machine, WorkerVmm
 from aenv_core.machines.group import InstanceGroup, Machines
 from aenv_core.machines.instance import Instance
 from aenv_core.machines.instances import Instances
@@ -14,17 +15,28 @@ from aenv_core.machines.layouts import egress_of
 from aenv_core.model.errors import AenvError, CorruptDataError
 from aenv_core.model.machine import NetworkSlot
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.worker import ID_CHARACTERS
 
 logger = logging.getLogger(__name__)
 
 
 async def recover_instances(
-    instances: Instances, rows: Sequence[SandboxRow]
+    instances: Instances, rows: Sequence[SandboxRow], others: Sequence[SandboxRow]
 ) -> dict[str, Machines]:
-    """The instances of those rows whose machines all still exist, by sandbox id."""
+    """The instances of those rows whose machines all still exist, by sandbox id.
+
+    `others` are the other workers' rows. After a change in the number of workers, a row's machine
+    and slot may have names that would make them another worker's.
+    """
     running = [row for row in rows if row.machines]
     wanted = {name: index for row in running for name, index in row.machines}
     found: dict[str, Machines] = {}
+    worker = instances.peers.worker
+    spared = {name: index for row in others for name, index in row.machines}
+
+    def is_own(name: str) -> bool:
+        machine_id = name[:ID_CHARACTERS]
+        return machine_id in wanted or (worker.owns(name) and machine_id not in spared)
 
     async def attach_early(row: SandboxRow) -> None:
         for index in range(len(row.machines)):
@@ -52,13 +64,17 @@ async def recover_instances(
     async with AsyncExitStack() as early:
         # A VMM can hang on a machine that waits for a block, until its file is attached again.
         await asyncio.gather(*map(attach_early, running))
-        machines = await instances.vmm.recover(wanted)
-        slots = await instances.network.recover([wanted[name] for name in machines])
+        if worker.count == 1:
+            machines = await instances.vmm.recover(wanted)
+        else:
+            machines = await cast(WorkerVmm, instances.vmm).recover_own(wanted, is_own)
+        in_use = [wanted[name] for name in machines]
+        slots = await instances.network.recover(in_use, spared.values())
         # All at once, since a guest may be slow to answer.
         await asyncio.gather(*map(take_over, running))
         volume = instances.snapshots.volume
         kept = {member.id for each in found.values() for member in each.members}
-        await asyncio.to_thread(volume.sweep, volume.private, kept)
+        await asyncio.to_thread(volume.sweep, volume.private, kept, is_own)
     return found
 
 

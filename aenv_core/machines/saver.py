@@ -3,13 +3,12 @@
 import asyncio
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from aenv_core.host.cpu import this_cpu
 from aenv_core.host.files import error_kind
-from aenv_core.ids import new_id
 from aenv_core.machines.admission import Admission
 from aenv_core.machines.group import InstanceGroup, Machines
 from aenv_core.model.errors import UnsupportedError
@@ -49,9 +48,10 @@ class Saver:
         # A dump that filled the host's disk would cost other sandboxes their writes.
         dumped = instance.members if memory_of else ()
         needed = sum([(await member.machine.usage()).unsaved_bytes for member in dumped])
-        folder = self._snapshots.volume.private / new_id()
+        folder = self._snapshots.volume.private / self._snapshots.volume.new_name()
+        reusable = AsyncExitStack()
         try:
-            earlier = [self._snapshots.local_memory(each.last_saved, held) for each in dumped]
+            earlier = [await self._snapshots.local_memory(m.last_saved, reusable) for m in dumped]
             with self._admission.writing(needed >> 20):
                 drafts, reused = await _save(instance, folder, disk_role, earlier, durable)
             cpu, error = this_cpu() if memory_of else None, instance.storage_error
@@ -73,6 +73,7 @@ class Saver:
         except OSError as error:
             raise error_kind(error)(f"cannot save the sandbox on this node: {error}") from error
         finally:
+            await reusable.aclose()
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 

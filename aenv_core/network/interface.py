@@ -52,9 +52,12 @@ class Network(Protocol):
     @property
     def resolvers(self) -> Sequence[IPv4Address]: ...
 
-    async def recover(self, in_use: Collection[int]) -> dict[int, NetworkSlot]:
+    async def recover(
+        self, in_use: Collection[int], spared: Collection[int] = ()
+    ) -> dict[int, NetworkSlot]:
         """Lend the earlier server's slots with these indexes again, and remove all its others.
 
+        A worker removes only slots whose indexes it lends, and leaves those in `spared` to others.
         The slots keep their egress. A slot that is gone, as after a reboot, is left out of the
         result, and `acquire` does not use its index. Raises SetupError.
         """

@@ -10,7 +10,7 @@ import ctypes
 import errno
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -40,12 +40,15 @@ class NamespaceStore:
     def close(self) -> None:
         os.close(self._namespace)
 
-    def open_all(self) -> dict[str, int]:
-        """A new descriptor for each stored namespace, by name."""
+    def names(self) -> list[str]:
+        return self._inside(lambda: os.listdir("/"))
+
+    def open(self, names: Iterable[str]) -> dict[str, int]:
+        """A new descriptor for each of these namespaces. One that was never bound is removed."""
 
         def open_each() -> dict[str, int]:
             found = {}
-            for name in os.listdir("/"):
+            for name in names:
                 if _is_mounted(Path("/", name)):
                     found[name] = os.open(f"/{name}", os.O_RDONLY)
                 else:
@@ -65,7 +68,7 @@ class NamespaceStore:
         def unbind() -> None:
             for name in names:
                 _unmount(f"/{name}")
-                os.unlink(f"/{name}")
+                Path("/", name).unlink(missing_ok=True)
 
         self._inside(unbind)
 

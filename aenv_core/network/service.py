@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from aenv_core.host.daemons import listening_at
+from aenv_core.host.shared import SharedCounts
 from aenv_core.host.tasks import Tasks, keep_repeating
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError, CapacityError, SetupError
@@ -75,6 +76,8 @@ class LinuxNetwork:
     """The real `Network`, made of namespaces, veth pairs and nftables rules."""
 
     _firewall: Firewall
+    _is_own: Callable[[int], bool]
+    """Whether this worker lends the slot of that index."""
 
     def __init__(
         self,
@@ -101,19 +104,27 @@ class LinuxNetwork:
         self._lent: dict[int, _Slot] = {}
         self._running_low = asyncio.Event()
 
-    async def recover(self, in_use: Collection[int]) -> dict[int, NetworkSlot]:
+    async def recover(
+        self, in_use: Collection[int], spared: Collection[int] = ()
+    ) -> dict[int, NetworkSlot]:
+        worker, others = self._host.worker, frozenset(spared)
+
+        def is_own(index: int) -> bool:
+            return index % worker.count == worker.number and index not in others
+
+        self._is_own = is_own
         try:
-            await self._in_thread(self._recover, frozenset(in_use))
-            await self._gate.recover(self._lent)
+            await self._in_thread(self._recover, frozenset(in_use), others)
+            await self._gate.recover(self._lent, is_own)
         except OSError as error:
             raise _setup_error(error) from error
         self._running_low.set()
         self._tasks.spawn(self._keep_ready())
-        firewall = partial(self._in_thread, self._firewall.repair)
-        for repair, failure in (
-            (firewall, "Cannot check the sandboxes' firewall rules"),
-            (self._gate.repair, "Sandboxes cannot look names up"),
-        ):
+        repairs = {"Sandboxes cannot look names up": self._gate.repair}
+        if worker.is_main:
+            firewall = partial(self._in_thread, self._firewall.repair)
+            repairs["Cannot check the sandboxes' firewall rules"] = firewall
+        for failure, repair in repairs.items():
             self._tasks.spawn(keep_repeating(repair, _REPAIR_SECONDS, failure, logging.ERROR))
         return {index: slot.public for index, slot in self._lent.items()}
 
@@ -217,10 +228,16 @@ class LinuxNetwork:
                 os.close(namespace)
         self._descriptors.clear()
 
-    def _recover(self, in_use: frozenset[int]) -> None:
+    def _recover(self, in_use: frozenset[int], spared: frozenset[int]) -> None:
         kept: dict[IPv4Address, int] = {}
-        unwanted = []
-        for name, namespace in self._store.open_all().items():
+        unwanted, is_main = [], self._host.worker.is_main
+        # The main worker comes first, and so can remove what any of the last server's workers left.
+        stored = {name: slot_index(IPv4Address(name)) for name in self._store.names()}
+        own = (name for name, index in stored.items() if index not in spared)
+        names = [
+            name for name in own if is_main or stored[name] in in_use or self._is_own(stored[name])
+        ]
+        for name, namespace in self._store.open(names).items():
             address = IPv4Address(name)
             if slot_index(address) in in_use:
                 kept[address] = self._descriptors[slot_index(address)] = namespace
@@ -228,9 +245,13 @@ class LinuxNetwork:
                 unwanted.append(name)
                 os.close(namespace)
         self._store.remove(*unwanted)
-        addresses = next(map(range_of, kept), None)
+        used = [*kept, *(IPv4Address(name) for name, index in stored.items() if index in spared)]
+        chosen = SharedCounts(self._host.worker, "addresses", 1).row(0)
+        addresses = next(map(range_of, used if is_main else [IPv4Address(chosen[0])]), None)
         self._firewall = Firewall(self._settings, self._host.instance, self._access, addresses)
-        self._firewall.install(logger.info)
+        if is_main:
+            self._firewall.install(logger.info)
+            chosen[0] = int(self._firewall.layout.addresses[0])
         for address, namespace in kept.items():
             public = slots.describe(self._firewall.layout, slot_index(address), namespace)
             # Another version or other settings may have made the slot.
@@ -242,7 +263,7 @@ class LinuxNetwork:
     async def _add_slot(self) -> None:
         layout = self._firewall.layout
         # The link of a removed slot stays until the kernel has destroyed its namespace.
-        unused = (index for index in SLOT_INDEXES if index not in self._descriptors)
+        unused = (i for i in SLOT_INDEXES if i not in self._descriptors and self._is_own(i))
         index = next((i for i in unused if not slots.has_link(layout.host_link(i))), None)
         if index is None:
             raise CapacityError("every sandbox address is in use")
@@ -347,7 +368,7 @@ async def open_network(
     Without `services`, no sandbox can have a recording or header rules.
     """
     access, folder = await asyncio.to_thread(find_access, settings, host.home), network_folder(host)
-    for finding in access.findings:
+    for finding in access.findings if host.worker.is_main else ():
         if finding.level == "ok":
             logger.info("%s", finding.message)
         else:
@@ -359,14 +380,16 @@ async def open_network(
     async with AsyncExitStack() as stack:
         try:
             store = stack.enter_context(closing(await asyncio.to_thread(NamespaceStore, folder)))
-            listener = stack.enter_context(listening_at(own_socket))
+            listener = (
+                stack.enter_context(listening_at(own_socket)) if host.worker.is_main else None
+            )
         except OSError as error:
             raise _setup_error(error) from error
-        if services:
+        if services and listener:
             serving = await stack.enter_async_context(aclosing(Tasks()))
             serving.spawn(serve_gate(listener, services))
         gate, setup = (
-            GateClient(host.instance, folder, for_gate),
+            GateClient(host, folder, for_gate),
             GuestSetup(access.resolv_conf, *trusted),
         )
         network = LinuxNetwork(settings.network, host, access, store, gate, setup)

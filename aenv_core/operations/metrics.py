@@ -1,16 +1,20 @@
 """A server's metrics for Prometheus. No metric names a key, a sandbox or a sandbox's label."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric, Sample
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from aenv_core.model.record import Ending, Problem, Record
 from aenv_core.model.sandbox import LifecycleEvent
+from aenv_core.peers.calls import Peers
 
+_NOT_ADDED_UP = ("_created", "_start_time_seconds", "_max_fds")
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 
 
@@ -50,13 +54,37 @@ class Metrics:
         """Add a gauge. With a `label`, `read` returns a figure for each value of that label."""
         self._registry.register(_Gauge(f"aenv_{name}", about, label, read))
 
-    def render(self) -> bytes:
+    async def render(self) -> bytes:
         return generate_latest(self._registry)
 
 
+@dataclass(frozen=True, eq=False)
+class _Sum(Collector):
+    """The metrics of several workers as one."""
+
+    by_worker: Iterable[Iterable[Metric]]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        samples: dict[str, dict[object, Sample]] = defaultdict(dict)
+        for family in chain.from_iterable(self.by_worker):
+            families.setdefault(family.name, family)
+            for sample in family.samples:
+                key = sample.name, *sample.labels.items()
+                if other := samples[family.name].get(key):
+                    combine = min if sample.name.endswith(_NOT_ADDED_UP) else sum
+                    sample = sample._replace(value=combine([sample.value, other.value]))
+                samples[family.name][key] = sample
+        for name, family in families.items():
+            family.samples = list(samples[name].values())
+            yield family
+
+
 class NodeMetrics(Metrics):
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
         super().__init__()
+        self._peers = peers
+        peers.offer("metrics", self._collect)
         self._events = self._counter("sandbox_events", "Changes of state.", "kind")
         self._endings = self._counter("sandbox_endings", "Why sandboxes ended.", "ending")
         self._problems = self._counter(
@@ -74,6 +102,15 @@ class NodeMetrics(Metrics):
             self._endings.labels(ending)
         for problem in Problem:
             self._problems.labels(problem, problem.fault)
+
+    async def _collect(self) -> list[Metric]:
+        return list(self._registry.collect())
+
+    async def render(self) -> bytes:
+        others = await self._peers.ask_others("metrics")
+        registry = CollectorRegistry()
+        registry.register(_Sum([await self._collect(), *others.values()]))
+        return generate_latest(registry)
 
     def note_event(self, event: LifecycleEvent) -> None:
         self._events.labels(event.kind.replace(" ", "_")).inc()

@@ -1,7 +1,7 @@
 """The opened backends that a node runs on."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from aenv_core.interfaces.provider import Host
@@ -17,11 +17,18 @@ from aenv_core.plugins.vmm_choice import VmmOffer
 class Backends:
     vmm: Vmm
     vmm_name: str
-    block_storage: BlockStorage
+    block_storage: BlockStorage | None
+    """Only the main worker has it."""
     store: SnapshotStore
     scheduler: Scheduler
     notify: Callable[[LifecycleEvent], None]
     """Tells the plugins of an event, and never raises."""
+
+
+def _open_block_storage(
+    selection: PluginSelection, host: Host
+) -> AbstractAsyncContextManager[BlockStorage | None]:
+    return selection.block_storage.open(host) if host.worker.is_main else nullcontext()
 
 
 @asynccontextmanager
@@ -30,7 +37,7 @@ async def open_backends(
 ) -> AsyncIterator[Backends]:
     async with (
         selection.store.open(host) as store,
-        selection.block_storage.open(host) as block_storage,
+        _open_block_storage(selection, host) as block_storage,
         selection.scheduler.open(host) as scheduler,
         chosen.open(host) as vmm,
     ):

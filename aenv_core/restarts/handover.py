@@ -34,6 +34,11 @@ class Interruption:
     commands: dict[int, int] = field(default_factory=dict)
     """By pid, for each command whose stream was cut: how many bytes of output a client has."""
 
+    def add(self, other: "Interruption") -> None:
+        self.lost_a_call |= other.lost_a_call
+        for pid, position in other.commands.items():
+            self.commands[pid] = max(position, self.commands.get(pid, 0))
+
 
 @dataclass
 class Restart:
@@ -85,10 +90,8 @@ class Handover:
     def _note_cut(self, entry: LedgerEntry, written: int) -> None:
         pid, position = entry.command_position(written)
         for sandbox_id in ids_in(entry.text):
-            interruption = self.restart.interruptions[sandbox_id]
-            interruption.lost_a_call |= not pid or position == NOT_STARTED
-            if pid:
-                interruption.commands[pid] = max(position, interruption.commands.get(pid, 0))
+            cut = Interruption(not pid or position == NOT_STARTED, {pid: position} if pid else {})
+            self.restart.interruptions[sandbox_id].add(cut)
 
     def finish(self) -> list[socket.socket]:
         """Clear the ledger, and return the idle connections. First save `restart` in records."""

@@ -34,13 +34,19 @@ class KeptSockets:
     away_since: float = 0
     """The monotonic time at which that server ended, or an earlier one if that is unknown."""
 
+    def close_sockets(self) -> None:
+        for each in filter(None, [self.listener, *self.connections]):
+            each.close()
+
 
 class SocketKeeper:
     """Takes the last server's sockets from the keeper, gives it new ones, and keeps it running."""
 
     def __init__(self, host: Host) -> None:
-        self._socket_path = host.home / "keeper.socket"
-        self._cgroup = Cgroup.of_home(host.instance).child("keeper")
+        self.number, name = host.worker.number, host.worker.named("keeper")
+        """Each worker has a keeper of its own."""
+        self._socket_path = host.home / f"{name}.socket"
+        self._cgroup = Cgroup.of_home(host.instance).child(name)
         self._link: socket.socket | None = None
         self._connections: dict[int, int] = {}
         """Descriptors by inode, to give to a new keeper if this keeper fails."""
@@ -57,6 +63,7 @@ class SocketKeeper:
         """End the keeper's process. Blocks."""
         self.close()
         self._cgroup.remove()
+        self._socket_path.unlink(missing_ok=True)
 
     def close(self) -> None:
         link, self._link = self._link, None
@@ -114,8 +121,8 @@ class SocketKeeper:
                 link.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _QUEUE_BYTES)
             link.setblocking(False)
         except OSError:
-            for each in filter(None, [link, kept.listener, *kept.connections]):
-                each.close()
+            link.close()
+            kept.close_sockets()
             self._cgroup.remove()  # a keeper that hangs would keep the port
             raise
         return link, kept

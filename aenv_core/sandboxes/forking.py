@@ -20,6 +20,7 @@ from aenv_core.model.errors import AenvError, CorruptDataError, SandboxNotFoundE
 from aenv_core.model.record import Ending
 from aenv_core.model.sandbox import RequestKey, Sandbox, SandboxState
 from aenv_core.model.snapshot import Snapshot
+from aenv_core.model.worker import Worker
 from aenv_core.sandboxes.expiry import Expiry
 from aenv_core.sandboxes.lifecycle import SandboxLifecycle
 from aenv_core.sandboxes.live import LiveSandbox, exclusive
@@ -40,6 +41,7 @@ class Forking:
     _supply: Supply
     _expiry: Expiry
     _clock: Clock
+    _worker: Worker
 
     def __post_init__(self) -> None:
         self._keys_in_use = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
@@ -138,7 +140,7 @@ class Forking:
             now = self._clock.now()
             child = replace(
                 parent,
-                id=new_id(),
+                id=self._worker.own_id(new_id),
                 access_token=secrets.token_hex(32),
                 traffic_token=secrets.token_hex(32),
                 state=SandboxState.RUNNING,

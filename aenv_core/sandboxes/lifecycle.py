@@ -15,9 +15,10 @@ from aenv_core.catalog.receipts import ReceiptClaim
 from aenv_core.catalog.sandboxes import DisownedError, SandboxRow, UsageTotals
 from aenv_core.clock import Clock
 from aenv_core.host.tasks import Tasks
-from aenv_core.machines.admission import Admission, Load
+from aenv_core.machines.admission import Admission
 from aenv_core.machines.group import Machines
 from aenv_core.machines.instances import Instances
+from aenv_core.machines.node_load import Load
 from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxRolledBackError
 from aenv_core.model.record import Account, Ending, Problem, Record
 from aenv_core.model.sandbox import Pause, Sandbox
@@ -62,8 +63,7 @@ class SandboxLifecycle:
     def __post_init__(self) -> None:
         self._sandboxes: dict[str, LiveSandbox] = {}
         self._watchers: list[Watcher] = []
-        self.running_load = Load()
-        """What the running sandboxes ask for. `Admission.load` also counts the frozen ones."""
+        self._loads = self._admission.loads
         self.operations = Tasks()
         """Work that gets time to finish when the server stops."""
         self.background = Tasks()
@@ -147,6 +147,7 @@ class SandboxLifecycle:
         if isinstance(state, Ended):
             del self._sandboxes[sandbox.id]
             sandbox.close_access(SandboxNotFoundError(sandbox.id, cause))
+        self._loads.set_sandboxes(len(self._sandboxes))
         if event:
             self.events.announce(event, record, cause)
         for watcher in self._watchers:
@@ -157,9 +158,9 @@ class SandboxLifecycle:
     def _count_load(self, sandbox: LiveSandbox, sign: int) -> None:
         if isinstance(sandbox.state, Running | Frozen):
             load = Load.of_all(sandbox.record.sizes, sign)
-            self._admission.count(load)
+            self._loads.count(load)
             if isinstance(sandbox.state, Running):
-                self.running_load += load
+                self._loads.count_running(load)
 
     def _totals_after(self, sandbox: LiveSandbox, state: State, record: Sandbox) -> UsageTotals:
         totals = usage.with_change(sandbox.totals, sandbox.record, record, self.clock.now())

@@ -1,7 +1,7 @@
 """Keeps this node's sandboxes equal to those that the catalog says are its own."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -34,15 +34,19 @@ from aenv_core.snapshots.service import SnapshotService
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1, 60
 
 
+def _note_cuts(sandbox: LiveSandbox, cuts: Mapping[str, Interruption], *, is_known: bool) -> None:
+    for index, member in enumerate(sandbox.members):
+        cut = cuts.get(member_id(sandbox.id, index), Interruption())
+        if member.access:
+            member.access.processes.keep_for_readers(cut.commands)
+        lost_a_call = cut.lost_a_call or bool(member.access and not index and not is_known)
+        member.totals = usage.with_restart(member.totals, lost_a_call=lost_a_call, cut=cut.commands)
+
+
 def _note_restart(sandbox: LiveSandbox, restart: Restart, clock: Clock) -> bool:
     """Add to the sandbox's totals what the restart has cut. Returns whether they changed."""
     earlier = sandbox.totals
-    for index, member in enumerate(sandbox.members):
-        cut = restart.interruptions.get(member_id(sandbox.id, index), Interruption())
-        if member.access:
-            member.access.processes.keep_for_readers(cut.commands)
-        lost_a_call = cut.lost_a_call or bool(member.access and not index and not restart.is_known)
-        member.totals = usage.with_restart(member.totals, lost_a_call=lost_a_call, cut=cut.commands)
+    _note_cuts(sandbox, restart.interruptions, is_known=restart.is_known)
     main, away = sandbox.members[0], clock.monotonic() - restart.away_since
     main.totals = usage.with_hold_up(main.totals, away, clock.now())
     return sandbox.totals != earlier
@@ -104,8 +108,8 @@ class OwnershipSync:
 
     async def recover(self, restart: Restart) -> None:
         """At the server's start: take charge of this node's rows, and of their machines."""
-        rows = await self._rows.run(queries.on_node, self._node)
-        instances = await recover_instances(self._instances, rows)
+        rows, others = await self._read_rows()
+        instances = await recover_instances(self._instances, rows, others)
         disturbed = []
         for row in rows:
             instance = instances.get(row.sandbox.id)
@@ -122,6 +126,22 @@ class OwnershipSync:
                 self._events.report_final(record)
         # Now, since what the restart has cut is known only until the server takes requests.
         await asyncio.gather(*map(self._lifecycle.try_to_write, disturbed))
+
+    async def _read_rows(self) -> tuple[list[SandboxRow], list[SandboxRow]]:
+        """The node's rows: this worker's, and the others'."""
+        rows, owns = (
+            await self._rows.run(queries.on_node, self._node),
+            self._instances.peers.worker.owns,
+        )
+        own = [row for row in rows if owns(row.sandbox.id)]
+        return own, [row for row in rows if not owns(row.sandbox.id)]
+
+    async def note_interruptions(self, cuts: Mapping[str, Interruption]) -> None:
+        """Record what the loss of a worker has cut, of requests that two workers had a part in."""
+        for sandbox_id in {split_member_id(each)[0] for each in cuts}:
+            with suppress(SandboxNotFoundError):
+                _note_cuts(sandbox := self._lifecycle.find(sandbox_id), cuts, is_known=True)
+                await self._lifecycle.try_to_write(sandbox)
 
     def note_lost_call(self, sandbox_ids: Iterable[str]) -> None:
         """Record that a call to these sandboxes lost its gateway, or gave up on this server."""
@@ -151,14 +171,14 @@ class OwnershipSync:
             try:
                 return await self._register(row)
             except AenvError:
-                self._rows.lease.uncertain_writes += 1
+                self._rows.lease.note_uncertain_write()
                 raise
 
     async def reconcile(self) -> None:
         """Compare with the catalog, after this node was declared lost or a write was uncertain."""
         async with self._adopting:
             known = list(self._lifecycle.all())
-            found = await self._rows.run(queries.on_node, self._node)
+            found, _ = await self._read_rows()
             rows = {row.sandbox.id: row for row in found}
             for sandbox in known:
                 row = rows.pop(sandbox.id, None)

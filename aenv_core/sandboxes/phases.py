@@ -13,6 +13,7 @@ from aenv_core.model.errors import AenvError, InvalidRequestError, SandboxPaused
 from aenv_core.model.record import Problem
 from aenv_core.model.traffic import Traffic
 from aenv_core.network.interface import Network
+from aenv_core.peers.calls import Peers
 from aenv_core.sandboxes import starvation, usage
 from aenv_core.sandboxes.defence import Defence
 from aenv_core.sandboxes.download_watch import DownloadWatch, first_that_counts
@@ -50,10 +51,11 @@ class Phases:
     _lifecycle: SandboxLifecycle
     _network: Network
     _clock: Clock
+    _peers: Peers
     _verifying: dict[LiveSandbox, _Verifying] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.turns = Turns(self._settings.grading_cpus or len(os.sched_getaffinity(0)))
+        self.turns = Turns(self._settings.grading_cpus or len(os.sched_getaffinity(0)), self._peers)
         self._lifecycle.watch(self._follow_state)
 
     async def change(self, sandbox: LiveSandbox, index: int, change: PhaseChange) -> None:

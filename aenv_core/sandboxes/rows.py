@@ -15,7 +15,7 @@ from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.sandboxes import SandboxRow, UsageTotals
 from aenv_core.host.retries import retry
 from aenv_core.host.tasks import Tasks
-from aenv_core.machines.admission import Load
+from aenv_core.machines.node_load import Load
 from aenv_core.model.errors import (
     AenvError,
     InvalidRequestError,
@@ -69,7 +69,7 @@ class SandboxRows:
         try:
             return await self._catalog.run(query, *args, **kwargs)
         except UnavailableError:
-            self.lease.uncertain_writes += 1
+            self.lease.note_uncertain_write()
             raise
 
     async def require_quota(

@@ -13,10 +13,12 @@ from typing import TypeVar
 
 from aenv_core.catalog.receipts import ReceiptClaim
 from aenv_core.guest.processes import check_variables
+from aenv_core.host.shared import SharedCounts
 from aenv_core.host.tasks import keep_repeating
 from aenv_core.ids import new_id
 from aenv_core.machines.instance import Instance
 from aenv_core.machines.instances import StartTerms
+from aenv_core.machines.node_load import Load
 from aenv_core.machines.pool import Pool
 from aenv_core.machines.saver import Saver
 from aenv_core.machines.supply import Supply
@@ -75,6 +77,7 @@ Rules = TypeVar("Rules", Egress, Ingress)
 
 _MAX_LABELS, _MAX_LABEL_CHARACTERS = 256, 65536
 _MAX_TASK_CHARACTERS = 200
+_MODES = (NodeMode.ACTIVE, NodeMode.CORDONED, NodeMode.DRAINING)
 _RELIEF_SECONDS = 0.5
 _MAX_RETENTION_SECONDS = 100 * 366 * 24 * 3600
 # A sandbox that wakes has its first timeout again, and at least this.
@@ -110,24 +113,42 @@ class SandboxService:
             lifecycle, rows, instances, admission, saver, supply, tiers, clock
         )
         self._expiry = Expiry(lifecycle, pausing, rows.lease, self._restart, clock)
-        self._forking = Forking(lifecycle, rows, snapshots, saver, supply, self._expiry, clock)
+        self._forking = Forking(
+            lifecycle, rows, snapshots, saver, supply, self._expiry, clock, instances.peers.worker
+        )
         self.ownership = OwnershipSync(
             self._node, lifecycle, rows, events, instances, snapshots, pausing
         )
         self.moves = Moves(lifecycle, rows, self.ownership, tiers, pausing, clock)
-        self.mode = NodeMode.ACTIVE
+        self._worker = instances.peers.worker
+        self._mode = SharedCounts(self._worker, "mode", 1).row(0)
+        self.machines_by_worker = admission.loads.machines_by_worker
         self.note_lost_call = self.ownership.note_lost_call
         self.prepare_to_stop = instances.prepare_to_stop
         self._find, self._find_member = self.ownership.find, self.ownership.find_member
         self._groups = GroupPlanner(self._templates, pool)
-        self._phases = Phases(settings.sandboxes, lifecycle, instances.network, clock)
+        self._phases = Phases(
+            settings.sandboxes, lifecycle, instances.network, clock, instances.peers
+        )
         gauge = events.metrics.gauge
         gauge("queued_verifiers", "Verifiers that wait for a turn.", self._phases.turns.waiting)
         gauge("queued_starts", "Starts that wait for room.", self._supply.queue.__len__)
         gauge("pooled", "Machines in the warm pool.", pool.count_ready)
 
+    @property
+    def mode(self) -> NodeMode:
+        return _MODES[self._mode[0]]
+
+    @mode.setter
+    def mode(self, mode: NodeMode) -> None:
+        self._mode[0] = _MODES.index(mode)
+
     async def recover(self) -> None:
         await self.ownership.recover(self._restart)
+        # These replace what a lost worker had counted, even if this one has no sandbox.
+        self._admission.loads.count(Load())
+        self._admission.loads.count_running(Load())
+        self._admission.loads.set_sandboxes(len(self._lifecycle.all()))
         spawn = self._lifecycle.background.spawn
         spawn(keep_repeating(self._supply.relieve_pressure, _RELIEF_SECONDS, "Cannot free memory"))
         if seconds := self._settings.sandboxes.metrics_seconds:
@@ -136,6 +157,10 @@ class SandboxService:
 
     async def must_save_at_stop(self) -> bool:
         return self._settings.sandboxes.on_stop != "keep" or await is_host_stopping()
+
+    async def save_at_stop(self) -> None:
+        await self._pool.aclose()
+        await self.moves.save_all()
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -176,7 +201,7 @@ class SandboxService:
             async with supplied as instance:
                 now = self.clock.now()
                 record = Sandbox(
-                    id=new_id(),
+                    id=self._worker.own_id(new_id),
                     owner=owner,
                     node=self._node,
                     state=SandboxState.RUNNING,
@@ -245,10 +270,10 @@ class SandboxService:
 
     def report(self) -> NodeReport:
         """The report leaves frozen sandboxes out, since they give way to a new one."""
-        return self._admission.report(self._lifecycle.running_load)
+        return self._admission.report(self._admission.loads.running())
 
     def count(self) -> int:
-        return len(self._lifecycle.all())
+        return self._admission.loads.sandboxes()
 
     def local(self) -> Sequence[Sandbox]:
         return [sandbox.record for sandbox in self._lifecycle.all()]

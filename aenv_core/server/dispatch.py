@@ -12,9 +12,12 @@ from aenv_core.keyring import Keyring
 from aenv_core.model.errors import AenvError, PermissionDeniedError, UnauthenticatedError
 from aenv_core.operations.metrics import Metrics
 from aenv_core.server.shared_origin import service_worker_refusal, with_safety_headers
+from aenv_core.workers.owned_requests import IS_FORWARDED
 
 _STATUSES = {UnauthenticatedError: 401, PermissionDeniedError: 403}
 Proxy = Callable[[PortTarget | SandboxCall, Scope, Receive, Send], Awaitable[None]]
+Elsewhere = Callable[[PortTarget | SandboxCall], Awaitable[ASGIApp | None]]
+"""Returns an app if another worker has the claimed sandbox."""
 
 
 class MetricsPage:
@@ -31,7 +34,7 @@ class MetricsPage:
                 bearer = headers.get("authorization", "").removeprefix("Bearer ")
                 owner = await self._guard.authenticate(headers.get("x-api-key", bearer))
                 self._guard.require_admin(owner)
-            reply = Response(self.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+            reply = Response(await self.metrics.render(), media_type=CONTENT_TYPE_LATEST)
         except AenvError as error:
             status = _STATUSES.get(type(error), 503)
             reply = JSONResponse({"code": status, "message": str(error)}, status)
@@ -45,8 +48,15 @@ async def _health(scope: Scope, receive: Receive, send: Send) -> None:
 class Dispatcher:
     """Sends a request to a sandbox, else to /health or /metrics, else to a frontend's API."""
 
-    def __init__(self, frontends: Sequence[Frontend], proxy: Proxy, metrics: MetricsPage) -> None:
+    def __init__(
+        self,
+        frontends: Sequence[Frontend],
+        proxy: Proxy,
+        metrics: MetricsPage,
+        elsewhere: Elsewhere | None = None,
+    ) -> None:
         self._frontends = frontends
+        self._elsewhere = elsewhere
         self._has_pages = any(getattr(frontend, "has_pages", False) for frontend in frontends)
         self._proxy = proxy
         self._requests = metrics.metrics.requests
@@ -54,6 +64,14 @@ class Dispatcher:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for_sandbox = self._for_sandbox(scope)
+        elsewhere = None if IS_FORWARDED in scope else self._elsewhere
+        if (
+            elsewhere
+            and isinstance(for_sandbox, PortTarget | SandboxCall)
+            and (other_workers := await elsewhere(for_sandbox))
+        ):
+            await other_workers(scope, receive, send)
+            return
 
         def count_and_send(message: Message) -> Awaitable[None]:
             if "status" in message:

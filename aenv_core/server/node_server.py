@@ -11,16 +11,20 @@ from typing import Any, cast
 from starlette.types import ASGIApp
 
 from aenv_core.host.tasks import Tasks
+from aenv_core.peers.stages import Stage
 from aenv_core.restarts import tcp
 from aenv_core.restarts.handover import Handover, ids_in
 from aenv_core.restarts.ledger import MAX_HEAD_BYTES
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.server.http import HttpServer
 from aenv_core.server.kept_connections import KeptProtocol
+from aenv_core.workers.forwarding import Forwarder
 
 # At a stop, the time for a call that changes something and cannot be resumed, such as a snapshot.
 _FINISH_SECONDS = 10
 _CATCH_UP_SECONDS = 5
+# For the calls that have waited in other workers while this one was missing.
+_OTHERS_CALLS_SECONDS = 1
 _POLL_SECONDS = 0.01
 
 
@@ -35,15 +39,19 @@ class NodeServer(HttpServer):
         handover: Handover,
         sandboxes: SandboxService,
         wait_seconds: float,
-        *,
-        is_in_cluster: bool,
+        forwarder: Forwarder,
     ) -> None:
-        super().__init__(app, ws, tls, before_cutting=sandboxes.prepare_to_stop)
+        def prepare_to_stop() -> None:
+            forwarder.is_stopping = True
+            sandboxes.prepare_to_stop()
+
+        super().__init__(app, ws, tls, before_cutting=prepare_to_stop)
         self._handover = handover
-        self._sandboxes = sandboxes
+        self._note_lost_call = forwarder.router.note_lost_call
+        self._worker, self._stages = forwarder.peers.worker, forwarder.peers.stages
         self._wait_seconds = wait_seconds
-        self._sees_all_calls = not tls and not is_in_cluster
-        self._new_protocol = partial(KeptProtocol, handover, sandboxes.note_lost_call)
+        self._sees_all_calls = forwarder.has_ledger
+        self._new_protocol = partial(KeptProtocol, handover, self._note_lost_call)
         self._tasks = Tasks()
         if not tls:  # a TLS session's state cannot pass to another process
             self.config.http_protocol_class = cast(Any, self._new_protocol)
@@ -62,6 +70,18 @@ class NodeServer(HttpServer):
                 self._tasks.spawn(self._catch_up([*idle, *self._backlog(listener)]))
                 await super().serve_until(listener, stop)
 
+    async def on_tick(self, counter: int) -> bool:
+        if self._stages.of(0) >= Stage.STOPPING:
+            self._stop.set()
+        if should_stop := await super().on_tick(counter):
+            self._stages.reach(Stage.STOPPING)
+        return should_stop
+
+    async def serve_passed(self, connection: socket.socket) -> None:
+        """Serve a WebSocket that another worker passes on."""
+        own = socket.socket(fileno=connection.detach())
+        await asyncio.get_running_loop().connect_accepted_socket(self.websocket, own)
+
     def _backlog(self, listener: socket.socket) -> Iterator[socket.socket]:
         listener.setblocking(False)
         with suppress(OSError):
@@ -73,6 +93,10 @@ class NodeServer(HttpServer):
         await _until(
             lambda: not any(each and each.has_waited for each in adopted), _CATCH_UP_SECONDS
         )
+        self._stages.reach(Stage.CAUGHT_UP)
+        if self._worker.is_replacement:
+            await asyncio.sleep(_OTHERS_CALLS_SECONDS)
+        await _until(partial(self._stages.have_present_reached, Stage.CAUGHT_UP), _CATCH_UP_SECONDS)
         if caught_up := self._handover.restart.caught_up:
             caught_up.set()
 
@@ -80,7 +104,7 @@ class NodeServer(HttpServer):
         request = tcp.peek(connection, MAX_HEAD_BYTES)
         if self.config.ssl or not tcp.is_open(connection):
             # The client has given up and may have repeated the call, so the call must not run now.
-            self._sandboxes.note_lost_call(ids_in(request))
+            self._note_lost_call(ids_in(request))
             self._handover.end(connection)
             return None
         protocol = self._new_protocol(

@@ -31,6 +31,24 @@ def serve_until_signal(open_server: Opener, listener: socket.socket) -> None:
     uvloop.run(_open_and_serve(open_server, listener))
 
 
+def serve_beside_main(open_server: Opener, listener: socket.socket) -> None:
+    """For a worker other than the main one, whose server knows by itself when to stop."""
+
+    async def open_and_serve() -> None:
+        async with AsyncExitStack() as stack:
+            server = await open_server(stack)
+            _freeze_objects()
+            await server.serve_until(listener, asyncio.Event())
+
+    uvloop.run(open_and_serve())
+
+
+def _freeze_objects() -> None:
+    """What exists now lives as long as the process, so the collector may skip these objects."""
+    gc.collect()
+    gc.freeze()
+
+
 async def _open_and_serve(open_server: Opener, listener: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
@@ -54,9 +72,7 @@ async def _open_and_serve(open_server: Opener, listener: socket.socket) -> None:
             raise
         finally:
             starting = None
-        # What exists now lives as long as the process, so the collector may skip these objects.
-        gc.collect()
-        gc.freeze()
+        _freeze_objects()
         url = url_of(*listener.getsockname()[:2], tls=server.config.ssl is not None)
         logger.info("Serving on %s", url)
         await server.serve_until(listener, stop)

@@ -1,9 +1,9 @@
 """Every setting of the core, with its default. docs/settings.md describes them."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from aenv_core.settings.cluster import ClusterSettings, TlsSettings
 from aenv_core.settings.file import DEFAULT_HOME
@@ -20,6 +20,8 @@ from aenv_core.settings.workloads import (
     TemplateSettings,
 )
 
+MAX_WORKERS = 64
+
 
 class BackendSettings(Section):
     vmm: str = "auto"
@@ -35,6 +37,7 @@ class Settings(Section):
     home_path: Folder = DEFAULT_HOME
     cache_path: Folder = Path("/var/cache/aenv")
     listen: ListenAddress = "127.0.0.1:8000"
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     restart_seconds: NonNegativeFloat = 60
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"

@@ -5,13 +5,14 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aenv_core.catalog import garbage, snapshots, stored, sweep
 from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.keys import CATALOG_KEY
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError
+from aenv_core.peers.calls import Peers
 from aenv_core.snapshots.service import SnapshotService
 from aenv_core.snapshots.work import batches, explaining_os_errors, together
 
@@ -48,7 +49,29 @@ class Collector:
     _store: SnapshotStore
     _node: str
     _seconds: float
-    _acknowledged_round: int = 0
+    _peers: Peers = field(default_factory=Peers)
+    """Only the main worker collects. The node's holds are those of all workers."""
+
+    def __post_init__(self) -> None:
+        self._acknowledged_round = 0
+        self._refused: set[str] = set()
+        self._peers.offer("holds.held", self._snapshots.held)
+        self._peers.offer("holds.refuse", self._snapshots.refuse)
+        self._peers.offer("holds.released", self._note_released)
+
+    async def _note_released(self) -> None:
+        self._snapshots.secrets_released.set()
+
+    async def keep_waking_main(self) -> None:
+        """What another worker does in place of `run`."""
+        while await self._snapshots.secrets_released.wait():
+            self._snapshots.secrets_released.clear()
+            with suppress(AenvError):
+                await self._peers.on_main("holds.released")
+            await asyncio.sleep(self._seconds * _EARLY_SHARE)
+
+    async def _held(self) -> set[str]:
+        return set[str]().union(*await self._peers.ask_all("holds.held"))
 
     async def run(self) -> None:
         now = asyncio.get_running_loop().time
@@ -84,20 +107,19 @@ class Collector:
             await self._remove_strays()
             await self._delete_blobs()
 
-    def _lease(self) -> sweep.HoldLease:
+    async def _lease(self) -> sweep.HoldLease:
         seconds = max(_MIN_LEASE_SECONDS, 5 * self._seconds)
-        return sweep.HoldLease(
-            self._node, seconds, self._snapshots.holds.held(), self._acknowledged_round
-        )
+        return sweep.HoldLease(self._node, seconds, await self._held(), self._acknowledged_round)
 
     async def _remove_snapshots(self) -> None:
-        holds = self._snapshots.holds
         while True:
-            watched = holds.refused
-            verdict = await self._catalog.run(sweep.mark_and_sweep, self._lease(), watched)
-            holds.refuse(verdict.condemned, verdict.gone)
-            self._snapshots.forget(verdict.gone)
-            if verdict.condemned <= holds.refused:
+            watched = self._refused
+            verdict = await self._catalog.run(sweep.mark_and_sweep, await self._lease(), watched)
+            # What one worker holds, such as a snapshot that it has just made, no other may refuse.
+            unheld = verdict.condemned - await self._held() if verdict.condemned else set()
+            refusals = await self._peers.ask_all("holds.refuse", unheld, verdict.gone)
+            self._refused = unheld.intersection(*refusals)
+            if verdict.condemned <= self._refused:
                 self._acknowledged_round = verdict.round
             if verdict.condemned == watched:
                 return
@@ -115,7 +137,7 @@ class Collector:
         """Removes files that a crash left unrecorded, or that another node has collected."""
         names = await asyncio.to_thread(os.listdir, self._snapshots.volume.files)
         # A new file is held from before it appears until it has a row.
-        kept = self._snapshots.holds.held() | await self._catalog.run(snapshots.file_ids)
+        kept = await self._held() | await self._catalog.run(snapshots.file_ids)
         self._snapshots.uses.keep_only(kept)
         # Block storage's work on a file is named `.ID.something`.
         if strays := [name for name in names if name.lstrip(".").partition(".")[0] not in kept]:
@@ -127,4 +149,4 @@ class Collector:
             for batch in batches(keys, _DELETIONS_AT_ONCE):
                 await together(map(self._store.delete, batch))
             await self._catalog.run(garbage.forget_blobs, keys)
-            await self._catalog.run(sweep.renew, self._lease())
+            await self._catalog.run(sweep.renew, await self._lease())

@@ -16,7 +16,7 @@ from aenv_core.flights import SingleFlight
 from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
 from aenv_core.interfaces.storage import BlockStorage, Hint, SnapshotStore
-from aenv_core.model.errors import CorruptDataError, NotFoundError, UnsupportedError
+from aenv_core.model.errors import AenvError, CorruptDataError, NotFoundError, UnsupportedError
 from aenv_core.model.snapshot import EXT4, IMAGE, MEMORY, Snapshot, StoredFile
 from aenv_core.snapshots.eviction import FileUses
 from aenv_core.snapshots.hints import Hints
@@ -63,6 +63,8 @@ class SnapshotService:
         self.source = NodeFileSource(self.store, self.volume.files, self._open_map)
         self.hints = Hints(self.catalog, self.store, self.holds)
         self.uses = FileUses()
+        served = self._block_storage.image_format
+        self.served_format = served.name if served else None
 
     async def aclose(self) -> None:
         await self.source.aclose()
@@ -88,16 +90,23 @@ class SnapshotService:
         image = snapshot.files.get(IMAGE)
         return self.holds.keep(snapshot.id, image.id if image else snapshot.id)
 
-    def local_memory(self, snapshot: Snapshot, held: ExitStack) -> dict[str, Path]:
+    async def local_memory(self, snapshot: Snapshot, held: AsyncExitStack) -> dict[str, Path]:
         """The snapshot's memory files that are on this node. They stay until `held` closes."""
         files = {n: f for n, f in snapshot.memory.items() if self._local_size(f) == f.size}
         try:
             held.enter_context(self.holds.keep(*([snapshot.id] if files else ())))
-        except NotFoundError:
+            return {name: await self.attach(file, held, whole=True) for name, file in files.items()}
+        except AenvError:
             return {}
-        for file in files.values():
-            held.enter_context(self.uses.of(file.id))
-        return {name: self.source.local_path(file) for name, file in files.items()}
+
+    async def held(self) -> set[str]:
+        return self.holds.held()
+
+    async def refuse(self, condemned: set[str], gone: set[str]) -> set[str]:
+        """See `Holds.refuse`. Returns what is then refused."""
+        self.holds.refuse(condemned, gone)
+        self.forget(gone)
+        return self.holds.refused
 
     async def seal(self, draft: Draft, image_key: str) -> StoredFile:
         """Adds an image's disk to the image cache."""
@@ -229,8 +238,7 @@ class SnapshotService:
         return path
 
     def require_served(self, image: StoredFile) -> None:
-        served = self._block_storage.image_format
-        if image.format not in (EXT4, served and served.name):
+        if image.format not in (EXT4, self.served_format):
             raise UnsupportedError(
                 f"the template's image needs the block storage {image.format}: "
                 "set backends.block_storage, or build the template from a plain image"

@@ -52,7 +52,7 @@ class NodeFileSource(ChunkedFiles):
         super().__init__(store, folder)
         self._assembler = FileAssembler()
         self._open_map = open_map
-        self._failures: dict[str, tuple[float, str, bool]] = {}
+        self.failures: dict[str, tuple[float, str, bool]] = {}
         self._watchers: list[FailureWatcher] = []
 
     def watch_failures(self, watcher: FailureWatcher) -> None:
@@ -74,16 +74,20 @@ class NodeFileSource(ChunkedFiles):
             yield image
 
     def report(self, file: StoredFile, cause: str, *, is_lasting: bool = False) -> None:
-        if self._failures.pop(file.id, (0, ""))[1] != cause:
+        if self.failures.get(file.id, (0, ""))[1] != cause:
             logger.error("A read of file %s failed: %s", file.id, cause)
-        self._failures[file.id] = time.monotonic(), cause, is_lasting
-        if len(self._failures) > _MAX_FAILURES:
-            del self._failures[next(iter(self._failures))]
+        self.note_failure(file, cause, is_lasting)
+
+    def note_failure(self, file: StoredFile, cause: str, is_lasting: bool) -> None:
+        self.failures.pop(file.id, None)
+        self.failures[file.id] = time.monotonic(), cause, is_lasting
+        if len(self.failures) > _MAX_FAILURES:
+            del self.failures[next(iter(self.failures))]
         for watcher in self._watchers:
             watcher(file, cause, is_lasting)
 
     def failure(self, files: Iterable[StoredFile], since: float = 0) -> tuple[str, bool] | None:
         """The cause of the latest failed read of any of `files`, and whether it is lasting."""
-        found = (self._failures[file.id] for file in files if file.id in self._failures)
+        found = (self.failures[file.id] for file in files if file.id in self.failures)
         latest = max(found, default=None)
         return latest[1:] if latest and latest[0] >= since else None

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,8 +18,11 @@ from aenv_core.host.files import FICLONE, clone
 from aenv_core.host.loop import attach_loop, become_only_writer
 from aenv_core.host.mounts import knows_filesystem, mount, sync_filesystem, unmount
 from aenv_core.host.programs import find_program
+from aenv_core.host.shared import locked
+from aenv_core.ids import new_id
 from aenv_core.model.errors import AenvError, DiskFullError, SetupError
 from aenv_core.model.node import Finding
+from aenv_core.model.worker import ALONE, Worker
 
 _SMALLEST_XFS = 1 << 30
 _MAX_BLANKS = 16
@@ -71,8 +74,9 @@ def _format(path: Path, size: int, program: str, *arguments: str) -> None:
 class Volume:
     """The node's folders for stored files and for machines' disks. All calls block."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, worker: Worker = ALONE) -> None:
         self._home = home
+        self._worker = worker
         self._root, self._xfs = home / "volume", home / "volume.xfs"
         self.files = self._root / "files"
         """Immutable: the disks and memory of snapshots."""
@@ -95,7 +99,8 @@ class Volume:
                     mount("xfs", loop.path, self._root, ["discard", "nouuid"])
             for folder in (self.files, self.private, self._blanks):
                 folder.mkdir(exist_ok=True)
-            if len(list(self._blanks.iterdir())) > _MAX_BLANKS:  # each size asked for has one
+            # Each size asked for has one.
+            if self._worker.is_main and len(list(self._blanks.iterdir())) > _MAX_BLANKS:
                 self.sweep(self._blanks, ())
         except (OSError, AenvError) as error:
             raise SetupError(f"cannot prepare {self._root} ({error}): run `aenv doctor`") from error
@@ -115,9 +120,15 @@ class Volume:
             except OSError:
                 raise SetupError(f"a program still uses {self._root}; end it, and repeat") from None
 
+    def new_name(self) -> str:
+        """For `private`, in which a worker clears away only what has a name of its own."""
+        return self._worker.own_id(new_id)
+
     def blank(self, size_mb: int) -> Path:
         path = self._blanks / str(size_mb)
-        with self._formatting:
+        if path.exists():
+            return path
+        with self._formatting, locked(self._worker, "blank"):
             if not path.exists():
                 with tempfile.TemporaryDirectory() as tree:
                     # Made at boot, these would land in far-apart block groups, each a read away.
@@ -155,14 +166,14 @@ class Volume:
                 sync_filesystem(folder)
 
     @staticmethod
-    def sweep(folder: Path, keep: Collection[str]) -> None:
+    def sweep(folder: Path, keep: Collection[str], is_own: Callable[[str], bool] = bool) -> None:
         for path in folder.iterdir():
-            if path.name in keep:
+            if path.name in keep or not is_own(path.name):
                 continue
             if path.is_dir():
                 shutil.rmtree(path)
             else:
-                path.unlink()
+                path.unlink(missing_ok=True)
 
 
 def probe_volume(home: Path, reserved_mb: int) -> list[Finding]:

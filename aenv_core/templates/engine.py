@@ -12,7 +12,6 @@ from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog.database import Catalog
 from aenv_core.flights import SingleFlight
 from aenv_core.guest.scripts import Log, run_script, start_template
-from aenv_core.ids import new_id
 from aenv_core.images.image import Image
 from aenv_core.images.service import Images
 from aenv_core.machines.admission import Admission
@@ -69,7 +68,7 @@ class BuildEngine:
                 if await self._snapshots.is_available(file):
                     return file
                 await self._catalog.run(queries.forget_image, file.id)
-            draft = self._snapshots.volume.private / new_id()
+            draft = self._snapshots.volume.private / self._snapshots.volume.new_name()
             try:
                 async with self.build_slot():
                     await self.images.write_disk(image, draft, log)

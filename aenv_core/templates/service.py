@@ -7,11 +7,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from typing import cast
 
 from aenv_core.catalog import templates as queries
 from aenv_core.catalog.overviews import TemplateReads
 from aenv_core.flights import SingleFlight
 from aenv_core.guest.client import Guest
+from aenv_core.host.shared import ChangeCount, SharedCounts
 from aenv_core.host.tasks import Tasks
 from aenv_core.machines.pool import Pool
 from aenv_core.masking import mask
@@ -30,6 +32,7 @@ from aenv_core.model.template import (
     Overview,
     Template,
 )
+from aenv_core.peers.calls import Peers
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.service import SnapshotService
@@ -62,6 +65,8 @@ class TemplateService(TemplateReads):
     _pool: Pool
     _uploads: Uploads
     _publisher: Publisher
+    _peers: Peers
+    """Builds run in the main worker."""
 
     def __post_init__(self) -> None:
         self._admission = self._pool.admission
@@ -70,15 +75,28 @@ class TemplateService(TemplateReads):
         self._bases: SingleFlight[None] = SingleFlight()
         self._start_counter = StartCounter(self._catalog)
         self.count_start = self._start_counter.count
-        self._resolved: dict[tuple[str, str], Build] = {}
-        """Spares each create three queries. Cleared whenever a tag may have moved."""
+        self._resolved: dict[tuple[str, str], tuple[Build, int]] = {}
+        """Spares each create three queries, until the count of changes that it names has passed."""
+        peers = self._peers
+        self._changes = ChangeCount(peers.worker, "templates")
+        self._builds = SharedCounts(peers.worker, "builds", 1)
+        peers.offer("templates.ensure_base", self._ensure_base)
+        peers.offer("templates.start_build", self._start_build)
+        peers.offer("templates.from_image", self._from_image_for_other)
+        peers.offer("templates.changed", self._note_others_change)
+        peers.offer("templates.record_starts", self._start_counter.record)
+
+    def count_builds(self) -> int:
+        return self._builds.total(0)
 
     async def recover(self) -> None:
+        self._tasks.spawn(self._start_counter.keep_recording())
+        if not self._peers.worker.is_main:
+            return
         await asyncio.to_thread(self._uploads.open)
         self._tasks.spawn(self._uploads.keep_collecting())
         failure = BuildFailure("the server stopped during the build: start it again", "finalize")
         await self._catalog.run(queries.fail_unfinished, self._node, failure)
-        self._tasks.spawn(self._start_counter.keep_recording())
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
@@ -86,6 +104,9 @@ class TemplateService(TemplateReads):
 
     async def ensure_base(self, owner: str) -> None:
         """Builds the owner's `base` template, unless that is ready or being built."""
+        await self._peers.on_main("templates.ensure_base", owner)
+
+    async def _ensure_base(self, owner: str) -> None:
         await self._tasks.finish(self._bases.join(owner, partial(self._build_base, owner)))
 
     async def _build_base(self, owner: str) -> None:
@@ -103,7 +124,9 @@ class TemplateService(TemplateReads):
             )
 
     async def resolve(self, owner: str, reference: str) -> tuple[Build, Snapshot]:
-        if not (build := self._resolved.get((owner, reference))):
+        changes = self._changes.read()
+        build, valid_for = self._resolved.get((owner, reference), (None, None))
+        if not build or valid_for != changes:
             target = split_reference(reference)
             if target == (BASE_TEMPLATE, DEFAULT_TAG) and owner != ADMIN:
                 await self.ensure_base(owner)
@@ -111,7 +134,7 @@ class TemplateService(TemplateReads):
             if not self._catalog.is_shared or target[1] == build.id:  # other nodes move tags too
                 if len(self._resolved) >= _MAX_RESOLVED:
                     self._resolved.clear()
-                self._resolved[owner, reference] = build
+                self._resolved[owner, reference] = build, changes
         assert build.snapshot_id
         return build, await self._snapshots.snapshot(build.snapshot_id)
 
@@ -119,6 +142,12 @@ class TemplateService(TemplateReads):
         self, owner: str, image: FromImage, resources: Resources, held: ExitStack
     ) -> tuple[Build, Snapshot]:
         """A build of no steps that only the step cache knows. Held until `held` closes."""
+        if not self._peers.worker.is_main:
+            build, snapshot = await self._peers.on_main(
+                "templates.from_image", owner, image, resources
+            )
+            held.enter_context(self._snapshots.hold(snapshot))  # the step cache has kept it so far
+            return build, snapshot
         now = datetime.now(UTC)
         template = Template(image.reference, owner, image.reference, now)
         build = Build("", template, BuildState.READY, resources, (), now)
@@ -126,6 +155,12 @@ class TemplateService(TemplateReads):
         session = BuildSession(owner, resources, self._engine, unkept, held)
         builder = Builder(Recipe(image), session, self._uploads)
         return build, await self._run(builder, owner, held)
+
+    async def _from_image_for_other(
+        self, owner: str, image: FromImage, resources: Resources
+    ) -> tuple[Build, Snapshot]:
+        with ExitStack() as held:
+            return await self.from_image(owner, image, resources, held)
 
     async def for_size(
         self, owner: str, snapshot: Snapshot, resources: Resources, held: ExitStack
@@ -135,12 +170,16 @@ class TemplateService(TemplateReads):
         return await self._engine.for_size(owner, snapshot, resources, held)
 
     async def list(self, owner: str) -> Sequence[Overview]:
-        await self._start_counter.record()
+        await self._record_starts()
         return await super().list(owner)
 
     async def overview(self, owner: str, template: str) -> Overview:
-        await self._start_counter.record()
+        await self._record_starts()
         return await super().overview(owner, template)
+
+    async def _record_starts(self) -> None:
+        await self._start_counter.record()
+        await self._peers.ask_others("templates.record_starts")
 
     async def add_tags(self, owner: str, reference: str, tags: Sequence[str]) -> Build:
         target = *split_reference(reference), check_tags(tags)
@@ -191,7 +230,14 @@ class TemplateService(TemplateReads):
 
     def _forget(self, removed: Sequence[Build]) -> None:
         """Must follow every change of builds or tags. `removed` has the deleted builds."""
-        self._resolved.clear()
+        self._changes.add()
+        self._peers.tell_others("templates.changed", removed)
+        self._act_on_change(removed)
+
+    async def _note_others_change(self, removed: Sequence[Build]) -> None:
+        self._act_on_change(removed)
+
+    def _act_on_change(self, removed: Sequence[Build]) -> None:
         self._publisher.wake()
         for build in removed:
             if build.snapshot_id:
@@ -232,6 +278,11 @@ class TemplateService(TemplateReads):
         )
 
     async def start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
+        return cast(
+            Build, await self._peers.on_main("templates.start_build", owner, build_id, recipe)
+        )
+
+    async def _start_build(self, owner: str, build_id: str, recipe: Recipe) -> Build:
         if len(recipe.steps) > _MAX_STEPS:
             raise InvalidRequestError(f"a build has at most {_MAX_STEPS} steps")
         if isinstance(recipe.base, FromDockerfile):
@@ -245,13 +296,18 @@ class TemplateService(TemplateReads):
             )
             if is_ours and build.id not in self.building:
                 self.building.add(build.id)
+                self._share_build_count()
                 self._tasks.spawn(self._build(build, recipe))
             return build
 
         return await self._tasks.finish(begin())
 
+    def _share_build_count(self) -> None:
+        self._builds.own[0] = len(self.building)
+
     async def _build(self, build: Build, recipe: Recipe) -> BuildFailure | None:
         with ExitStack() as held:
+            held.callback(self._share_build_count)
             held.callback(self.building.discard, build.id)
             outcome = await self._attempt(build, recipe, held)
             # The build's caller polls until the end is recorded, so a full disk must not lose it.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import astuple, replace
 
 from aenv_core.catalog import quotas
-from aenv_core.machines.admission import Load
+from aenv_core.machines.node_load import Load
 from aenv_core.model.keys import ADMIN
 from aenv_core.model.record import Ending
 from aenv_core.model.sandbox import Tier

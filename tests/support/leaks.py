@@ -17,11 +17,16 @@ def home_cgroup(home: Path) -> Cgroup:
     return Cgroup.of_home(hashlib.sha256(os.fsencode(home)).hexdigest()[:8])
 
 
+def _children(parent: Cgroup, but: set[str]) -> list[str]:
+    """A worker's number may follow the name of a helper's group."""
+    return [name for name in parent.children() if name.partition("-")[0] not in but]
+
+
 def init_pids(home: Path) -> list[int]:
     """The PID 1 of each of its sandboxes, as the host numbers them."""
     parent = home_cgroup(home)
     pids = []
-    for name in parent.children() - _HELPERS:
+    for name in _children(parent, but=_HELPERS):
         child = parent.child(name)
         for pid in _read(f"{child.v1.get('pids', child.v2)}/cgroup.procs").split():
             if _read(f"/proc/{pid}/status").partition("NSpid:")[2].split("\n")[0].endswith("\t1"):
@@ -44,7 +49,7 @@ def _loop_files(home: Path) -> list[str]:
 def per_sandbox(home: Path) -> dict[str, int]:
     """Counts that each live sandbox raises by one."""
     counts = {
-        "cgroups": len(home_cgroup(home).children() - _HELPERS),
+        "cgroups": len(_children(home_cgroup(home), but=_HELPERS)),
         "disks": len(os.listdir(home / "volume/private")),
     }
     if recorded_vmm(home) == "firecracker":
@@ -64,7 +69,8 @@ def holdings(home: Path) -> dict[str, int]:
     """
     parent = home_cgroup(home)
     groups = (
-        parent.child(name) for name in parent.children() - {"blocks", "gate", "holders", "keeper"}
+        parent.child(name)
+        for name in _children(parent, but={"blocks", "gate", "holders", "keeper"})
     )
     return per_sandbox(home) | {
         "processes": sum(len(_read(f"{group.freezer}/cgroup.procs").split()) for group in groups),

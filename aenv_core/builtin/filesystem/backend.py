@@ -37,7 +37,7 @@ class FilesystemSettings(BaseModel):
 
 
 class FilesystemStore:
-    """With `is_shared`, other nodes may use the folder at the same time."""
+    """With `is_shared`, other processes may use the folder at the same time."""
 
     def __init__(self, root: Path, *, is_shared: bool = True) -> None:
         self._root = root
@@ -178,7 +178,8 @@ def _entries(folder: Path) -> list[str]:
 
 @asynccontextmanager
 async def _open(settings: FilesystemSettings, host: Host) -> AsyncIterator[SnapshotStore]:
-    store = FilesystemStore(settings.path or host.home / "store", is_shared=bool(settings.path))
+    is_shared = bool(settings.path) or not host.worker.is_main
+    store = FilesystemStore(settings.path or host.home / "store", is_shared=is_shared)
     async with aclosing(store):
         await store.prepare()
         yield store

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections import ChainMap
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from aenv_core.catalog import nodes
 from aenv_core.cluster.member.joining import Membership
 from aenv_core.cluster.reports import PULSE, TRAITS, Pulse, Traits
 from aenv_core.host.tasks import Tasks, keep_repeating
-from aenv_core.model.errors import AenvError
+from aenv_core.model.errors import AenvError, UnavailableError
 from aenv_core.model.node import NodeMode
 from aenv_core.node import Node
+from aenv_core.peers.calls import Peers
+from aenv_core.peers.stages import Stage
 from aenv_core.sandboxes.lease import now
 from aenv_core.settings.cluster import ClusterSettings
 
@@ -22,10 +26,59 @@ _RETRY_DRAIN_SECONDS = 30
 logger = logging.getLogger(__name__)
 
 
-class Heartbeat:
-    """Writes the node's reports, renews the node's lease, and drains the node when told to."""
+def _pulse_of(node: Node) -> Pulse:
+    status = node.status()
+    report = status.report
+    return Pulse(
+        time.time(),
+        True,
+        status.mode,
+        report.sandboxes,
+        report.requested,
+        report.free_memory_mb,
+        report.free_disk_mb,
+        report.busy_cpus,
+        status.paused,
+        status.builds,
+    )
 
-    def __init__(self, settings: ClusterSettings, membership: Membership, node: Node) -> None:
+
+def follow_heartbeat(
+    settings: ClusterSettings, node: Node, peers: Peers
+) -> Callable[[], Pulse | None]:
+    """Offer what the `Heartbeat` asks of every worker. Returns the pulse that any worker knows."""
+    sandboxes = node.sandboxes
+
+    async def disown_all() -> None:
+        sandboxes.ownership.disown_all()
+
+    async def recent_templates() -> list[str]:
+        return list(node.snapshots.recent_templates)
+
+    peers.offer("node.reconcile", sandboxes.ownership.reconcile)
+    peers.offer("node.disown_all", disown_all)
+    peers.offer("node.evacuate", partial(sandboxes.moves.evacuate, settings.grace_seconds))
+    peers.offer("node.recent_templates", recent_templates)
+
+    def pulse() -> Pulse | None:
+        is_usual = sandboxes.mode == NodeMode.ACTIVE and peers.stages.of(0) < Stage.STOPPING
+        return _pulse_of(node) if is_usual else None
+
+    return pulse
+
+
+class Heartbeat:
+    """Writes the node's reports, renews the node's lease, and drains the node when told to.
+
+    Only the main worker has one.
+    """
+
+    def __init__(
+        self, settings: ClusterSettings, membership: Membership, node: Node, peers: Peers
+    ) -> None:
+        self._peers = peers
+        self._others_templates: frozenset[str] = frozenset()
+        peers.offer("node.beat", self.beat)
         self._settings = settings
         self._membership = membership
         self._node = node
@@ -40,22 +93,10 @@ class Heartbeat:
         node.sandboxes.mode = membership.state.mode
 
     def pulse(self) -> Pulse:
-        status = self._node.status()
-        report = status.report
-        is_idle = not (report.sandboxes or status.paused or status.builds)
-        return Pulse(
-            time.time(),
-            self._is_serving,
-            status.mode,
-            report.sandboxes,
-            report.requested,
-            report.free_memory_mb,
-            report.free_disk_mb,
-            report.busy_cpus,
-            status.paused,
-            status.builds,
-            self._is_drained and is_idle,
-            self._problem,
+        pulse = _pulse_of(self._node)
+        is_drained = self._is_drained and not (pulse.sandboxes or pulse.paused or pulse.builds)
+        return replace(
+            pulse, is_serving=self._is_serving, is_drained=is_drained, problem=self._problem
         )
 
     def _traits(self) -> Traits:
@@ -70,7 +111,7 @@ class Heartbeat:
             memory_mb=report.memory_mb,
             disk_mb=report.disk_mb,
             cpu=report.cpu,
-            snapshots=frozenset(self._node.snapshots.recent_templates),
+            snapshots=self._others_templates.union(self._node.snapshots.recent_templates),
         )
 
     async def beat(self) -> None:
@@ -81,8 +122,8 @@ class Heartbeat:
             if state.times_lost != self._times_lost:
                 logger.warning("This node was declared lost, so it gives up what it ran")
             if uncertain or state.times_lost != self._times_lost:
-                await self._node.sandboxes.ownership.reconcile()
-            lease.uncertain_writes -= uncertain
+                await self._peers.ask_all("node.reconcile")
+            lease.note_reconciled(uncertain)
             self._times_lost = state.times_lost
             lease.renew(asked_at)
             mode = NodeMode.DRAINING if self._is_leaving else state.mode
@@ -98,7 +139,7 @@ class Heartbeat:
         new_traits = None if traits == self._recorded_traits else TRAITS.dump_json(traits).decode()
         state = await registration.urgent_catalog.run(nodes.beat, *report, new_traits)
         if not state:  # an admin has removed this node
-            self._node.sandboxes.ownership.disown_all()
+            await self._peers.ask_all("node.disown_all")
             state = await registration.catalog.run(
                 nodes.join, *report, TRAITS.dump_json(traits).decode()
             )
@@ -115,7 +156,11 @@ class Heartbeat:
             self._draining, self._is_drained, self._problem = None, False, None
 
     async def _drain(self) -> None:
-        failures = await self._node.sandboxes.moves.evacuate(self._settings.grace_seconds)
+        try:
+            failures = ChainMap(*await self._peers.ask_all("node.evacuate"))
+        except UnavailableError as error:
+            self._problem, self._is_drained = str(error), False
+            return
         is_idle = not (self._node.sandboxes.count() or self._node.templates.building)
         problems = [f"sandbox {sandbox_id}: {cause}" for sandbox_id, cause in failures.items()]
         try:
@@ -132,6 +177,10 @@ class Heartbeat:
             usual = self._settings.heartbeat_seconds
             await asyncio.sleep(_RETRY_DRAIN_SECONDS if self._problem else usual)
 
+    async def _read_others_templates(self) -> None:
+        answers = await self._peers.ask_others("node.recent_templates")
+        self._others_templates = frozenset().union(*answers.values())
+
     async def _keep_beating(self) -> None:
         last_failure = None
         while True:
@@ -147,20 +196,22 @@ class Heartbeat:
                 logger.exception("A heartbeat failed")
             await asyncio.sleep(due - now())
 
-    async def save_sandboxes(self) -> None:
-        """Save all sandboxes, after `running` has ended.
-
-        Reports go on meanwhile. If the node were declared lost, so would the unsaved sandboxes be.
-        """
+    @asynccontextmanager
+    async def still_reporting(self) -> AsyncIterator[None]:
+        """For the saves at a stop: if the node were declared lost, the unsaved would be too."""
         seconds = self._settings.heartbeat_seconds
         async with aclosing(Tasks()) as tasks:
             tasks.spawn(keep_repeating(self._report, seconds, "A heartbeat failed"))
-            await self._node.sandboxes.moves.save_all()
+            yield
 
     @asynccontextmanager
     async def running(self, *, drains_at_end: bool) -> AsyncIterator[None]:
         """Beat for as long as the context lasts, and then report that the node has stopped."""
+        seconds = self._settings.heartbeat_seconds
         self._tasks.spawn(self._keep_beating())
+        self._tasks.spawn(
+            keep_repeating(self._read_others_templates, seconds, "A worker is silent")
+        )
         try:
             yield
             if drains_at_end:

@@ -17,6 +17,7 @@ from aenv_core.cluster.catalogs import open_cluster_catalog
 from aenv_core.cluster.reports import PULSE, TRAITS, Pulse, Traits
 from aenv_core.durable import write_file
 from aenv_core.ids import new_id
+from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.storage import SnapshotStore
 from aenv_core.model.errors import ConflictError, SetupError
 from aenv_core.node import NodeRegistration
@@ -96,14 +97,15 @@ async def _require_shared_store(catalog: Catalog, store: SnapshotStore) -> None:
 
 @asynccontextmanager
 async def join(
-    settings: ClusterSettings, home: Path, store: SnapshotStore, listener: socket.socket
+    settings: ClusterSettings, host: Host, store: SnapshotStore, listener: socket.socket
 ) -> AsyncIterator[Membership]:
+    home = host.home
     name, home_id = _identity(settings, home)
     async with open_cluster_catalog(settings) as catalog, open_cluster_catalog(settings) as urgent:
         await _require_shared_store(catalog, store)
         address = await asyncio.to_thread(_address, settings, listener)
         traits = Traits(address, settings.heartbeat_seconds, settings.lost_seconds)
-        lease = Lease(settings.heartbeat_seconds, settings.lost_seconds)
+        lease = Lease(settings.heartbeat_seconds, settings.lost_seconds, host.worker)
         reports = PULSE.dump_json(Pulse(time.time())).decode(), TRAITS.dump_json(traits).decode()
         record = json.dumps({"name": name, "home": home_id}).encode()
         if is_new := not (home / _IDENTITY_FILE).exists():
@@ -115,3 +117,14 @@ async def join(
                 (home / _IDENTITY_FILE).unlink()
             raise SetupError(str(error)) from error
         yield Membership(NodeRegistration(name, catalog, urgent, lease), home_id, traits, state)
+
+
+@asynccontextmanager
+async def join_beside_main(
+    settings: ClusterSettings, host: Host
+) -> AsyncIterator[NodeRegistration]:
+    """For another worker, once the main one has joined."""
+    name, _ = _identity(settings, host.home)
+    lease = Lease(settings.heartbeat_seconds, settings.lost_seconds, host.worker)
+    async with open_cluster_catalog(settings) as catalog, open_cluster_catalog(settings) as urgent:
+        yield NodeRegistration(name, catalog, urgent, lease)

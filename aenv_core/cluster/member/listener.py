@@ -101,7 +101,7 @@ class NodeListener:
 
     async def _serve_tunnel(self, connection: socket.socket) -> None:
         ticket = await receive_exactly(connection, TICKET_BYTES)
-        if not (answer := self._server.tickets.pop(ticket, None)):
+        if not (answer := await self._server.redeem(ticket)):
             return
         await self._loop.sock_sendall(connection, answer)
         head = b""

@@ -1,20 +1,19 @@
 """Answers gateways' calls, and serves the requests for sandboxes that gateways forward."""
 
-import asyncio
 import logging
-import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import closing
+from typing import cast
 
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_core.cluster.calls import CALLS, Method, NodeControl
 from aenv_core.cluster.codec import decode, encode
-from aenv_core.cluster.member.heartbeat import Heartbeat
+from aenv_core.cluster.member.control import RoutedControl
 from aenv_core.cluster.member.request import GatewayRequest
-from aenv_core.cluster.reports import PULSE
+from aenv_core.cluster.reports import PULSE, Pulse
 from aenv_core.cluster.scopes import unpack_scope
-from aenv_core.cluster.wire import TICKET_BYTES, Wire, WireError
+from aenv_core.cluster.wire import Head, Wire, WireError
 from aenv_core.host.bodies import Body, Budget
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.packages import Recordings
@@ -23,73 +22,37 @@ from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, U
 from aenv_core.node import Node
 from aenv_core.restarts.calls import current_call
 from aenv_core.sandboxes.states import Saved, Stored
+from aenv_core.workers.forwarding import Forwarder
 
-_TICKET_SECONDS = 60
+GATEWAYS = "a gateway's request"
+"""The name under which each worker offers `RpcServer.serve_owned`."""
+_ASKS_FIRST, _INTERIM = "aenv.asks_first", "aenv.interim"
 _CLOSING_SECONDS = 1
 
 logger = logging.getLogger(__name__)
-
-
-class _NodeControl(NodeControl):
-    def __init__(self, node: Node, heartbeat: Heartbeat) -> None:
-        self._node = node
-        self._heartbeat = heartbeat
-        self.tickets: dict[bytes, bytes] = {}
-
-    async def ping(self) -> None:
-        pass
-
-    async def reload_mode(self) -> None:
-        await self._heartbeat.beat()
-
-    async def adopt(self, sandbox_id: str) -> None:
-        self._node.sandboxes.require_uncordoned()
-        await self._node.sandboxes.moves.take_in(sandbox_id)
-
-    async def release(self, sandbox_id: str) -> None:
-        await self._node.sandboxes.moves.let_go(sandbox_id)
-
-    async def store_snapshot(self, snapshot_id: str) -> None:
-        await self._node.publisher.store(snapshot_id)
-
-    async def note_cut_stream(self, sandbox_id: str, pid: int, position: int) -> None:
-        running = await self._node.sandboxes.enter(sandbox_id, wake=False)
-        running.processes.keep_for_readers({pid: position})
-
-    async def ensure_base(self, owner: str) -> None:
-        await self._node.templates.ensure_base(owner)
-
-    async def read_upload(self, owner: str, upload: str) -> AsyncIterator[bytes]:
-        return self._node.templates.read_upload(owner, upload)
-
-    async def admit_plain_tunnel(self, sandbox_id: str) -> tuple[str, str]:
-        return await self.admit_tunnel(sandbox_id)
-
-    async def admit_tunnel(self, sandbox_id: str) -> tuple[str, str]:
-        await self._node.sandboxes.find(sandbox_id)
-        ticket, answer = secrets.token_bytes(TICKET_BYTES), secrets.token_bytes(TICKET_BYTES)
-        self.tickets[ticket] = answer
-        asyncio.get_running_loop().call_later(_TICKET_SECONDS, self.tickets.pop, ticket, None)
-        return ticket.hex(), answer.hex()
 
 
 class RpcServer:
     """Serves the connections on which a gateway has proved that it has the cluster's secret."""
 
     def __init__(
-        self, name: str, node: Node, heartbeat: Heartbeat, app: ASGIApp, budget: Budget
+        self,
+        name: str,
+        node: Node,
+        forwarder: Forwarder,
+        pulse: Callable[[], Pulse | None],
+        app: ASGIApp,
+        budget: Budget,
     ) -> None:
         self._budget = budget
         self._name = name
         self._node = node
-        self._heartbeat = heartbeat
+        self._forwarder = forwarder
+        self._pulse = pulse
         self._app = app
-        control = _NodeControl(node, heartbeat)
-        self.tickets = control.tickets
-        """The unused tickets for tunnels, with the node's answer to each."""
         servers = {
-            NodeControl: control,
-            Sandboxes: node.sandboxes,
+            NodeControl: RoutedControl(node, forwarder),
+            Sandboxes: forwarder.router.sandboxes,
             Templates: node.templates,
             Recordings: node.recordings,
         }
@@ -102,6 +65,10 @@ class RpcServer:
 
     async def aclose(self) -> None:
         await self._answers.aclose(_CLOSING_SECONDS)
+
+    async def redeem(self, ticket: bytes) -> bytes | None:
+        """The node's answer to a ticket for a tunnel, once."""
+        return cast(bytes | None, await self._forwarder.peers.on_main("tickets.redeem", ticket))
 
     async def serve(self, wire: Wire) -> None:
         request = answering = None
@@ -119,7 +86,7 @@ class RpcServer:
             if request and request.pid and not request.is_over:
                 request.was_cut = True
                 # Output that was inside the gateway may never have reached the client.
-                self._node.sandboxes.note_lost_call([request.head["sandbox"]])
+                self._forwarder.router.note_lost_call({request.head["sandbox"]})
         finally:
             wire.abort()
             if request and answering and not request.is_over:
@@ -139,14 +106,16 @@ class RpcServer:
                 logger.exception("A gateway's request failed unexpectedly")
                 error = AenvError(f"internal error: the log of node {self._name} has the details")
             if not wire.is_sending:
-                request.reply({"error": encode(error), "pulse": self._pulse()})
+                request.reply(self._with_pulse(error=encode(error)))
         finally:
             if not request.is_over:  # so that nobody takes half a reply for the whole
                 request.end()
                 wire.close()
 
-    def _pulse(self) -> str:
-        return PULSE.dump_json(self._heartbeat.pulse()).decode()
+    def _with_pulse(self, **reply: object) -> Head:
+        if pulse := self._pulse():
+            reply["pulse"] = PULSE.dump_json(pulse).decode()
+        return reply
 
     async def _call_within_budget(self, request: GatewayRequest) -> None:
         """A call's arguments come from a client's body, and many gateways can call one node."""
@@ -167,26 +136,43 @@ class RpcServer:
             self._node.sandboxes.require_uncordoned()
         result = await method(*arguments, **decode(head["options"]))
         if not isinstance(result, AsyncIterator):
-            return request.reply({"result": encode(result), "pulse": self._pulse()})
+            return request.reply(self._with_pulse(result=encode(result)))
         request.reply({}, has_body=True)
         async for piece in result:
             await request.send_piece(piece, more=True)
         return await request.send_piece(b"", more=False)
 
     async def _serve_forwarded(self, request: GatewayRequest) -> None:
-        sandboxes, has_more = self._node.sandboxes, request.head["asks_first"]
-        sandbox, _ = await sandboxes.ownership.find_member(request.head["sandbox"])
+        head = request.head
+        scope = {**unpack_scope(head["scope"]), _ASKS_FIRST: head["asks_first"]}
 
         async def send(message: Message) -> None:
+            if message["type"] == _INTERIM:
+                return request.reply({"is_interim": True})
+            return await request.send(message)
+
+        if head.get("follows_commands"):
+            current_call.set(request)
+        if self._forwarder.peers.worker.owns(head["sandbox"]):
+            await self.serve_owned(head["sandbox"], scope, request.receive, send)
+        else:
+            await self._forwarder.forward(GATEWAYS, head["sandbox"], scope, request.receive, send)
+
+    async def serve_owned(
+        self, sandbox_id: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Serve a gateway's request for one of this worker's sandboxes."""
+        sandboxes, has_more = self._node.sandboxes, scope[_ASKS_FIRST]
+        sandbox, _ = await sandboxes.ownership.find_member(sandbox_id)
+
+        async def check_and_send(message: Message) -> None:
             # If the sandbox has no room to wake, the gateway moves it and repeats a short request.
             failure = sandbox.state.failure if isinstance(sandbox.state, Saved | Stored) else None
             if message.get("status") == 429 and not has_more and type(failure) is CapacityError:
                 raise CapacityError(str(failure))
-            await request.send(message)
+            await send(message)
 
-        if request.head.get("follows_commands"):
-            current_call.set(request)
         with sandboxes.moves.serving(sandbox):
             if has_more:
-                request.reply({"is_interim": True})
-            await self._app(unpack_scope(request.head["scope"]), request.receive, send)
+                await send({"type": _INTERIM})
+            await self._app(scope, receive, check_and_send)

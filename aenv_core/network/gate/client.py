@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.daemons import listening_at, start_daemon
+from aenv_core.host.shared import locked_for_long
 from aenv_core.host.tasks import to_completion
+from aenv_core.interfaces.provider import Host
 from aenv_core.model.network import Egress
 from aenv_core.network.gate import calls
 from aenv_core.network.gate.messages import (
@@ -42,8 +44,9 @@ def _cgroup(instance: str) -> Cgroup:
 class GateClient:
     """All but `recover` and `close_proxy` raise OSError. With no gate, no name is looked up."""
 
-    def __init__(self, instance: str, folder: Path, settings: GateSettings) -> None:
-        self._instance = instance
+    def __init__(self, host: Host, folder: Path, settings: GateSettings) -> None:
+        self._instance, self._worker = host.instance, host.worker
+        self._is_own: Callable[[int], bool] = lambda _: False
         self._socket = folder.absolute() / "gate.socket"  # only root can enter the folder
         self._log = folder.absolute() / "gate.log"
         self._settings = settings
@@ -51,12 +54,15 @@ class GateClient:
         self._proxies: dict[int, tuple[SlotRules, int] | None] = {}
         """By slot, the proxy's rules and namespace. None from `recover` until `enforce`."""
 
-    async def recover(self, in_use: Collection[int]) -> None:
+    async def recover(self, in_use: Collection[int], is_own: Callable[[int], bool]) -> None:
+        """`is_own` tells the slots that this worker may close from the other workers'."""
+        self._is_own = is_own
         try:
             served = set((await self._send(GateRequest(settings=self._settings))).posts)
-            await self._send(GateRequest(close=list(served.difference(in_use))))
+            await self._send(GateRequest(close=list(filter(is_own, served.difference(in_use)))))
         except OSError:
-            await self._stop()
+            if self._worker.is_main:
+                await self._stop()
         else:
             self._proxies = dict.fromkeys(served.intersection(in_use))
 
@@ -64,9 +70,11 @@ class GateClient:
         rules = SlotRules(index=index, egress=egress)
         async with self._lock:
             self._proxies[index] = rules, namespace
-            try:
+            reply = None
+            with suppress(OSError):
                 reply = await self._send(GateRequest(enforce=rules), namespace)
-            except OSError:
+            # The error may be that of a gate which another worker is just starting.
+            if not reply or (reply.error and self._worker.count > 1):
                 await self._restart()
                 reply = await self._send(GateRequest(enforce=rules), namespace)
         if reply.error:
@@ -96,12 +104,12 @@ class GateClient:
             except OSError as error:
                 logger.warning("The gate is down (%s); starting it again", error)
                 await self._restart()
-                served = []
-            await self._send_missing(served)
+            else:
+                await self._send_missing(served)
 
     async def _send_missing(self, served: Collection[int]) -> None:
-        if extra := set(served) - self._proxies.keys():
-            await self._send(GateRequest(close=list(extra)))
+        if extra := list(filter(self._is_own, set(served) - self._proxies.keys())):
+            await self._send(GateRequest(close=extra))
         for index in self._proxies.keys() - served:
             if known := self._proxies[index]:
                 await self._send(GateRequest(enforce=known[0]), known[1])
@@ -110,13 +118,19 @@ class GateClient:
         await to_completion(asyncio.to_thread(stop_gate, self._instance))
 
     async def _restart(self) -> None:
-        await self._stop()
-        try:
-            await to_completion(asyncio.to_thread(self._start))
-            await self._send(GateRequest(settings=self._settings))
-        except OSError as error:
-            raise GateDownError(f"the gate does not start: {error}") from error
-        await self._send_missing(())
+        async with locked_for_long(self._worker, "gate"):
+            reply = None
+            with suppress(OSError):
+                if self._worker.count > 1:  # another may have restarted it meanwhile
+                    reply = await self._send(GateRequest(settings=self._settings))
+            if not reply:
+                await self._stop()
+                try:
+                    await to_completion(asyncio.to_thread(self._start))
+                    reply = await self._send(GateRequest(settings=self._settings))
+                except OSError as error:
+                    raise GateDownError(f"the gate does not start: {error}") from error
+        await self._send_missing(reply.posts)
 
     def _start(self) -> None:
         home, cgroup = Cgroup.of_home(self._instance), _cgroup(self._instance)

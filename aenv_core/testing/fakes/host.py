@@ -49,7 +49,9 @@ class FakeNetwork:
         self.cut: set[int] = set()
         """The slots whose links to other members drop all packets."""
 
-    async def recover(self, in_use: Collection[int]) -> dict[int, NetworkSlot]:
+    async def recover(
+        self, in_use: Collection[int], spared: Collection[int] = ()
+    ) -> dict[int, NetworkSlot]:
         await self.faults.before("network.recover")
         for index in self.slots.keys() - in_use:
             self._remove(index)

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -41,6 +41,7 @@ from aenv_core.model.machine import BlankSpec, Disks, MachineSpec, Resources
 
 _CGROUP_PREFIX = "container-"
 _SAVERS, _HOLDERS = "savers", "holders"
+_SCRATCH = "restoring"
 _AGENT_NICENESS = -20  # the agent's commands go back to 0
 
 logger = logging.getLogger(__name__)
@@ -63,13 +64,14 @@ class Containers:
 
     def __init__(self, host: Host, criu: Criu | None, *, merge_memory: bool) -> None:
         folder, self._agent = _folder(host), host.agent
-        self._records, self._scratch = folder / "machines", folder / "restoring"
+        self._worker = worker = host.worker
+        self._records, self._scratch = folder / "machines", folder / worker.named(_SCRATCH)
         for own in (self._records, self._scratch):
             own.mkdir(0o700, parents=True, exist_ok=True)
         self._parent = Cgroup.of_home(host.instance)
         self._parent.create_parent()
         self._parent.favour(is_favoured=False)  # as `FavouredGroups` may have left it in a crash
-        savers = self._parent.child(_SAVERS)
+        savers = self._parent.child(worker.named(_SAVERS))
         self._launcher = Launcher(folder, host.agent, compile_filter(), savers, merge=merge_memory)
         self._saver = ContainerSaver(criu, self._launcher, savers, folder / "saving")
         self._private_disks = private = PrivateDisks()
@@ -78,9 +80,10 @@ class Containers:
         self._restorer = ContainerRestorer(
             criu, self._launcher, savers, private, self._cgroup, self.holders
         )
-        self.cores = CoreAllocator(self._parent.available_cores())
-        self.disks = SharedDisks()
-        (merging.join if merge_memory else merging.leave)(host)
+        self.cores = CoreAllocator(self._parent.available_cores(), worker)
+        self.disks = SharedDisks(worker)
+        if worker.is_main:
+            (merging.join if merge_memory else merging.leave)(host)
 
     def start(self, spec: MachineSpec) -> Container:
         roles = {"image": spec.disks.image, "template": spec.disks.template}
@@ -243,14 +246,18 @@ class Containers:
         self.disks.close_idle(0)
         self.holders.end_unneeded(everything=True)
 
-    def recover(self, wanted: Collection[str]) -> dict[str, Container]:
-        self._saver.recover(self._cgroup)
+    def recover(
+        self, wanted: Collection[str], is_own: Callable[[str], bool] = bool
+    ) -> dict[str, Container]:
+        """The main worker is the first to run, so it clears up after all earlier workers."""
+        is_main = self._worker.is_main
+        self._saver.recover(self._cgroup, is_own, _all_savers(self._parent) if is_main else ())
         found = {name: container for name in wanted if (container := self._adopt(name))}
-        self._parent.remove_children(_CGROUP_PREFIX, keep=found)
+        self._parent.remove_children(_CGROUP_PREFIX, found, is_own)
         for record in self._records.iterdir():
-            if record.name not in found:
+            if record.name not in found and is_own(record.name):
                 record.unlink()
-        for images in self._scratch.iterdir():
+        for images in self._scratch.parent.glob(f"{self._scratch.name}{'*' if is_main else ''}/*"):
             shutil.rmtree(images)
         return found
 
@@ -294,9 +301,14 @@ def _folder(host: Host) -> Path:
     return host.home / "container"
 
 
+def _all_savers(parent: Cgroup) -> list[Cgroup]:
+    return [parent.child(name) for name in parent.children() if name.startswith(_SAVERS)]
+
+
 def teardown(settings: ContainerSettings, host: Host) -> None:
     parent = Cgroup.of_home(host.instance)
-    parent.child(_SAVERS).remove()  # a process cannot end while CRIU holds it
+    for savers in _all_savers(parent):
+        savers.remove()  # a process cannot end while CRIU holds it
     parent.remove_children(_CGROUP_PREFIX)
     parent.child(_HOLDERS).remove()
     merging.leave(host)

@@ -93,8 +93,10 @@ class Launcher:
         """Dumps run in `savers`. With `merge`, the kernel may merge guests' equal pages."""
         stage, filter_path = folder / "stage", folder / "seccomp.bpf"
         stage.mkdir(parents=True, exist_ok=True)
-        filter_path.write_bytes(seccomp_filter)
-        (sysinfo_path := folder / "sysinfo.bpf").write_bytes(SYSINFO_FILTER)
+        sysinfo_path = folder / "sysinfo.bpf"
+        for path, content in ((filter_path, seccomp_filter), (sysinfo_path, SYSINFO_FILTER)):
+            if not path.exists() or path.read_bytes() != content:  # other workers may be reading it
+                path.write_bytes(content)
         self._savers = savers
         self._merging = ["merge_memory="] if merge else []
         self._program = [

@@ -19,4 +19,12 @@ def aenv_vmm() -> Provider[Any, Host, Vmm]:
     from aenv_container.settings import ContainerSettings
     from aenv_container.vmm import open_vmm
 
-    return Provider(1, ContainerSettings, open_vmm, probe=probe, setup=setup, teardown=teardown)
+    return Provider(
+        1,
+        ContainerSettings,
+        open_vmm,
+        probe=probe,
+        setup=setup,
+        teardown=teardown,
+        runs_in_workers=True,
+    )

@@ -1,7 +1,7 @@
 """Saves containers, and cleans up after the saves that a dead server began. All calls block."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,14 +43,20 @@ class ContainerSaver:
             if not is_whole:
                 raise AenvError("CRIU died in the middle of a save, and the sandbox with it")
 
-    def recover(self, cgroup_of: Callable[[str], Cgroup]) -> None:
+    def recover(
+        self,
+        cgroup_of: Callable[[str], Cgroup],
+        is_own: Callable[[str], bool],
+        other_savers: Sequence[Cgroup],
+    ) -> None:
         """Waits for the dumps of a dead server: CRIU undoes a dump once its server has gone."""
         deadline = time.monotonic() + _ORPHAN_SECONDS
-        while self._savers.processes():
-            if time.monotonic() > deadline:
-                self._savers.kill()
-            time.sleep(0.01)
-        for marker in self._markers.iterdir():
+        for savers in (self._savers, *other_savers):
+            while savers.processes():
+                if time.monotonic() > deadline:
+                    savers.kill()
+                time.sleep(0.01)
+        for marker in [each for each in self._markers.iterdir() if is_own(each.stem)]:
             with suppress(FileNotFoundError):
                 _end_save(cgroup_of(marker.stem), int(marker.suffix[1:]))
             marker.unlink()

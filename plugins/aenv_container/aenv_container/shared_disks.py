@@ -4,12 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from aenv_core.host.loop import attach_loop, reopen_loop
 from aenv_core.host.mounts import mount_detached
+from aenv_core.host.shared import locked
+from aenv_core.model.worker import Worker
 
 
 @dataclass
@@ -25,7 +27,8 @@ class _Disk:
 class SharedDisks:
     """Counts the users of each disk, and closes idle disks. Thread-safe and blocking."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._disks: dict[tuple[Path, int, int], _Disk] = {}
         self._lock = threading.Lock()
 
@@ -41,7 +44,7 @@ class SharedDisks:
         try:
             with disk.opening:
                 if not disk.device:
-                    disk.device, disk.cleanup = _open(file, earlier_device)
+                    disk.device, disk.cleanup = self._open(file, earlier_device)
             yield disk.device
         finally:
             with self._lock:
@@ -56,15 +59,33 @@ class SharedDisks:
         for disk in closing:
             disk.cleanup.close()
 
+    def _open(self, file: Path, earlier_device: Path | None) -> tuple[Path, ExitStack]:
+        with ExitStack() as cleanup:
+            device = file if file.is_block_device() else self._loop(file, earlier_device, cleanup)
+            # This mount keeps the file system's caches warm between sandboxes.
+            cleanup.callback(os.close, mount_detached("ext4", device, ["ro"]))
+            return device, cleanup.pop_all()
 
-def _open(file: Path, earlier_device: Path | None) -> tuple[Path, ExitStack]:
-    with ExitStack() as cleanup:
-        device = file
-        if not file.is_block_device():
+    def _loop(self, file: Path, earlier_device: Path | None, cleanup: ExitStack) -> Path:
+        """All workers use one device, which a link in their folder names."""
+        status, folder = file.stat(), self._worker.folder
+        link = folder and folder / f"disk-{status.st_dev}-{status.st_ino}"
+        with locked(self._worker, "disks"):
             loop = reopen_loop(earlier_device, file) if earlier_device else None
+            if link and not loop and link.is_symlink():
+                loop = reopen_loop(link.readlink(), file)
             loop = loop or attach_loop(file, read_only=True)
+            if link:
+                cleanup.callback(self._remove_unused, link, file)
             cleanup.callback(loop.close)
-            device = loop.path
-        # This mount keeps the file system's caches warm between sandboxes.
-        cleanup.callback(os.close, mount_detached("ext4", device, ["ro"]))
-        return device, cleanup.pop_all()
+            if link:
+                link.unlink(missing_ok=True)
+                link.symlink_to(loop.path)
+        return loop.path
+
+    def _remove_unused(self, link: Path, file: Path) -> None:
+        with locked(self._worker, "disks"), suppress(FileNotFoundError):
+            if loop := reopen_loop(link.readlink(), file):
+                loop.close()
+            else:
+                link.unlink()

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from ipaddress import IPv4Address
 from itertools import repeat
@@ -102,7 +102,12 @@ class ContainerVmm:
         home = Cgroup.of_home(host.instance)
         # Of the home's groups, only the sandboxes' have a limit that could be lowered.
         self._pids = PidBudget(home, lambda: map(home.child, home.children()))
-        self._pids.divide(*host_pids())
+        self._divides_pids = host.worker.is_main
+        self._divide_pids()
+
+    def _divide_pids(self) -> None:
+        if self._divides_pids:
+            self._pids.divide(*host_pids())
 
     async def start(self, spec: MachineSpec) -> Machine:
         return await self._fleet.start(lambda: self.containers.start(spec))
@@ -111,7 +116,12 @@ class ContainerVmm:
         return await self._fleet.start(lambda: self.containers.start_blank(spec))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
-        found = await asyncio.to_thread(self.containers.recover, wanted)
+        return await self.recover_own(wanted, bool)
+
+    async def recover_own(
+        self, wanted: Collection[str], is_own: Callable[[str], bool]
+    ) -> dict[str, Machine]:
+        found = await asyncio.to_thread(self.containers.recover, wanted, is_own)
         return {name: self._fleet.adopt(container) for name, container in found.items()}
 
     async def aclose(self) -> None:
@@ -121,7 +131,7 @@ class ContainerVmm:
 
     async def keep_maintaining(self, idle_disk_seconds: float) -> None:
         def maintain() -> None:
-            self._pids.divide(*host_pids())
+            self._divide_pids()
             self.containers.cores.rebalance(_MAINTENANCE_SECONDS)
             self.containers.release_idle(idle_disk_seconds)
 

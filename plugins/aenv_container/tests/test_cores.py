@@ -15,3 +15,7 @@ def test_a_move_keeps_the_count_of_cores():
     pins = {"wide": {0, 1}, "narrow": {0}}
     use = {"wide": 0.4, "narrow": 0.6}
     assert plan_moves({0: 1, 1: 0, 2: 0.1}, pins, use) == {"wide": {1, 2}}
+
+
+def test_a_busy_sandbox_leaves_a_core_that_another_worker_has_filled():
+    assert plan_moves({0: 1, 1: 0}, {"busy": {0}}, {"busy": 0.5}, taken=[0]) == {"busy": {1}}

@@ -19,5 +19,12 @@ def aenv_vmm() -> Provider[Any, Host, Vmm]:
     from aenv_firecracker.vms import teardown
 
     return Provider(
-        1, FirecrackerSettings, open_vmm, priority=10, probe=probe, setup=setup, teardown=teardown
+        1,
+        FirecrackerSettings,
+        open_vmm,
+        priority=10,
+        probe=probe,
+        setup=setup,
+        teardown=teardown,
+        runs_in_workers=True,
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -77,7 +77,12 @@ class FirecrackerVmm:
         return await self.fleet.start(lambda: self._vms.start(spec))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
-        found = await asyncio.to_thread(self._vms.recover, wanted)
+        return await self.recover_own(wanted, bool)
+
+    async def recover_own(
+        self, wanted: Collection[str], is_own: Callable[[str], bool]
+    ) -> dict[str, Machine]:
+        found = await asyncio.to_thread(self._vms.recover, wanted, is_own)
         return {name: self.fleet.adopt(vm) for name, vm in found.items()}
 
     async def visit_every(self, visitor: Reclaimer | StoppedGuestCheck, seconds: float) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -147,11 +147,13 @@ class Vms:
         cleanup.callback((cgroup := self._cgroup(machine_id)).remove)
         return cgroup
 
-    def recover(self, wanted: Collection[str]) -> dict[str, Vm]:
+    def recover(
+        self, wanted: Collection[str], is_own: Callable[[str], bool] = bool
+    ) -> dict[str, Vm]:
         found = {name: vm for name in wanted if (vm := self._adopt(name))}
-        self._parent.remove_children(_CGROUP_PREFIX, keep=found)
+        self._parent.remove_children(_CGROUP_PREFIX, found, is_own)
         for file in self._records.iterdir():
-            if file.stem not in found:
+            if file.stem not in found and is_own(file.stem):
                 file.unlink()
         return found
 

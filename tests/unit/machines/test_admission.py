@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from aenv_core.builtin.spread import SpreadScheduler
-from aenv_core.machines.admission import Admission, HostUse, Load
+from aenv_core.machines.admission import Admission, HostUse
+from aenv_core.machines.node_load import Load
 from aenv_core.model.errors import DiskFullError
 from aenv_core.model.machine import Resources
 from aenv_core.settings.workloads import SandboxSettings

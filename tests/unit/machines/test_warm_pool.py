@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from aenv_core.clock import Clock
-from aenv_core.machines.admission import Load
+from aenv_core.machines.node_load import Load
 from aenv_core.machines.pool import Pool
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import Resources

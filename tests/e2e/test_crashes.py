@@ -19,6 +19,7 @@ from tests.support.envd import wait_until
 from tests.support.episodes import LIFETIME, Handle, Trainer
 from tests.support.server import AENV, Server
 from tests.support.tiny import environment_image, give_base
+from tests.support.workers import kill_worker, supervisor_pid, worker_pids
 
 CRASHES = int(os.environ.get("CRASHES", "10"))
 SEED = int(os.environ.get("CRASH_SEED", "1"))
@@ -43,9 +44,9 @@ def unit():
     parent.remove()
 
 
-@pytest.fixture
-def crashing(unit):
-    server = Server(SETTINGS | NO_POOL)
+@pytest.fixture(params=[1, 3], ids="workers={}".format)
+def crashing(unit, request):
+    server = Server(SETTINGS | NO_POOL | {"AENV_WORKERS": str(request.param)})
     joins = "".join(f"echo 0 > {shlex.quote(file)} && " for file in unit.join_files)
     server.command = "sh", "-c", f'{joins} exec "$@"', "sh", AENV
     with ExitStack() as stack:
@@ -58,7 +59,7 @@ def crashing(unit):
 
 
 class Storm:
-    """Each worker goes on through the crashes, and repeats only a call that got no reply."""
+    """Each player goes on through the crashes, and repeats only a call that got no reply."""
 
     def __init__(self, server, unit):
         self.server, self.unit = server, unit
@@ -83,6 +84,10 @@ class Storm:
     async def crash(self, chance):
         for number in range(CRASHES):
             await asyncio.sleep(chance.uniform(0.1, 1.5))
+            if others := range(1, int(self.server.settings["AENV_WORKERS"])):
+                await asyncio.to_thread(kill_worker, self.server, chance.choice(others))
+                self.done["kills of a worker"] += 1
+                await asyncio.sleep(chance.uniform(0.1, 1.5))
             self.is_up.clear()
             await asyncio.to_thread(self.kill, whole_cgroup=number % 2)
             for session in self.sessions:
@@ -215,8 +220,8 @@ class Storm:
         await trainer.call("DELETE", f"/templates/{name}", if_done=[404])
 
     async def run(self):
-        def chance(worker):
-            return random.Random(f"{SEED} {worker}")
+        def chance(player):
+            return random.Random(f"{SEED} {player}")
 
         async with asyncio.TaskGroup() as group:
             for saves in (None, chance("holder")):
@@ -259,5 +264,6 @@ async def test_crashes_under_load_drop_no_socket_lose_nothing_and_leak_nothing(c
     with suppress(AssertionError):
         wait_until(lambda: leaks.holdings(home) == baseline)
     assert leaks.holdings(home) == baseline, [p for p in home.glob("store/**/*") if p.is_file()]
-    assert unit.processes() == [crashing.pid]
+    own = {supervisor_pid(crashing), *worker_pids(crashing).values()} - {None}
+    assert set(unit.processes()) == own
     assert "Traceback" not in crashing.log()

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, bindparam, func, select, union_all
 
-from aenv_core.catalog.schema import api_keys, sandboxes, templates
+from aenv_core.catalog.schema import api_keys, sandbox_counts, sandboxes, templates
 from aenv_core.model.errors import PermissionDeniedError, QuotaError, UnauthenticatedError
 from aenv_core.model.keys import ADMIN, Limits, Use
 from aenv_core.model.machine import Resources
@@ -13,12 +13,18 @@ from aenv_core.model.template import BASE_TEMPLATE
 
 _KEY = select(api_keys.c.limits, api_keys.c.revoked_at).where(api_keys.c.name == bindparam("owner"))
 _LOCK_KEY = _KEY.with_for_update()
+_USE = "members", "cpus", "memory_mb"
 # A displaced sandbox keeps its share, so that it can always come back.
-_RUNNING = select(*map(func.sum, sandboxes.c["members", "cpus", "memory_mb"])).where(
-    sandboxes.c.owner == bindparam("owner"),
-    sandboxes.c.state != SandboxState.PAUSED.value,
-    sandboxes.c.id != bindparam("other_than"),
-)
+_SHARES = union_all(
+    select(*sandbox_counts.c[_USE]).where(
+        sandbox_counts.c.owner == bindparam("owner"),
+        sandbox_counts.c.state != SandboxState.PAUSED.value,
+    ),
+    select(*(-column for column in sandboxes.c[_USE])).where(
+        sandboxes.c.id == bindparam("other_than"), sandboxes.c.state != SandboxState.PAUSED.value
+    ),
+).subquery()
+_RUNNING = select(*map(func.sum, _SHARES.c))
 
 
 def _limits(db: Connection, owner: str) -> Limits:
@@ -32,7 +38,7 @@ def _limits(db: Connection, owner: str) -> Limits:
 
 def _running(db: Connection, owner: str, other_than: str = "") -> tuple[int, int, int]:
     count, cpus, memory_mb = db.execute(_RUNNING, {"owner": owner, "other_than": other_than}).one()
-    return count or 0, cpus or 0, memory_mb or 0
+    return int(count or 0), int(cpus or 0), int(memory_mb or 0)
 
 
 def _templates(db: Connection, owner: str) -> int:

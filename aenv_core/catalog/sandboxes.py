@@ -7,12 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
-from aenv_core.catalog import events, quotas, receipts, records
+from aenv_core.catalog import events, listed_columns, quotas, receipts, records
 from aenv_core.catalog.database import DELETED_SECRETS
 from aenv_core.catalog.schema import sandboxes
 from aenv_core.model.episode import Verifier
 from aenv_core.model.errors import SandboxNotFoundError
-from aenv_core.model.group import member_tokens
 from aenv_core.model.record import Account, Record
 from aenv_core.model.sandbox import EventKind, Sandbox
 
@@ -122,7 +121,10 @@ def add(db: Connection, placed: SandboxRow, claim: receipts.ReceiptClaim | None 
         "epoch": placed.epoch,
         "access_token": sandbox.access_token,
     }
-    db.execute(_INSERT, fixed | _changing(placed))
+    row: dict[str, Any] = fixed | _changing(placed)
+    row |= listed_columns.columns_of(row["content"])
+    db.execute(_INSERT, row)
+    listed_columns.add_labels(db, row)
     if claim:
         receipts.add_sandbox(db, sandbox.owner, claim, sandbox.id)
 
@@ -157,8 +159,12 @@ def take_out(db: Connection, *which: ColumnElement[bool]) -> list[SandboxRow]:
     return [_placed(row) for row in gone]
 
 
+def sandbox_of(row: Row[Any]) -> Sandbox:
+    return replace(_SANDBOX.validate_python(row.content), node=row.node or "")
+
+
 def _placed(row: Row[Any]) -> SandboxRow:
-    sandbox = replace(_SANDBOX.validate_python(row.content), node=row.node or "")
+    sandbox = sandbox_of(row)
     machine = row.machine_id, row.network_slot, row.origin_id
     totals = _TOTALS.validate_python(row.books)
     sidecars = tuple(map(tuple, row.sidecar_machines or ()))
@@ -170,20 +176,5 @@ def find(db: Connection, sandbox_id: str) -> SandboxRow | None:
     return _placed(row) if row else None
 
 
-def _where(db: Connection, condition: ColumnElement[bool]) -> list[SandboxRow]:
-    return [_placed(row) for row in db.execute(select(sandboxes).where(condition))]
-
-
 def on_node(db: Connection, node: str) -> list[SandboxRow]:
-    return _where(db, sandboxes.c.node == node)
-
-
-def of_owner(db: Connection, owner: str) -> list[SandboxRow]:
-    return _where(db, sandboxes.c.owner == owner)
-
-
-def access_tokens(db: Connection) -> dict[str, str]:
-    tokens: dict[str, str] = {}
-    for row in db.execute(select(*sandboxes.c["id", "access_token", "members"])):
-        tokens |= member_tokens(row.id, row.access_token, row.members)
-    return tokens
+    return [_placed(row) for row in db.execute(select(sandboxes).filter_by(node=node))]

@@ -176,7 +176,7 @@ sandboxes = Table(
     "sandboxes",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("owner", Text, nullable=False, index=True),
+    Column("owner", Text, nullable=False),
     Column("node", Text, index=True),
     Column("epoch", Integer, nullable=False),
     Column("machine_id", Text),
@@ -192,8 +192,48 @@ sandboxes = Table(
     Column("books", JSON, nullable=False),
     Column("members", Integer, nullable=False, server_default="1"),
     Column("sidecar_machines", JSON),
+    Column("started_us", BigInteger),
+    Column("template_id", Text),
+    Column("template_name", Text),
+    Column("build_id", Text),
+    Column("task", Text),
+    Index("ix_sandboxes_listed", "owner", "state", "started_us", "id"),
+    Index("ix_sandboxes_started", "started_us", "id"),
 )
-"""A sandbox without a node is wholly in the store. `epoch` rises whenever `node` changes."""
+"""A sandbox without a node is wholly in the store. `epoch` rises whenever `node` changes.
+
+The columns from `started_us` on are null in an earlier release's rows: see `listed_columns`.
+The table has triggers, which a migration that copies it on SQLite must make again.
+"""
+
+sandbox_labels = Table(
+    "sandbox_labels",
+    metadata,
+    Column("sandbox_id", Text, ForeignKey("sandboxes.id", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("started_us", BigInteger, nullable=False),
+    Index("ix_sandbox_labels_listed", "digest", "owner", "state", "started_us", "sandbox_id"),
+)
+"""The last three columns are the sandbox's. A trigger keeps `state` so."""
+
+sandbox_counts = Table(
+    "sandbox_counts",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("sandboxes", BigInteger, nullable=False),
+    Column("members", BigInteger, nullable=False),
+    Column("cpus", BigInteger, nullable=False),
+    Column("memory_mb", BigInteger, nullable=False),
+    Index("ix_sandbox_counts_owner", "owner", "state"),
+)
+"""The totals of `sandboxes` by owner and state, which only that table's triggers write.
+
+In PostgreSQL a total is the sum of several rows, one for each transaction that wrote at once.
+"""
 
 receipts = Table(
     "receipts",

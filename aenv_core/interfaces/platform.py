@@ -19,7 +19,7 @@ nothing, and raises RepeatedRequestError.
 """
 
 import socket
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from typing import Protocol
 
 from aenv_core.interfaces.admin import Keys, Nodes
@@ -32,7 +32,15 @@ from aenv_core.model.errors import AenvError
 from aenv_core.model.network import Egress
 from aenv_core.model.recipe import Recipe
 from aenv_core.model.record import Record
-from aenv_core.model.sandbox import RequestKey, Resumption, Sandbox, SandboxRequest, Tier
+from aenv_core.model.sandbox import (
+    RequestKey,
+    Resumption,
+    Sandbox,
+    SandboxFilter,
+    SandboxPage,
+    SandboxRequest,
+    Tier,
+)
 from aenv_core.model.snapshot import ImageCommand
 from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
 
@@ -86,6 +94,14 @@ class Sandboxes(Protocol):
 
     async def list(self, owner: str) -> Sequence[Sandbox]:
         """The owner's running and paused sandboxes, newest first."""
+
+    async def search(
+        self, owner: str, wanted: SandboxFilter, page: SandboxPage
+    ) -> Sequence[Sandbox]:
+        """A page of the owner's sandboxes that pass the filter."""
+
+    async def count_matches(self, owner: str, wanted: SandboxFilter) -> int:
+        """How many of the owner's sandboxes pass the filter."""
 
     async def set_timeout(
         self, owner: str, sandbox_id: str, seconds: float, *, only_extend: bool = False
@@ -200,6 +216,12 @@ class Sandboxes(Protocol):
 
     async def access_tokens(self) -> Mapping[str, str]:
         """All owners' access tokens by sandbox or member id, for a request that names neither."""
+
+    def access_token_batches(self) -> AsyncIterator[Mapping[str, str]]:
+        """`access_tokens` in parts, the newest sandboxes first, so that a search can stop early."""
+
+    async def access_token(self, sandbox_id: str) -> str | None:
+        """One of `access_tokens`, or None. Unlike `find`, this needs no answer from a node."""
 
 
 class Templates(Protocol):

@@ -196,6 +196,33 @@ def egress_in_force(
     return replace(egress, packages=packages, owner=owner)
 
 
+@dataclass(frozen=True)
+class SandboxFilter:
+    """Which sandboxes to list. A sandbox must pass every field."""
+
+    states: tuple[SandboxState, ...] = (SandboxState.RUNNING, SandboxState.PAUSED)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    task: str | None = None
+    template: str | None = None
+    """A template's id or name, or the name of an image."""
+    build_id: str | None = None
+    """Widens `template`: a sandbox of this build passes that too."""
+    started_after: datetime | None = None
+    """A sandbox that started at this very time passes."""
+
+
+@dataclass(frozen=True)
+class SandboxPage:
+    """A part of a listing, whose order is by start and then by id."""
+
+    limit: int | None = None
+    after: tuple[datetime, str] | None = None
+    """The start and the id of the sandbox that the page follows, which need not exist any more."""
+    offset: int = 0
+    """How many sandboxes to skip. Unlike `after`, this takes time for each."""
+    oldest_first: bool = False
+
+
 EventKind = Literal["started", "paused", "resumed", "rolled back", "ended"]
 
 

@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from aenv_core.catalog import quotas, records
 from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.sandbox_reads import SandboxReads
 from aenv_core.catalog.sandboxes import SandboxRow, UsageTotals
 from aenv_core.host.retries import retry
 from aenv_core.host.tasks import Tasks
@@ -61,6 +62,12 @@ class SandboxRows:
         self.sync = catalog.sync
         self.final_records: dict[str, asyncio.Task[Record]] = {}
         """The records of ended sandboxes, by id, until the catalog has them."""
+        self._being_removed: set[str] = set()
+        """The ids that `record_end` has yet to remove, also of starts that were given up."""
+        self.reads = SandboxReads(catalog, self.unrecorded_ends)
+
+    def unrecorded_ends(self) -> set[str]:
+        return self.final_records.keys() | self._being_removed
 
     async def run(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -89,11 +96,13 @@ class SandboxRows:
         async def replace_row() -> None:
             await self.run(queries.remove, record)
             self.final_records.pop(record.sandbox_id, None)
+            self._being_removed.discard(record.sandbox_id)
 
         async def keep_trying() -> None:
             await asyncio.sleep(_RETRY_SECONDS)
             await retry(replace_row, repeat(_RETRY_SECONDS), lambda e: isinstance(e, AenvError))
 
+        self._being_removed.add(record.sandbox_id)
         try:
             await replace_row()
         except AenvError as error:

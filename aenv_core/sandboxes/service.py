@@ -30,7 +30,7 @@ from aenv_core.model.errors import (
     SandboxPausedError,
     UnsupportedError,
 )
-from aenv_core.model.group import member_sizes, member_tokens, split_member_id
+from aenv_core.model.group import member_sizes, split_member_id
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress, Ingress
 from aenv_core.model.node import NodeMode, NodeReport
@@ -100,6 +100,10 @@ class SandboxService:
         self._admission = admission = pool.admission
         self._snapshots = snapshots = instances.snapshots
         self._rows = rows = lifecycle.rows
+        self.list, self.search = rows.reads.list, rows.reads.search
+        self.count_matches, self.access_token = rows.reads.count_matches, rows.reads.access_token
+        self.access_tokens = rows.reads.access_tokens
+        self.access_token_batches = rows.reads.access_token_batches
         self._events = events = lifecycle.events
         self.clock = clock = lifecycle.clock
         self._tiers = tiers = Tiers(
@@ -260,16 +264,6 @@ class SandboxService:
     async def find(self, sandbox_id: str) -> Sandbox:
         sandbox, index = await self._find_member(sandbox_id)
         return sandbox.record.member(index)
-
-    async def list(self, owner: str) -> Sequence[Sandbox]:
-        owned = (record for record in self.local() if record.owner == owner)
-        return sorted(owned, key=lambda record: record.started_at, reverse=True)
-
-    async def access_tokens(self) -> Mapping[str, str]:
-        tokens: dict[str, str] = {}
-        for record in self.local():
-            tokens |= member_tokens(record.id, record.access_token, len(record.sizes))
-        return tokens
 
     async def ping(self, owner: str, sandbox_id: str) -> None:
         await self._find_member(sandbox_id, owner)

@@ -1,13 +1,12 @@
 """`Sandboxes` for a cluster: a create is placed, and other calls go to the sandbox's node."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aenv_core.catalog import ownership, records
-from aenv_core.catalog import sandboxes as queries
 from aenv_core.catalog.database import Catalog
+from aenv_core.catalog.sandbox_reads import SandboxReads
 from aenv_core.cluster.gateway.monitor import NodeMonitor
 from aenv_core.cluster.gateway.placing import REFUSALS, Placer, placement_of
 from aenv_core.cluster.gateway.remote import RemoteNode
@@ -44,7 +43,7 @@ def _sized(default: Resources, request: SandboxRequest | SidecarRequest | Resump
 
 
 @dataclass(eq=False)
-class ClusterSandboxes:
+class ClusterSandboxes(SandboxReads):
     _catalog: Catalog
     _monitor: NodeMonitor
     _placer: Placer
@@ -52,7 +51,9 @@ class ClusterSandboxes:
     _resolver: TemplateResolver
     _templates: ClusterTemplates
     _default_size: Resources
-    _reading_tokens: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def __post_init__(self) -> None:
+        super().__init__(self._catalog)
 
     async def create(self, owner: str, request: SandboxRequest) -> Sandbox:
         async def start(node: RemoteNode) -> Sandbox:
@@ -111,10 +112,6 @@ class ClusterSandboxes:
             if index >= len(error.sandbox.sizes):
                 raise SandboxNotFoundError(sandbox_id) from None
             return error.sandbox.member(index)
-
-    async def list(self, owner: str) -> Sequence[Sandbox]:
-        owned = (placed.sandbox for placed in await self._catalog.run(queries.of_owner, owner))
-        return sorted(owned, key=lambda sandbox: sandbox.started_at, reverse=True)
 
     async def kill(self, owner: str, sandbox_id: str) -> None:
         try:
@@ -245,7 +242,3 @@ class ClusterSandboxes:
 
     async def enter(self, sandbox_id: str, *, wake: bool = True) -> RunningSandbox:
         raise UnsupportedError("a gateway cannot enter a sandbox: claim it with a SandboxCall")
-
-    async def access_tokens(self) -> Mapping[str, str]:
-        async with self._reading_tokens:  # needs no API key, so it may use only one connection
-            return await self._catalog.run(queries.access_tokens)

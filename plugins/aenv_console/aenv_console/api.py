@@ -20,6 +20,7 @@ from aenv_core.model.errors import AenvError, PermissionDeniedError, SandboxNotF
 from aenv_core.model.group import member_id
 from aenv_core.model.record import MAX_PAGE, Problem
 from aenv_core.model.record_json import record_json
+from aenv_core.model.sandbox import SandboxFilter, SandboxPage
 from aenv_core.model.summary import total_of
 
 _TASKS = 1000
@@ -102,18 +103,18 @@ class ConsoleApi:
         return {"text": text, "count": len(records), "token": token}
 
     async def _sandboxes(self, owner: str, query: PageQuery) -> Json:
-        found = [
-            sandbox
-            for sandbox in await self._platform.sandboxes.list(owner)
-            if query.labels.items() <= sandbox.labels.items() and query.task in (None, sandbox.task)
-        ]
-        page = found[query.offset : query.offset + _SANDBOXES]
+        sandboxes, wanted = (
+            self._platform.sandboxes,
+            SandboxFilter(labels=query.labels, task=query.task),
+        )
+        total = await sandboxes.count_matches(owner, wanted)
+        page = await sandboxes.search(owner, wanted, SandboxPage(_SANDBOXES, offset=query.offset))
         histories = await asyncio.gather(*(self._samples(owner, each.id) for each in page))
         rows = [
             shapes.of_sandbox(sandbox) | {"samples": samples[-_SAMPLES_IN_A_LIST:]}
             for sandbox, samples in zip(page, histories, strict=True)
         ]
-        return {"sandboxes": rows, "total": len(found), "page_size": _SANDBOXES}
+        return {"sandboxes": rows, "total": total, "page_size": _SANDBOXES}
 
     async def _samples(self, owner: str, sandbox_id: str) -> Sequence[Sample]:
         """A sandbox that has just ended, or whose node is silent, must not hold up the page."""

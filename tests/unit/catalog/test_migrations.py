@@ -4,10 +4,13 @@ from contextlib import closing
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import NullPool, create_engine
 
 from aenv_core.catalog.schema import metadata
 from aenv_core.catalog.sqlite import open_catalog
 from aenv_core.model.errors import SetupError
+from tests.support import stored_records
+from tests.support import stored_sandboxes as stored
 
 
 async def test_the_migrations_give_the_schema_and_can_be_repeated(tmp_path):
@@ -30,3 +33,13 @@ async def test_a_newer_or_damaged_catalog_is_refused_and_left_alone(tmp_path):
     with pytest.raises(SetupError, match="backup"):
         await open_catalog(path).__aenter__()
     assert path.read_bytes() == b"not a database" * 100
+
+
+async def test_the_first_releases_sandboxes_are_counted_and_listed(tmp_path):
+    path = tmp_path / "catalog.db"
+    with create_engine(f"sqlite:///{path}", poolclass=NullPool).begin() as db:
+        stored_records.make_first_schema(db)
+        stored.add_snapshot(db)
+        stored.add_all(db, rows := stored.a_mix(), stored.add_as_first_release)
+    async with open_catalog(path) as catalog:
+        await stored.expect_listed(catalog, rows)

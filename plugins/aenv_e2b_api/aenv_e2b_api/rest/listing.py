@@ -1,14 +1,15 @@
 """Lists sandboxes, filtered and in pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 from urllib.parse import unquote
 
 from pydantic import Field
 
 from aenv_core.model.errors import NotFoundError
-from aenv_core.model.sandbox import Sandbox
+from aenv_core.model.sandbox import SandboxFilter, SandboxPage, SandboxState
 from aenv_e2b_api.exchange import parse_query
 from aenv_e2b_api.rest import views
 from aenv_e2b_api.rest.paging import Paging
@@ -51,31 +52,31 @@ async def list_sandboxes_v1(
 async def _list(
     call: ApiCall, query: SandboxQuery, states: Sequence[str]
 ) -> list[views.SandboxSummary]:
-    labels = query.labels()
-    is_of_template = await _of_template(call, query.template)
-    found = [
-        sandbox
-        for sandbox in await call.sandboxes.list(call.owner)
-        if sandbox.state in states
-        and labels.items() <= sandbox.labels.items()
-        and (not query.started_after or sandbox.started_at >= query.started_after)
-        and is_of_template(sandbox)
-    ]
+    wanted = SandboxFilter(
+        tuple(map(SandboxState, states)),
+        query.labels(),
+        # A sandbox that started from an image has the whole reference as its template's name.
+        template=query.template.removesuffix(":") if query.template else None,
+        build_id=await _tagged_build(call, query.template),
+        started_after=query.started_after,
+    )
+    one_more = query.limit and query.limit + 1  # it tells whether another page follows
+    page = SandboxPage(one_more, query.last_position(), oldest_first=query.order == "asc")
+    found = await call.sandboxes.search(call.owner, wanted, page)
     if "running" in states:
-        running = sum(sandbox.state == "running" for sandbox in found)
+        if page.after or len(found) == one_more:
+            only_running = replace(wanted, states=(SandboxState.RUNNING,))
+            running = await call.sandboxes.count_matches(call.owner, only_running)
+        else:
+            running = sum(sandbox.state == SandboxState.RUNNING for sandbox in found)
         call.headers.append((b"x-total-running", b"%d" % running))
-    return list(map(views.summary, query.page(call, found, lambda s: (s.started_at, s.id))))
+    return list(map(views.summary, query.first_page(call, found, lambda s: (s.started_at, s.id))))
 
 
-async def _of_template(call: ApiCall, reference: str) -> Callable[[Sandbox], bool]:
-    if not reference:
-        return lambda sandbox: True
+async def _tagged_build(call: ApiCall, reference: str) -> str | None:
     name, _, tag = reference.partition(":")
-    build_id = None
     if tag:
         with suppress(NotFoundError):
             tags = await call.templates.tags(call.owner, name)
-            build_id = next((known.build_id for known in tags if known.name == tag), tag)
-    # A sandbox that started from an image has the whole reference as its template's name.
-    whole = reference.removesuffix(":")
-    return lambda s: s.build_id == build_id or whole in (s.template_id, s.template_name)
+            return next((known.build_id for known in tags if known.name == tag), tag)
+    return None

@@ -1,7 +1,8 @@
 """Pages of a listing. A token is a position, so it stays valid while items come and go."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeVar
 
@@ -10,8 +11,11 @@ from aenv_e2b_api.rest.routing import ApiCall
 from aenv_e2b_api.schema import Query, QueryCount
 
 T = TypeVar("T")
+Position = tuple[datetime, str]
+"""An item's time and id, by which a listing is ordered."""
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _TOKEN = re.compile(r"([0-9]{1,19})-([a-z0-9-]+)")
 
 
@@ -21,23 +25,29 @@ class Paging(Query):
     """The X-Next-Token header of the page before."""
     order: Literal["asc", "desc"] = "desc"
 
-    def page(
-        self, call: ApiCall, items: Iterable[T], time_and_id: Callable[[T], tuple[datetime, str]]
-    ) -> list[T]:
+    def last_position(self) -> Position | None:
+        """Where the page before has ended."""
+        if not self.next_token:
+            return None
+        if parts := _TOKEN.fullmatch(self.next_token):
+            with suppress(OverflowError):
+                return EPOCH + int(parts[1]) * _MICROSECOND, parts[2]
+        raise InvalidRequestError("nextToken is not one that this server gave")
+
+    def page(self, call: ApiCall, items: Iterable[T], position: Callable[[T], Position]) -> list[T]:
         """Select one page of `items`. If more follow, add X-Next-Token to the reply."""
-
-        def position(item: T) -> tuple[int, str]:
-            moment, name = time_and_id(item)
-            return (moment - EPOCH) // timedelta(microseconds=1), name
-
         rising = self.order == "asc"
-        if self.next_token:
-            if not (parts := _TOKEN.fullmatch(self.next_token)):
-                raise InvalidRequestError("nextToken is not one that this server gave")
-            last = int(parts[1]), parts[2]
+        if last := self.last_position():
             items = [i for i in items if (position(i) > last if rising else position(i) < last)]
-        found = sorted(items, key=position, reverse=not rising)
-        page = found[: self.limit]
+        return self.first_page(call, sorted(items, key=position, reverse=not rising), position)
+
+    def first_page(
+        self, call: ApiCall, found: Sequence[T], position: Callable[[T], Position]
+    ) -> list[T]:
+        """`page` for items that are in order, and that all follow the page before."""
+        page = list(found[: self.limit])
         if len(page) < len(found):
-            call.headers.append((b"x-next-token", "{}-{}".format(*position(page[-1])).encode()))
+            moment, name = position(page[-1])
+            token = f"{(moment - EPOCH) // _MICROSECOND}-{name}"
+            call.headers.append((b"x-next-token", token.encode()))
         return page

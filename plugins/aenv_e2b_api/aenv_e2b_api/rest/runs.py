@@ -1,14 +1,14 @@
 """Pauses, resumes and kills all the sandboxes that have some labels."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NotRequired
 
 from pydantic import Field, StrictBool
 from typing_extensions import TypedDict
 
 from aenv_core.model.errors import AenvError, SandboxNotFoundError
-from aenv_core.model.sandbox import Resumption, Sandbox
+from aenv_core.model.sandbox import Resumption, Sandbox, SandboxFilter, SandboxPage
 from aenv_e2b_api.errors import Error, api_failure
 from aenv_e2b_api.rest.pauses import resume_timeout
 from aenv_e2b_api.rest.routing import ApiCall, route
@@ -68,9 +68,10 @@ async def kill_run(call: ApiCall, body: Run) -> list[Outcome]:
     )
 
 
-async def _labelled(call: ApiCall, run: Run) -> list[Sandbox]:
-    owned = await call.sandboxes.list(call.owner)
-    return [each for each in owned if run.metadata.items() <= each.labels.items()]
+async def _labelled(call: ApiCall, run: Run) -> Sequence[Sandbox]:
+    return await call.sandboxes.search(
+        call.owner, SandboxFilter(labels=run.metadata), SandboxPage()
+    )
 
 
 async def for_each(

@@ -37,7 +37,10 @@ class SandboxCall:
 
     app: ASGIApp
     locate: Callable[[], Awaitable[str]]
-    """Returns the sandbox's id, or raises an AenvError, which goes to `refuse`."""
+    """Returns the sandbox's id, or raises an AenvError, which goes to `refuse`.
+
+    It may set the request's `headers` anew, to tell the sandbox's node what it has found.
+    """
     refuse: Callable[[AenvError], ASGIApp]
     """Makes the HTTP reply for an error that keeps the request from the sandbox."""
 

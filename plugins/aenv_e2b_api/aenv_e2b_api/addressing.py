@@ -76,6 +76,13 @@ class Addressing:
         return None
 
 
+def addressed_to_envd(
+    headers: Iterable[tuple[bytes, bytes]], sandbox_id: str
+) -> list[tuple[bytes, bytes]]:
+    kept = [field for field in headers if field[0] not in _ROUTING_HEADERS]
+    return [*kept, (_ID_HEADER, sandbox_id.encode())]
+
+
 def has_proxy_prefix(scope: Scope) -> bool:
     path: bytes = scope["raw_path"]
     return path == _PROXY_PREFIX or path.startswith(_PROXY_PREFIX + b"/")

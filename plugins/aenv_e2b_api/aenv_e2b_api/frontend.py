@@ -10,7 +10,13 @@ from aenv_core.interfaces.frontend import Frontend, PortTarget, SandboxCall
 from aenv_core.interfaces.platform import Platform
 from aenv_core.interfaces.provider import Provider
 from aenv_core.model.errors import InvalidRequestError
-from aenv_e2b_api.addressing import ENVD_PORT, Addressing, has_proxy_prefix, without_proxy_prefix
+from aenv_e2b_api.addressing import (
+    ENVD_PORT,
+    Addressing,
+    addressed_to_envd,
+    has_proxy_prefix,
+    without_proxy_prefix,
+)
 from aenv_e2b_api.envd.app import EnvdApi
 from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.errors import sandbox_refusal
@@ -44,20 +50,32 @@ class E2BFrontend:
     def _for_unnamed_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | None:
         request = without_proxy_prefix(scope)
         if request["path"] == "/files" and b"signature=" in scope["query_string"]:
-            return self._for_envd(None, request)
+            return self._for_signed_url(scope, request)
         if has_proxy_prefix(scope):
             missing = "/proxy needs the headers x-agentenv-sandbox-id and x-agentenv-target-port"
             return sandbox_refusal(InvalidRequestError(missing))
         return None
 
-    def _for_envd(self, sandbox_id: str | None, request: Scope) -> SandboxCall:
+    def _for_envd(self, sandbox_id: str, request: Scope) -> SandboxCall:
+        async def locate() -> str:
+            return sandbox_id
+
+        return SandboxCall(self._envd_app(sandbox_id, request), locate, sandbox_refusal)
+
+    def _for_signed_url(self, scope: Scope, request: Scope) -> SandboxCall:
+        async def locate() -> str:
+            signer = await self._envd.find_signer(request)
+            # The sandbox's node then checks one token, and need not search again.
+            scope["headers"] = addressed_to_envd(scope["headers"], signer)
+            return signer
+
+        return SandboxCall(self._envd_app(None, request), locate, sandbox_refusal)
+
+    def _envd_app(self, sandbox_id: str | None, request: Scope) -> ASGIApp:
         async def serve(_: Scope, receive: Receive, send: Send) -> None:
             await self._envd.serve(sandbox_id, request, receive, send)
 
-        async def locate() -> str:
-            return await self._envd.find_signer(request) if sandbox_id is None else sandbox_id
-
-        return SandboxCall(serve, locate, sandbox_refusal)
+        return serve
 
     def for_api(self, scope: Scope) -> ASGIApp | None:
         return self._rest if scope["type"] == "http" and API_PATH.match(scope["path"]) else None

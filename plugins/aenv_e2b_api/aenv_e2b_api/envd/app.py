@@ -11,7 +11,8 @@ from aenv_core.model.group import member_token, split_member_id
 from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.envd import filesystem, process, rpc, status
 from aenv_e2b_api.envd.download import download
-from aenv_e2b_api.envd.signatures import find_signer
+from aenv_e2b_api.envd.signatures import Signature, wrong_signature
+from aenv_e2b_api.envd.signers import Signers
 from aenv_e2b_api.envd.trees import transfer_tree
 from aenv_e2b_api.envd.upload import upload
 from aenv_e2b_api.envd.watchers import Watchers
@@ -25,6 +26,7 @@ class EnvdApi:
 
     def __init__(self, settings: E2BSettings, sandboxes: Sandboxes, watchers: Watchers) -> None:
         self._sandboxes = sandboxes
+        self._signers = Signers(sandboxes)
         self._max_message = settings.max_message_bytes
         self._methods = process.methods() | filesystem.methods(watchers)
 
@@ -73,7 +75,7 @@ class EnvdApi:
 
     async def find_signer(self, scope: Scope) -> str:
         query = dict(parse_query(scope["query_string"].decode(errors="replace")))
-        return find_signer(query, scope["method"], await self._sandboxes.access_tokens())
+        return await self._signers.find(Signature(query, scope["method"]))
 
     async def _transfer(self, exchange: Exchange, sandbox_id: str | None) -> None:
         _check_method(exchange, "GET", "POST")
@@ -82,10 +84,10 @@ class EnvdApi:
             sandbox_id = await self.find_signer(exchange.scope)
         else:
             sandbox = await self._sandboxes.find(sandbox_id)
-            if "signature" in query:
-                find_signer(query, exchange.method, {sandbox.id: sandbox.access_token})
-            else:
+            if "signature" not in query:
                 _check_token(exchange, sandbox)
+            elif not Signature(query, exchange.method).is_by(sandbox.access_token):
+                raise wrong_signature()
         files = (await self._sandboxes.enter(sandbox_id)).files
         transfer = download if exchange.method == "GET" else upload
         await transfer(exchange, files, query.get("path"), query.get("username") or None)

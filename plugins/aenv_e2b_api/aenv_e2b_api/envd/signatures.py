@@ -3,30 +3,41 @@
 import base64
 import hashlib
 import hmac
+import re
 import time
 from collections.abc import Mapping
 
 from aenv_core.model.errors import UnauthenticatedError
 from aenv_e2b_api.exchange import whole_number
 
-_MAX_EXPIRY_LENGTH = 64
+_FORM = re.compile(r"v1_([A-Za-z0-9+/]{42}[AEIMQUYcgkosw048])")  # 32 bytes in Base64
 
 
-def find_signer(query: Mapping[str, str], method: str, tokens: Mapping[str, str]) -> str:
-    """The id of the sandbox whose token signed this download or upload."""
-    operation = "read" if method == "GET" else "write"
-    given = query.get("signature", "").encode()
-    expiry = query.get("signature_expiration")
-    before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
-    after = "" if expiry is None else f":{expiry}"
-    # Anyone can ask, so the work for each sandbox must not grow with the request.
-    start = hashlib.sha256(before.encode())
-    for sandbox_id, token in tokens.items() if len(after) <= _MAX_EXPIRY_LENGTH else ():
-        digest = start.copy()
-        digest.update(f"{token}{after}".encode())
-        expected = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
-        if token and hmac.compare_digest(given, expected):
-            if expiry is not None and whole_number("signature_expiration", expiry) < time.time():
-                raise UnauthenticatedError("signature is already expired")
-            return sandbox_id
-    raise UnauthenticatedError("the signature is wrong, or its sandbox has ended")
+def wrong_signature() -> UnauthenticatedError:
+    return UnauthenticatedError("the signature is wrong, or its sandbox has ended")
+
+
+class Signature:
+    """The signature of one download or upload: a hash of the request and of a token."""
+
+    def __init__(self, query: Mapping[str, str], method: str) -> None:
+        """Raises if no token could make the request valid."""
+        if not (given := _FORM.fullmatch(query.get("signature", ""))):
+            raise wrong_signature()
+        expiry = query.get("signature_expiration")
+        if expiry is not None and whole_number("signature_expiration", expiry) < time.time():
+            raise UnauthenticatedError("signature is already expired")
+        operation = "read" if method == "GET" else "write"
+        before = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
+        # Anyone can ask, so the work for each token must not grow with the request.
+        self._start = hashlib.sha256(before.encode())
+        self._after = "" if expiry is None else f":{expiry}"
+        self._given = base64.b64decode(given[1] + "=")
+
+    def is_by(self, token: str) -> bool:
+        digest = self._start.copy()
+        digest.update(f"{token}{self._after}".encode())
+        return bool(token) and hmac.compare_digest(self._given, digest.digest())
+
+    def signer_among(self, tokens: Mapping[str, str]) -> str | None:
+        return next((name for name, token in tokens.items() if self.is_by(token)), None)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from aenv_core.guest.streams import copy_error
 from aenv_core.guest.trees import GuestTrees
@@ -12,6 +13,8 @@ from aenv_core.model.errors import AenvError
 from aenv_core.model.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
+
+_Callbacks = dict[object, Callable[[], None]]
 
 
 class GuestAccess:
@@ -23,7 +26,9 @@ class GuestAccess:
         self.processes.add_variables(record.env)
         self._instance = instance
         self._ending: AenvError | None = None
-        self._callbacks: dict[object, Callable[[], None]] = {}
+        self._is_saving = False
+        self._end_callbacks: _Callbacks = {}
+        self._save_callbacks: _Callbacks = {}
 
     @property
     def ending(self) -> AenvError | None:
@@ -40,20 +45,42 @@ class GuestAccess:
         return connection
 
     def on_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        if self._ending:
-            return asyncio.get_running_loop().call_soon(callback).cancel
-        key = object()
-        self._callbacks[key] = callback
+        return _register(self._end_callbacks, callback, is_due=bool(self._ending))
 
-        def cancel() -> None:
-            self._callbacks.pop(key, None)
+    def on_save(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Like `on_end`, for the start of a save for a snapshot or a fork."""
+        return _register(self._save_callbacks, callback, is_due=self._is_saving)
 
-        return cancel
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        self._is_saving = True
+        try:
+            self._call_all(self._save_callbacks)
+            yield
+        finally:
+            self._is_saving = False
 
     def end(self, error: AenvError) -> None:
         self._ending = error
-        while self._callbacks:
+        self._call_all(self._end_callbacks)
+
+    def _call_all(self, callbacks: _Callbacks) -> None:
+        while callbacks:
             try:
-                self._callbacks.popitem()[1]()
+                callbacks.popitem()[1]()
             except Exception:
-                logger.exception("a callback failed at the end of sandbox %s", self.record.id)
+                logger.exception("a callback of sandbox %s failed", self.record.id)
+
+
+def _register(
+    callbacks: _Callbacks, callback: Callable[[], None], *, is_due: bool
+) -> Callable[[], None]:
+    if is_due:
+        return asyncio.get_running_loop().call_soon(callback).cancel
+    key = object()
+    callbacks[key] = callback
+
+    def cancel() -> None:
+        callbacks.pop(key, None)
+
+    return cancel

@@ -53,7 +53,10 @@ class Forking:
         record, saved = sandbox.record, sandbox.state.snapshot
         if sandbox.state.instance:
             memory = memory and (not record.pause or record.pause.keeps_memory)
-            return record, await sandbox.save(self._saver, held, memory=memory, durable=durable)
+            with ExitStack() as saving:
+                for access in filter(None, (member.access for member in sandbox.members)):
+                    saving.enter_context(access.saving())
+                return record, await sandbox.save(self._saver, held, memory=memory, durable=durable)
         for file in (saved if memory else saved.without_memory()).files.values():
             if not await self._snapshots.is_available(file):
                 raise CorruptDataError(f"its saved file {file.id} is missing or damaged")

@@ -41,6 +41,8 @@ class _Tunnel:
     def on_end(self, callback: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
 
+    on_save = on_end
+
     async def dial(self, port: int) -> socket.socket:
         return await self.router.run_on_node(self.sandbox_id, None, self._open)
 

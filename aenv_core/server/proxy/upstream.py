@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+from contextlib import suppress
 
 import h11
 
@@ -21,7 +22,9 @@ class Upstream:
 
     def __init__(self, connection: socket.socket, port: int) -> None:
         connection.setblocking(False)
-        if connection.family != socket.AF_UNIX:
+        self._is_tcp = connection.family != socket.AF_UNIX
+        self._is_reused = False
+        if self._is_tcp:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self._port = port
@@ -32,6 +35,38 @@ class Upstream:
     def unread(self) -> bytes:
         """What came after a reply that switched protocols."""
         return self._http.trailing_data[0]
+
+    @property
+    def is_direct(self) -> bool:
+        """False if the agent passes the connection on to a port that is bound to loopback."""
+        with suppress(OSError):
+            return not self._is_tcp or self.socket.getpeername()[1] == self._port
+        return False
+
+    @property
+    def awaits_request_body(self) -> bool:
+        return self._http.our_state is h11.SEND_BODY
+
+    def is_quiet(self) -> bool:
+        """Whether the server has neither closed the connection nor sent something unasked."""
+        try:
+            self.socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def start_next_request(self) -> bool:
+        """False if the last exchange did not end cleanly, or either side asked to close."""
+        is_done = self._http.our_state is h11.DONE and self._http.their_state is h11.DONE
+        if not is_done or self.unread or not self.is_quiet():
+            return False
+        self._http.start_next_cycle()
+        self._is_reused = True
+        return True
+
+    def end_requests(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
 
     async def write(self, event: h11.Event) -> None:
         if not (data := self._http.send(event)):
@@ -50,6 +85,8 @@ class Upstream:
             head = await self._next_event()
             if not isinstance(head, h11.Response | h11.InformationalResponse):
                 raise self._failure("it closed the connection")
+            if head.status_code == 408 and self._is_reused:
+                raise self._failure("it gave up on the idle connection")
             if head.status_code >= 600:
                 raise self._failure(f"its status is {head.status_code}")
             if sum(len(name) + len(value) + 4 for name, value in head.headers) > _MAX_HEAD_BYTES:
@@ -70,6 +107,10 @@ class Upstream:
     async def _next_event(self) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
+                if self._is_reused and self._is_tcp:
+                    # A server may hold a body back until its head is acknowledged, which Linux
+                    # delays by 40 ms once a connection has gone back and forth.
+                    self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
                 data = await self._loop.sock_recv(self.socket, _READ_BYTES)
                 if not data and self._http.their_state is h11.SEND_RESPONSE:
                     raise self._failure("it closed the connection")

@@ -61,6 +61,8 @@ class Rig:
         self.dialled = asyncio.Queue()
         self.watchers = set()
         self.listening = True
+        self.ending = None
+        self.save_watchers = set()
 
     async def enter(self, sandbox_id):
         return self
@@ -75,6 +77,10 @@ class Rig:
     def on_end(self, callback):
         self.watchers.add(callback)
         return lambda: self.watchers.discard(callback)
+
+    def on_save(self, callback):
+        self.save_watchers.add(callback)
+        return lambda: self.save_watchers.discard(callback)
 
     def end(self):
         self.ending = SandboxNotFoundError("box", "it was killed")
@@ -114,6 +120,8 @@ async def rig(caplog):
         yield rig
     stop.set()
     await serving
+    for close_idle in list(rig.save_watchers):
+        close_idle()
     assert not rig.watchers
     assert not [record for record in caplog.get_records("call") if record.exc_info]
 
@@ -127,7 +135,6 @@ async def test_only_end_to_end_headers_cross(rig):
         "GET /a%2Fb?q=%20 HTTP/1.1",
         "host: 80-box.test",
         "cookie: a",
-        "connection: close",
     ]
     upstream.send(
         b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nSet-Cookie: a\r\nSet-Cookie: b\r\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, host_of, read_settings
+from aenv_core.cli.host_limits import probe_host_limits
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.model.node import Finding
@@ -44,6 +45,7 @@ def _examine(sources: Sources, settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("failure", "not running as root, so other checks may fail too", "use sudo")
     yield from _failure_as_finding(partial(probe_node, settings, host))
+    yield from probe_host_limits(settings.sandboxes.max_count)
     try:
         selection = select_plugins(sources, settings)
     except AenvError as error:

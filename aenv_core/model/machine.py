@@ -57,7 +57,10 @@ class NetworkSlot:
     """
 
     index: int
-    """The slot's number: unique within the home, and below 16,384."""
+    """The slot's number: unique within the home, and below 20,480.
+
+    It is below 16,384 unless `sandboxes.max_count` is over 12,000, or was so for a running sandbox.
+    """
     namespace: Path
     address: IPv4Address
     """The address at which the host reaches the guest's ports."""

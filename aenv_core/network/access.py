@@ -12,7 +12,7 @@ from aenv_core.network import certificates
 from aenv_core.network.cache.sites import Mirror, Sites
 from aenv_core.network.gate.client import is_gates_variable
 from aenv_core.network.gate.messages import GateSettings
-from aenv_core.network.layout import STAND_INS
+from aenv_core.network.layout import STAND_INS, range_prefix
 from aenv_core.network.proposals import upstreams_of
 from aenv_core.network.ranges import is_public
 from aenv_core.network.resolv_conf import ResolvConf, host_resolv_conf
@@ -30,6 +30,8 @@ class HostAccess:
     extra_certificates: bytes
     findings: Sequence[Finding]
     """The other fields, in words for the operator."""
+    range_prefix: int
+    """The size of the range of addresses that the sandboxes need."""
 
     @property
     def resolvers(self) -> Sequence[IPv4Address]:
@@ -79,7 +81,8 @@ def find_access(all_settings: Settings, home: Path, root: Path = Path("/")) -> H
         message = "Sandboxes can look up only the package cache's hosts, as they have no resolver"
         findings.append(Finding("warning", message, "set network.dns_servers"))
     extra_pem = certificates.join(extras.values())
-    return HostAccess(settings.allowed_private_ranges, conf, upstreams, extra_pem, findings)
+    prefix = range_prefix(all_settings.sandboxes.max_count)
+    return HostAccess(settings.allowed_private_ranges, conf, upstreams, extra_pem, findings, prefix)
 
 
 def gate_settings(

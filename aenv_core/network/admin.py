@@ -39,9 +39,9 @@ def probe_network(settings: Settings, host: Host) -> list[Finding]:
         return [Finding("failure", f"Cannot make a sandbox's network ({error})", cure)]
     findings = [Finding("ok", "Network namespaces, veth and nftables work"), *access.findings]
     if not routes.free_ranges(
-        host.instance, settings.network.address_pools, access.reserved_ranges
+        host.instance, settings.network.address_pools, access.reserved_ranges, access.range_prefix
     ):
-        message = "The host's routes leave no free range for sandboxes"
+        message = f"The host's routes leave no free /{access.range_prefix} for sandboxes"
         findings.append(Finding("failure", message, "add an unused range to network.address_pools"))
     return findings + AcceptRules(host.instance).examine()
 

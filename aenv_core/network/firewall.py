@@ -31,8 +31,14 @@ class Firewall:
     ) -> None:
         """`in_use` is the range that running sandboxes have, which then cannot change."""
         addresses = in_use or routes.claim_range(
-            instance, settings.address_pools, access.reserved_ranges
+            instance, settings.address_pools, access.reserved_ranges, access.range_prefix
         )
+        if addresses.prefixlen > access.range_prefix:
+            logger.warning(
+                "Running sandboxes keep the range %s, which may be too small for "
+                "sandboxes.max_count: restart the server once while none runs",
+                addresses,
+            )
         self.layout = NetworkLayout(instance, addresses, routes.default_mtu(routes.host_routes()))
         self._access = access
         self._enabled_links: set[str] = set()

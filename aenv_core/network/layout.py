@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 
-from aenv_core.settings.network import RANGE_PREFIX
+from aenv_core.settings.network import RANGE_PREFIX, WIDE_RANGE_PREFIX
 
 LINK_PREFIX = "aenv"
 """Starts the name of every home's links on the host."""
@@ -18,8 +18,9 @@ STAND_INS = IPv4Network("192.88.99.0/24")
 """The addresses that guests get for the package cache's hosts. RFC 7526 has retired the range."""
 SLOT_TABLE = "aenv"
 
-RANGE_SIZE = 1 << (32 - RANGE_PREFIX)
-SLOT_INDEXES = range(2, RANGE_SIZE - 1)
+SLOT_INDEXES = range(2, 20480)
+"""Enough for the most sandboxes that a node may have, and for spare and dying slots besides."""
+_MAX_IN_USUAL_RANGE = 12_000
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuv"
 
@@ -37,6 +38,15 @@ class NetworkLayout:
         """The host's end of every slot's uplink."""
         return self.addresses[1]
 
+    @property
+    def indexes(self) -> range:
+        return range(SLOT_INDEXES.start, min(SLOT_INDEXES.stop, self.addresses.num_addresses - 1))
+
+    def slot_name(self, index: int) -> str:
+        """The slot's name in the namespace store, from which a later server learns the range."""
+        prefix = self.addresses.prefixlen
+        return str(self.addresses[index]) + (f"_{prefix}" if prefix != RANGE_PREFIX else "")
+
     def host_link(self, index: int) -> str:
         # Three digits are all that a link's name has room for.
         digits = "".join(_DIGITS[index >> shift & 31] for shift in (10, 5, 0))
@@ -47,9 +57,12 @@ def link_prefix(instance: str) -> str:
     return LINK_PREFIX + instance
 
 
-def slot_index(address: IPv4Address) -> int:
-    return int(address) % RANGE_SIZE
+def parse_slot_name(name: str) -> tuple[IPv4Network, int]:
+    """The slot's range, and its index."""
+    address, _, prefix = name.partition("_")
+    slot = IPv4Interface(f"{address}/{prefix or RANGE_PREFIX}")
+    return slot.network, int(slot.ip) - int(slot.network.network_address)
 
 
-def range_of(address: IPv4Address) -> IPv4Network:
-    return IPv4Network((address, RANGE_PREFIX), strict=False)
+def range_prefix(max_sandboxes: int) -> int:
+    return RANGE_PREFIX if max_sandboxes <= _MAX_IN_USUAL_RANGE else WIDE_RANGE_PREFIX

@@ -17,7 +17,7 @@ from pyroute2.netlink.rtnl import rt_type
 from aenv_core.host import _netlink as netlink
 from aenv_core.model.errors import SetupError
 from aenv_core.network.layout import link_prefix
-from aenv_core.settings.network import RANGE_PREFIX
+from aenv_core.settings.network import RANGE_PREFIX, WIDE_RANGE_PREFIX
 
 _DEFAULT_MTU = 1500
 # VPNs replace the default route by a few very wide routes, which do not show what is in use.
@@ -40,7 +40,7 @@ class Route:
         return (
             self.unreachable
             and self.metric == _metric(instance)
-            and self.network.prefixlen == RANGE_PREFIX
+            and self.network.prefixlen in (RANGE_PREFIX, WIDE_RANGE_PREFIX)
         )
 
 
@@ -79,7 +79,7 @@ def default_mtu(routes: Sequence[Route]) -> int:
 
 
 def free_ranges(
-    instance: str, pools: Sequence[IPv4Network], avoid: Collection[IPv4Network]
+    instance: str, pools: Sequence[IPv4Network], avoid: Collection[IPv4Network], prefix: int
 ) -> list[IPv4Network]:
     """Ranges that overlap nothing but this home's own routes, best first."""
     routes = host_routes()
@@ -92,10 +92,10 @@ def free_ranges(
         and not any(link.startswith(link_prefix(instance)) for link in route.links)
     }
     # Other homes have a route for each slot; their claims cover those routes.
-    blocks = {n.supernet(new_prefix=min(n.prefixlen, RANGE_PREFIX)) for n in taken.union(avoid)}
+    blocks = {n.supernet(new_prefix=min(n.prefixlen, prefix)) for n in taken.union(avoid)}
     free: list[IPv4Network] = []
     for pool in pools:
-        candidates = list(pool.subnets(new_prefix=RANGE_PREFIX))
+        candidates = list(pool.subnets(new_prefix=prefix)) if pool.prefixlen <= prefix else []
         # Homes that start at the same moment then seldom try the same range.
         random.shuffle(candidates)
         free += [c for c in candidates if not any(c.overlaps(block) for block in blocks)]
@@ -103,17 +103,17 @@ def free_ranges(
 
 
 def claim_range(
-    instance: str, pools: Sequence[IPv4Network], avoid: Collection[IPv4Network]
+    instance: str, pools: Sequence[IPv4Network], avoid: Collection[IPv4Network], prefix: int
 ) -> IPv4Network:
-    while candidates := free_ranges(instance, pools, avoid):
+    while candidates := free_ranges(instance, pools, avoid, prefix):
         release_ranges(instance, keep=candidates[0])
         hold_range(instance, candidates[0])
         # Of two homes that took the same range, at least the later home sees the other here.
-        if candidates[0] in free_ranges(instance, pools, avoid):
+        if candidates[0] in free_ranges(instance, pools, avoid, prefix):
             return candidates[0]
         release_ranges(instance)
     raise SetupError(
-        f"the host's routes leave no free /{RANGE_PREFIX} for sandboxes: "
+        f"the host's routes leave no free /{prefix} for sandboxes: "
         "add an unused range to network.address_pools"
     )
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import IPv4Address
+from ipaddress import IPv4Network
 from itertools import count
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -26,12 +26,13 @@ from aenv_core.network import blocked, certificates, peers, rules, slots
 from aenv_core.network.access import HostAccess, find_access, gate_settings
 from aenv_core.network.capture import Capture
 from aenv_core.network.firewall import Firewall
+from aenv_core.network.free_indexes import FreeIndexes
 from aenv_core.network.gate import counters
 from aenv_core.network.gate.authority import Authority
 from aenv_core.network.gate.client import GateClient, GateDownError
 from aenv_core.network.gate.services import GateServices, serve_gate
 from aenv_core.network.interface import GuestSetup, Link, Network
-from aenv_core.network.layout import SLOT_INDEXES, range_of, slot_index
+from aenv_core.network.layout import parse_slot_name
 from aenv_core.network.namespace_store import NamespaceStore
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.schema import Settings
@@ -75,6 +76,7 @@ class LinuxNetwork:
     """The real `Network`, made of namespaces, veth pairs and nftables rules."""
 
     _firewall: Firewall
+    _free: FreeIndexes
 
     def __init__(
         self,
@@ -218,32 +220,33 @@ class LinuxNetwork:
         self._descriptors.clear()
 
     def _recover(self, in_use: frozenset[int]) -> None:
-        kept: dict[IPv4Address, int] = {}
+        kept: dict[int, int] = {}
+        addresses: IPv4Network | None = None
         unwanted = []
         for name, namespace in self._store.open_all().items():
-            address = IPv4Address(name)
-            if slot_index(address) in in_use:
-                kept[address] = self._descriptors[slot_index(address)] = namespace
+            its_range, index = parse_slot_name(name)
+            if index in in_use:
+                kept[index] = self._descriptors[index] = namespace
+                addresses = its_range
             else:
                 unwanted.append(name)
                 os.close(namespace)
         self._store.remove(*unwanted)
-        addresses = next(map(range_of, kept), None)
         self._firewall = Firewall(self._settings, self._host.instance, self._access, addresses)
         self._firewall.install(logger.info)
-        for address, namespace in kept.items():
-            public = slots.describe(self._firewall.layout, slot_index(address), namespace)
+        for index, namespace in kept.items():
+            public = slots.describe(self._firewall.layout, index, namespace)
             # Another version or other settings may have made the slot.
             self._lent[public.index] = _Slot(public, namespace, None, None, reusable=False)
         # The caller may still hold state under the index of a slot that is gone.
         for index in in_use:
             self._descriptors.setdefault(index, None)
+        self._free = FreeIndexes(set(self._firewall.layout.indexes) - in_use)
 
     async def _add_slot(self) -> None:
         layout = self._firewall.layout
         # The link of a removed slot stays until the kernel has destroyed its namespace.
-        unused = (index for index in SLOT_INDEXES if index not in self._descriptors)
-        index = next((i for i in unused if not slots.has_link(layout.host_link(i))), None)
+        index = self._free.take(lambda each: not slots.has_link(layout.host_link(each)))
         if index is None:
             raise CapacityError("every sandbox address is in use")
         self._descriptors[index] = None
@@ -251,6 +254,7 @@ class LinuxNetwork:
             namespace = await self._in_thread(self._build, index)
         except OSError as error:
             del self._descriptors[index]
+            self._free.give_back(index)
             raise CapacityError(f"cannot make a network for the sandbox: {error}") from error
         slot = _Slot(slots.describe(layout, index, namespace), namespace, self._default_commands)
         try:
@@ -265,7 +269,7 @@ class LinuxNetwork:
         namespace = slots.build(layout, index, self._access)
         try:
             # Last, so that a slot which a crash left half made vanishes by itself.
-            self._store.add(str(layout.addresses[index]), namespace)
+            self._store.add(layout.slot_name(index), namespace)
         except OSError:
             os.close(namespace)
             raise
@@ -310,8 +314,11 @@ class LinuxNetwork:
     async def _remove(self, slot: _Slot) -> None:
         await self._gate.close_proxy(slot.public.index)
         await asyncio.sleep(_REFUSING_SECONDS)
-        await self._in_thread(self._store.remove, str(slot.public.address))
+        await self._in_thread(
+            self._store.remove, self._firewall.layout.slot_name(slot.public.index)
+        )
         del self._descriptors[slot.public.index]
+        self._free.give_back(slot.public.index)
         os.close(slot.namespace)
 
     async def _clear(self, slot: _Slot) -> None:

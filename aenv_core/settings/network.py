@@ -9,6 +9,8 @@ from aenv_core.settings.values import Section
 
 RANGE_PREFIX = 18
 """The size of the range that each home takes from `address_pools`."""
+WIDE_RANGE_PREFIX = 17
+"""The size of that range for a home with very many sandboxes."""
 
 
 class NetworkSettings(Section):

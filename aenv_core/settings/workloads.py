@@ -15,7 +15,7 @@ class SandboxSettings(Section):
     memory_mb: int = Field(1024, ge=MIN_MEMORY_MB)
     disk_mb: int = Field(10240, ge=MIN_DISK_MB)
     max_processes: int = Field(4096, ge=16)
-    max_count: int = Field(1024, ge=1, le=8192)
+    max_count: int = Field(1024, ge=1, le=16384)
     queue_seconds: float = Field(3, ge=0, le=600)
     queue_length: NonNegativeInt = 256
     max_timeout_seconds: PositiveInt = 7 * 24 * 3600

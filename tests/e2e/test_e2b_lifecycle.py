@@ -240,6 +240,7 @@ def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
         ("GET /sandboxes/nope", b"", 404, "was not found"),
         ("GET /v2/sandboxes?limit=0", b"", 400, "limit"),
         ("GET /v2/sandboxes?nextToken=x", b"", 400, "nextToken"),
+        ("GET /v2/sandboxes?nextToken=9999999999999999999-a", b"", 400, "nextToken"),
         ("GET /v2/sandboxes?state=asleep", b"", 400, "state"),
         ("GET /v2/sandboxes?startedAfter=today", b"", 400, "startedAfter"),
         ("GET /v2/sandboxes?colour=red", b"", 400, "colour"),

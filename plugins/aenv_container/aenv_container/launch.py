@@ -23,6 +23,10 @@ AGENT_SOCKET = "aenv-agent"
 # like by user. Larger ids, which only turn up as owners in archives, share one range.
 _OWN_IDS = 1 << 16
 _OWN_BASE = 0x4000_0000
+# The own ranges of 16,384 slots reach up to the shared range. Those of 4,096 more lie above the
+# ids that /etc/subuid gets by default, and end where Firecracker's begin.
+_SLOTS_FROM_OWN_BASE = 16384
+_FURTHER_BASE = 0x2F00_0000
 _SHARED_BASE = 0x8000_0000
 _SHARED_IDS = 0x7FFE_0000
 
@@ -51,7 +55,8 @@ def launcher_path() -> Path:
 
 def id_map(spec: MachineSpec | BlankSpec) -> list[tuple[int, int, int]]:
     """Each range's first id in the guest and on the host, and its length."""
-    root = _OWN_BASE + spec.network.index * _OWN_IDS
+    is_further, place = divmod(spec.network.index, _SLOTS_FROM_OWN_BASE)
+    root = (_FURTHER_BASE if is_further else _OWN_BASE) + place * _OWN_IDS
     return [(0, root, _OWN_IDS), (_OWN_IDS, _SHARED_BASE, _SHARED_IDS)]
 
 

@@ -42,8 +42,12 @@ def home(make_home):
 @pytest.fixture
 def serve(home):
     @asynccontextmanager
-    async def serve(home=home, in_use=(), packages=None, **network):
-        settings = Settings(network={"detect": False, **network}, packages=packages or {})
+    async def serve(home=home, in_use=(), packages=None, max_count=1024, **network):
+        settings = Settings(
+            network={"detect": False, **network},
+            packages=packages or {},
+            sandboxes={"max_count": max_count},
+        )
         async with open_network(settings, home, "seed", None) as network:
             network.recovered = await network.recover(in_use)
             yield network

@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from ipaddress import IPv4Network
 from pathlib import Path
 from socket import SOCK_DGRAM
 
@@ -15,11 +16,10 @@ import pytest
 from aenv_core.host.links import plug_veth
 from aenv_core.host.mounts import current_mounts, unmount
 from aenv_core.host.namespaces import entered_network
-from aenv_core.model.errors import SetupError
+from aenv_core.model.errors import CapacityError, SetupError
 from aenv_core.model.network import Egress
 from aenv_core.network import forwarding_record, service
 from aenv_core.network.admin import probe_network, setup_network, teardown_network
-from aenv_core.network.layout import range_of
 from aenv_core.network.namespace_store import NamespaceStore
 from aenv_core.settings.schema import Settings
 from tests.support.network import PUBLIC
@@ -28,6 +28,17 @@ pytestmark = pytest.mark.timeout(120)
 
 SETTINGS = Settings(network={"detect": False, "dns_servers": [PUBLIC]})
 HOST_STATE = "ip -br addr; ip route; nft list ruleset; grep . /proc/sys/net/ipv4/conf/*/forwarding"
+
+
+def range_of(address, prefix=18):
+    return IPv4Network((address, prefix), strict=False)
+
+
+async def once_there_is_room(acquire):
+    while True:
+        with suppress(CapacityError):  # the last free slot is still being made, or removed
+            return await acquire()
+        await asyncio.sleep(0.02)
 
 
 async def acquire_again(network, wanted):
@@ -212,6 +223,47 @@ async def test_homes_that_start_together_get_ranges_of_their_own(world, serve, m
         assert ranges == {"10.208.0.0/18", "10.208.128.0/18", "10.208.192.0/18"}
         with pytest.raises(SetupError, match=r"network\.address_pools"):
             await stack.enter_async_context(serve(make_home(), **pool))
+
+
+async def test_the_highest_slots_work_run_out_and_survive_a_restart(world, serve, start_guest):
+    world.outside.listen(80)
+    async with serve(in_use=range(20477), max_count=16384) as network:
+        guests = [await once_there_is_room(lambda: start_guest(network)) for _ in range(3)]
+        with pytest.raises(CapacityError):
+            await network.acquire()
+    slots = {guest.slot.index: guest.slot.address for guest in guests}
+    assert sorted(slots) == [20477, 20478, 20479]
+    async with serve(in_use=slots) as network:
+        assert {index: slot.address for index, slot in network.recovered.items()} == slots
+        for guest in guests:
+            guest.listen(80)
+            assert guest.reaches(PUBLIC, 80)
+            assert world.host.reaches(guest.slot.address, 80)
+        assert not guests[0].reaches(guests[1].slot.address, 80)
+
+
+async def test_a_range_widens_only_once_no_sandbox_has_it(world, serve, start_guest, caplog):
+    world.outside.listen(80)
+    async with serve(address_pools=["10.208.64.0/18"]) as network:  # the upper half of a /17
+        guest = await start_guest(network)
+    wider = {"address_pools": ["10.208.64.0/18", "10.208.0.0/17"], "max_count": 16384}
+    async with serve(in_use=[guest.slot.index], **wider) as network:
+        assert network.recovered[guest.slot.index].address == guest.slot.address
+        assert guest.reaches(PUBLIC, 80)
+        assert "10.208.64.0/18, which may be too small" in caplog.text
+    async with serve(**wider) as network:
+        assert str(range_of((await network.acquire()).address)) == "10.208.0.0/18"
+        claims = [line for line in world.host.run("ip route").splitlines() if "unreachable" in line]
+        assert [claim.split()[1] for claim in claims] == ["10.208.0.0/17"]
+
+
+async def test_the_index_of_a_removed_slot_is_used_again(serve, monkeypatch):
+    monkeypatch.setattr(service, "_MAX_READY", 0)
+    monkeypatch.setattr(service, "_REFUSING_SECONDS", 0)
+    async with serve(in_use=range(16382)) as network:
+        await network.release(only := await once_there_is_room(network.acquire))
+        again = await once_there_is_room(network.acquire)
+        assert only.index == again.index == 16382
 
 
 async def test_teardown_leaves_the_host_as_it_was(world, serve, start_guest, make_home):

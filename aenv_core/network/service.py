@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import IPv4Address
+from ipaddress import IPv4Network
 from itertools import count
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -27,12 +27,13 @@ from aenv_core.network import blocked, certificates, peers, rules, slots
 from aenv_core.network.access import HostAccess, find_access, gate_settings
 from aenv_core.network.capture import Capture
 from aenv_core.network.firewall import Firewall
+from aenv_core.network.free_indexes import FreeIndexes
 from aenv_core.network.gate import counters
 from aenv_core.network.gate.authority import Authority
 from aenv_core.network.gate.client import GateClient, GateDownError
 from aenv_core.network.gate.services import GateServices, serve_gate
 from aenv_core.network.interface import GuestSetup, Link, Network
-from aenv_core.network.layout import SLOT_INDEXES, range_of, slot_index
+from aenv_core.network.layout import parse_slot_name
 from aenv_core.network.namespace_store import NamespaceStore
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.schema import Settings
@@ -78,6 +79,7 @@ class LinuxNetwork:
     _firewall: Firewall
     _is_own: Callable[[int], bool]
     """Whether this worker lends the slot of that index."""
+    _free: FreeIndexes
 
     def __init__(
         self,
@@ -229,42 +231,43 @@ class LinuxNetwork:
         self._descriptors.clear()
 
     def _recover(self, in_use: frozenset[int], spared: frozenset[int]) -> None:
-        kept: dict[IPv4Address, int] = {}
+        kept: dict[int, int] = {}
         unwanted, is_main = [], self._host.worker.is_main
+        stored = {name: parse_slot_name(name) for name in self._store.names()}
         # The main worker comes first, and so can remove what any of the last server's workers left.
-        stored = {name: slot_index(IPv4Address(name)) for name in self._store.names()}
-        own = (name for name, index in stored.items() if index not in spared)
         names = [
-            name for name in own if is_main or stored[name] in in_use or self._is_own(stored[name])
+            name
+            for name, (_, index) in stored.items()
+            if index not in spared and (is_main or index in in_use or self._is_own(index))
         ]
         for name, namespace in self._store.open(names).items():
-            address = IPv4Address(name)
-            if slot_index(address) in in_use:
-                kept[address] = self._descriptors[slot_index(address)] = namespace
+            if (index := stored[name][1]) in in_use:
+                kept[index] = self._descriptors[index] = namespace
             else:
                 unwanted.append(name)
                 os.close(namespace)
         self._store.remove(*unwanted)
-        used = [*kept, *(IPv4Address(name) for name, index in stored.items() if index in spared)]
-        chosen = SharedCounts(self._host.worker, "addresses", 1).row(0)
-        addresses = next(map(range_of, used if is_main else [IPv4Address(chosen[0])]), None)
+        used = (each for each, index in stored.values() if index in kept or index in spared)
+        chosen = SharedCounts(self._host.worker, "addresses", 2).row(0)
+        addresses = next(used, None) if is_main else IPv4Network((chosen[0], chosen[1]))
         self._firewall = Firewall(self._settings, self._host.instance, self._access, addresses)
         if is_main:
             self._firewall.install(logger.info)
-            chosen[0] = int(self._firewall.layout.addresses[0])
-        for address, namespace in kept.items():
-            public = slots.describe(self._firewall.layout, slot_index(address), namespace)
+            addresses = self._firewall.layout.addresses
+            chosen[0], chosen[1] = int(addresses[0]), addresses.prefixlen
+        for index, namespace in kept.items():
+            public = slots.describe(self._firewall.layout, index, namespace)
             # Another version or other settings may have made the slot.
             self._lent[public.index] = _Slot(public, namespace, None, None, reusable=False)
         # The caller may still hold state under the index of a slot that is gone.
         for index in in_use:
             self._descriptors.setdefault(index, None)
+        self._free = FreeIndexes(set(filter(self._is_own, self._firewall.layout.indexes)) - in_use)
 
     async def _add_slot(self) -> None:
         layout = self._firewall.layout
         # The link of a removed slot stays until the kernel has destroyed its namespace.
-        unused = (i for i in SLOT_INDEXES if i not in self._descriptors and self._is_own(i))
-        index = next((i for i in unused if not slots.has_link(layout.host_link(i))), None)
+        index = self._free.take(lambda each: not slots.has_link(layout.host_link(each)))
         if index is None:
             raise CapacityError("every sandbox address is in use")
         self._descriptors[index] = None
@@ -272,6 +275,7 @@ class LinuxNetwork:
             namespace = await self._in_thread(self._build, index)
         except OSError as error:
             del self._descriptors[index]
+            self._free.give_back(index)
             raise CapacityError(f"cannot make a network for the sandbox: {error}") from error
         slot = _Slot(slots.describe(layout, index, namespace), namespace, self._default_commands)
         try:
@@ -286,7 +290,7 @@ class LinuxNetwork:
         namespace = slots.build(layout, index, self._access)
         try:
             # Last, so that a slot which a crash left half made vanishes by itself.
-            self._store.add(str(layout.addresses[index]), namespace)
+            self._store.add(layout.slot_name(index), namespace)
         except OSError:
             os.close(namespace)
             raise
@@ -331,8 +335,11 @@ class LinuxNetwork:
     async def _remove(self, slot: _Slot) -> None:
         await self._gate.close_proxy(slot.public.index)
         await asyncio.sleep(_REFUSING_SECONDS)
-        await self._in_thread(self._store.remove, str(slot.public.address))
+        await self._in_thread(
+            self._store.remove, self._firewall.layout.slot_name(slot.public.index)
+        )
         del self._descriptors[slot.public.index]
+        self._free.give_back(slot.public.index)
         os.close(slot.namespace)
 
     async def _clear(self, slot: _Slot) -> None:

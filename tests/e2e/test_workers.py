@@ -148,7 +148,9 @@ def test_a_call_that_a_loss_cuts_marks_only_its_sandbox(own, edge, owner, lost):
 
 def test_the_nodes_limit_and_counts_cover_all_workers(own, edges):
     def started(http):
-        counts = re.findall(r'^aenv_sandboxes\{state="running"\} (.*)', http.get("/metrics").text, re.M)
+        counts = re.findall(
+            r'^aenv_sandboxes\{state="running"\} (.*)', http.get("/metrics").text, re.M
+        )
         return float(counts[0])
 
     statuses = [create(edges[at % len(edges)]).status_code for at in range(LIMIT + len(edges))]

@@ -339,7 +339,8 @@ class LinuxNetwork:
             self._store.remove, self._firewall.layout.slot_name(slot.public.index)
         )
         del self._descriptors[slot.public.index]
-        self._free.give_back(slot.public.index)
+        if self._is_own(slot.public.index):  # or it came with a sandbox, from other workers
+            self._free.give_back(slot.public.index)
         os.close(slot.namespace)
 
     async def _clear(self, slot: _Slot) -> None:

@@ -11,7 +11,7 @@ class TestMyVmm(VmmSuite):
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,16 +23,19 @@ import pytest_asyncio
 from aenv_core.host import changes
 from aenv_core.host.retries import retry
 from aenv_core.interfaces.vmm import (
+    BlankMachine,
+    BlankVmm,
     LayeredMachine,
     Machine,
     MemberMachine,
     SharingMachine,
     TrimmableMachine,
+    WorkerVmm,
 )
 from aenv_core.model.errors import AenvError, CannotSaveError, CorruptDataError
 from aenv_core.model.group import Mount, address_of
 from aenv_core.model.guest import Command, TerminalSize
-from aenv_core.model.machine import Membership
+from aenv_core.model.machine import MachineSpec, Membership
 from aenv_core.testing.vmm_rig import Rig, connected, read_to_exit, run, start_python
 from aenv_core.testing.vmm_workload import PROGRAM, ask
 
@@ -185,6 +188,43 @@ class BasicVmmSuite:
                     await rig.start(copy)
                 assert rig.traces(copy) == []
 
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_each_save_of_a_series_has_its_own_moment(self, rig: Rig, template: Path) -> None:
+        machine, saves = await rig.start(spec := await rig.spec(template)), []
+        await self._fill_memory(machine)
+        for word in ("first", "second"):
+            await run(machine, f"echo {word} > /dev/shm/mark")
+            saves.append(await rig.save(machine, spec))
+            await machine.thaw()
+        copies = [await rig.start(await rig.copy_of(saved)) for saved in saves]
+        assert [await run(copy, "cat /dev/shm/mark") for copy in copies] == ["first\n", "second\n"]
+
+    async def test_a_blank_becomes_its_templates_machine(self, rig: Rig, template: Path) -> None:
+        if not isinstance(rig.vmm, BlankVmm):
+            pytest.skip("this VMM has no blanks")
+        used, unused, forgotten = specs = [await rig.spec(template) for _ in range(3)]
+        blanks = [await rig.start_blank(spec) for spec in specs]
+        assert isinstance(blanks[0], BlankMachine)
+        await blanks[0].give_disks(rig.image, template)
+        await run(blanks[0], "echo kept > /mark")
+        await blanks[1].stop()
+        assert rig.traces(unused) == []
+        machine = (await rig.reopen([used.id]))[used.id]
+        assert await run(machine, "cat /mark /opt/from-template") == "kept\nbuilt\n"
+        await _until_gone(rig, [forgotten])
+
+    async def test_a_worker_recovers_only_its_own(self, rig: Rig) -> None:
+        if not isinstance(rig.vmm, WorkerVmm):
+            pytest.skip("this VMM runs in one worker")
+        wanted, unwanted, others = specs = [await rig.spec() for _ in range(3)]
+        for spec in specs:
+            await run(await rig.start(spec), "echo kept > /dev/shm/mark")
+        found = await rig.reopen([wanted.id], lambda name: not name.startswith(others.id))
+        assert found.keys() == {wanted.id}
+        await _until_gone(rig, [unwanted])
+        machine = (await rig.reopen([others.id]))[others.id]
+        assert await run(machine, "cat /dev/shm/mark") == "kept\n"
+
     async def test_recovery_keeps_the_wanted_and_ends_the_rest(self, rig: Rig) -> None:
         specs = [await rig.spec() for _ in range(4)]
         machines = [await rig.start(spec) for spec in specs]
@@ -198,9 +238,7 @@ class BasicVmmSuite:
             await machine.thaw()
             assert await run(machine, "cat /dev/shm/id") == f"{name}\n"
             await machine.stop()
-        async with asyncio.timeout(60):
-            while any(map(rig.traces, specs)):  # noqa: ASYNC110 (the kernel sends no notice)
-                await asyncio.sleep(0.02)
+        await _until_gone(rig, specs)
 
 
 class VmmSuite(BasicVmmSuite):
@@ -372,3 +410,9 @@ async def _check_file_system(disk: Path) -> None:
 async def _patiently(ask_guest: Callable[[], Awaitable[T]]) -> T:
     """Asks again after a failure, since a slow host may not hear from the guest in time."""
     return await retry(ask_guest, [0] * _READING_ATTEMPTS, lambda e: isinstance(e, AenvError))
+
+
+async def _until_gone(rig: Rig, specs: Sequence[MachineSpec]) -> None:
+    async with asyncio.timeout(60):
+        while any(map(rig.traces, specs)):  # noqa: ASYNC110 (the kernel sends no notice)
+            await asyncio.sleep(0.02)

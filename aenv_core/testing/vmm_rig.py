@@ -25,9 +25,9 @@ from aenv_core.host.cgroups import Cgroup
 from aenv_core.images.service import Images
 from aenv_core.interfaces.guest import ProcessReader
 from aenv_core.interfaces.provider import Host, Provider
-from aenv_core.interfaces.vmm import IncrementalMachine, Machine, Vmm
+from aenv_core.interfaces.vmm import BlankVmm, IncrementalMachine, Machine, Vmm, WorkerVmm
 from aenv_core.model.guest import Command, Exit
-from aenv_core.model.machine import Disks, MachineSpec, Resources
+from aenv_core.model.machine import BlankSpec, Disks, MachineSpec, Resources
 from aenv_core.model.snapshot import StartSettings
 from aenv_core.network.interface import Network
 from aenv_core.network.service import open_network
@@ -68,11 +68,16 @@ class Rig:
         self._machines: list[Machine] = []
         self._last_memory: dict[str, Mapping[str, Path]] = {}
 
-    async def reopen(self, wanted: Collection[str] = ()) -> dict[str, Machine]:
+    async def reopen(
+        self, wanted: Collection[str] = (), is_own: Callable[[str], bool] | None = None
+    ) -> dict[str, Machine]:
         """Close the VMM, open it again and recover machines, as a restart of the server does."""
         await self._opened.aclose()
         self.vmm = await self._opened.enter_async_context(self._open_vmm())
-        found = await self.vmm.recover(wanted)
+        if is_own and isinstance(self.vmm, WorkerVmm):
+            found = await self.vmm.recover_own(wanted, is_own)
+        else:
+            found = await self.vmm.recover(wanted)
         self._machines += found.values()
         return found
 
@@ -87,6 +92,13 @@ class Rig:
     async def start(self, spec: MachineSpec) -> Machine:
         """Start a machine, which `stop_all` will stop."""
         self._machines.append(machine := await self.vmm.start(spec))
+        return machine
+
+    async def start_blank(self, spec: MachineSpec) -> Machine:
+        """Start a blank that lacks only the spec's image and template."""
+        assert isinstance(self.vmm, BlankVmm)
+        parts = spec.id, spec.resources, spec.max_processes, spec.disks.private, spec.network
+        self._machines.append(machine := await self.vmm.start_blank(BlankSpec(*parts)))
         return machine
 
     async def template(self, script: str) -> Path:

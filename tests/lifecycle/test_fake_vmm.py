@@ -39,7 +39,7 @@ async def test_the_suite_calls_every_method_of_the_role(monkeypatch):
     for _, protocol in inspect.getmembers(role, inspect.isclass):
         if protocol.__module__ == role.__name__:
             for name in public_methods(protocol):
-                watch(FakeVmm if protocol is role.Vmm else FakeMachine, name)
+                watch(FakeVmm if protocol.__name__.endswith("Vmm") else FakeMachine, name)
     assert {(FakeVmm, "start"), (FakeMachine, "stop"), (FakeMachine, "trim")} < uncalled
 
     async with open_fake_rig() as rig:

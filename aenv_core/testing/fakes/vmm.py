@@ -4,15 +4,24 @@ import asyncio
 import json
 import socket
 from collections import ChainMap
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
 
 from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError
 from aenv_core.model.group import Mount
-from aenv_core.model.machine import Capabilities, MachineSpec, Reading, Resources, Usage
+from aenv_core.model.machine import (
+    BlankSpec,
+    Capabilities,
+    Disks,
+    MachineSpec,
+    Reading,
+    Resources,
+    Usage,
+)
 from aenv_core.testing.fakes._agent import FakeAgent
 from aenv_core.testing.fakes.faults import Faults
 from aenv_core.testing.fakes.guest import FakeGuest, read_fake_file, write_fake_file
@@ -24,16 +33,6 @@ _AGENT_BYTES = 1 << 20
 _FILE_MODE = 0o100644
 
 
-def _load_guest(spec: MachineSpec) -> FakeGuest:
-    layers = spec.disks.private, spec.disks.template, spec.disks.image
-    guest = FakeGuest(ChainMap(*(read_fake_file(path) for path in layers if path)))
-    if spec.memory:
-        guest.memory = read_fake_file(spec.memory[_MEMORY_FILE])
-        guest.last_pid, programs = json.loads(guest.memory.pop(_PROGRAMS))
-        guest.programs = dict(programs)
-    return guest
-
-
 def _size_of(files: Mapping[str, bytes]) -> int:
     return sum(map(len, files.values()))
 
@@ -41,11 +40,12 @@ def _size_of(files: Mapping[str, bytes]) -> int:
 class FakeMachine:
     """A `Machine` with all optional methods. A test may read and change its `guest` at any time."""
 
-    def __init__(self, vmm: "FakeVmm", spec: MachineSpec) -> None:
+    def __init__(self, vmm: "FakeVmm", spec: MachineSpec, *, is_blank: bool = False) -> None:
         self._vmm = vmm
         self.spec = spec
         self.resources = spec.resources
-        self.guest = _load_guest(spec)
+        self.is_blank = is_blank
+        self.guest = FakeGuest(ChainMap()) if is_blank else vmm.load_guest(spec)
         self.agent = FakeAgent(self.guest)
         self.is_frozen = self.agent.is_silent = spec.membership is not None
         self.has_connections = False
@@ -67,6 +67,8 @@ class FakeMachine:
 
     async def _begin(self, method: str) -> None:
         await self._vmm.faults.before(f"machine.{method}")
+        if self.is_blank != (method == "give_disks"):
+            self._vmm.misuses.append(f"{method} came at the wrong time for blank {self.spec.id}")
         if self.cause_of_end:
             raise AenvError(f"cannot {method} the sandbox: it has ended")
 
@@ -84,6 +86,12 @@ class FakeMachine:
     async def _begin_exclusive(self, method: str) -> None:
         async with self._exclusive(method):
             await self._begin(method)
+
+    async def give_disks(self, image: Path, template: Path) -> None:
+        await self._begin_exclusive("give_disks")
+        self.spec = replace(self.spec, disks=Disks(image, template, self.spec.disks.private))
+        self.guest = self._vmm.load_guest(self.spec)
+        self.agent, self.is_blank = FakeAgent(self.guest), False
 
     async def connect(self) -> socket.socket:
         await self._vmm.faults.before("machine.connect", can_fail=False)
@@ -194,6 +202,16 @@ class FakeMachine:
         write_fake_file(memory / _MEMORY_FILE, {**self.guest.memory, _PROGRAMS: programs})
         return {_MEMORY_FILE: MEMORY_FORMAT}
 
+    async def save_changes(
+        self, disk: Path, memory: Path, earlier: Mapping[str, Path]
+    ) -> Mapping[str, str]:
+        """Keeps the earlier file if no memory has changed."""
+        formats = await self.save(disk, memory)
+        before, now = earlier.get(_MEMORY_FILE), memory / _MEMORY_FILE
+        if before and read_fake_file(before) == read_fake_file(now):
+            now.unlink()
+        return formats
+
     def interrupt(self) -> None:
         self.die("it was interrupted")
 
@@ -222,17 +240,39 @@ class FakeVmm:
         self.misuses: list[str] = []
         """How callers have broken the rules of `Vmm` and `Machine`."""
 
+    def load_guest(self, spec: MachineSpec) -> FakeGuest:
+        layers = spec.disks.private, spec.disks.template, spec.disks.image
+        guest = FakeGuest(ChainMap(*(read_fake_file(path) for path in layers if path)))
+        if spec.memory:
+            guest.memory = read_fake_file(spec.memory[_MEMORY_FILE])
+            guest.last_pid, programs = json.loads(guest.memory.pop(_PROGRAMS))
+            guest.programs = dict(programs)
+        return guest
+
     async def start(self, spec: MachineSpec) -> FakeMachine:
+        return await self._start(spec, is_blank=False)
+
+    async def start_blank(self, spec: BlankSpec) -> FakeMachine:
+        disks = Disks(spec.private, None, spec.private)
+        whole = MachineSpec(spec.id, spec.resources, spec.max_processes, disks, spec.network)
+        return await self._start(whole, is_blank=True)
+
+    async def _start(self, spec: MachineSpec, *, is_blank: bool) -> FakeMachine:
         await self.faults.before("vmm.start")
         for other in self.machines.values():
             if other.spec.network.index == spec.network.index:
                 self.misuses.append(f"machine {spec.id} got the network slot of {other.spec.id}")
-        machine = self.machines[spec.id] = FakeMachine(self, spec)
+        machine = self.machines[spec.id] = FakeMachine(self, spec, is_blank=is_blank)
         return machine
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Machine]:
+        return await self.recover_own(wanted, bool)
+
+    async def recover_own(
+        self, wanted: Collection[str], is_own: Callable[[str], bool]
+    ) -> dict[str, Machine]:
         await self.faults.before("vmm.recover")
         for machine_id, machine in list(self.machines.items()):
-            if machine.cause_of_end or machine_id not in wanted:
+            if is_own(machine_id) and (machine.cause_of_end or machine_id not in wanted):
                 self.machines.pop(machine_id).die("it was stopped")
-        return dict(self.machines)
+        return {name: machine for name, machine in self.machines.items() if name in wanted}

@@ -81,7 +81,10 @@ async def test_a_node_that_cannot_encrypt_is_still_reached_during_an_upgrade(cle
     link = Link("old", f"127.0.0.1:{listener.getsockname()[1]}", None)
     node = SimpleNamespace(name="old", call=call, link=link)
     router = SimpleNamespace(run_on_node=lambda _id, _owner, work: work(node))
-    rpc_server = SimpleNamespace(tickets={ticket: answer}, aclose=lambda: asyncio.sleep(0))
+    rpc_server = SimpleNamespace(
+        redeem=lambda given: asyncio.sleep(0, {ticket: answer}[given]),
+        aclose=lambda: asyncio.sleep(0),
+    )
     async with NodeListener(None, encryptor(server_side=True), rpc_server, WebSocket).serving(
         listener
     ):

@@ -94,7 +94,7 @@ async def test_starts_that_wait_for_blocks_do_not_hold_up_local_ones(node, monke
 async def test_a_read_that_fails_while_a_template_is_saved_fails_its_build(node, monkeypatch, when):
     async def take(instance, *_, **__):
         getattr(instance.machine, when).side_effect = lambda *_: node.fail_read(template)
-        await instance.save(instance.disk, None)
+        await instance.save(instance.disk, None, {})
         return template
 
     template = await node.template()

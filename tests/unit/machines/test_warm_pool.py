@@ -13,13 +13,15 @@ from aenv_core.model.record import Ending
 from aenv_core.settings.workloads import PoolSettings
 
 SHAPE = Resources(1, 64, 64)
-A, B = SimpleNamespace(id="a"), SimpleNamespace(id="b")
+A, B = SimpleNamespace(id="a", memory={}), SimpleNamespace(id="b", memory={})
+COLD = [SimpleNamespace(id=f"cold-{number}", memory={}) for number in range(3)]
 
 
 class Node:
     """Stands in for both the instances and the admission."""
 
-    load = Load()
+    load, loads = Load(), Mock()
+    blank = SimpleNamespace(id="blank")
 
     def __init__(self):
         self.booted, self.ended = [], []
@@ -35,11 +37,18 @@ class Node:
     def is_short_of_memory(self):
         return not self.room
 
-    def suits_blank(self, _snapshot):
-        return False
+    def suits_blank(self, snapshot):
+        return snapshot.id.startswith("cold")
 
-    async def start_ready(self, snapshot, _resources, _terms):
+    def end_if_unused(self, blank):
+        if blank.of == "blank":
+            self.end(blank)
+
+    async def start_ready(self, snapshot, _resources, _terms, blank=None):
         await asyncio.sleep(0)
+        if blank and not self.broken:
+            blank.of = snapshot.id
+            return blank
         self.booted.append(Mock(of=snapshot.id, lost=None))
         if self.broken:
             raise AenvError("broken")
@@ -120,3 +129,22 @@ async def test_shrinking_gives_up_the_oldest_demand_first(node, make_pool):
     assert pool.shrink(1)
     await at_rest(node)
     assert ([each.of for each in node.ended], len(node.booted)) == (["a"], 4)
+
+
+async def test_a_new_template_takes_a_blank_of_its_size(node, make_pool):
+    pool = make_pool()
+    await pool.take(COLD[0], SHAPE)
+    await at_rest(node)
+    (blank,) = [each for each in node.booted if each.of == "blank"]
+    assert await pool.take(COLD[1], Resources(2, 64, 64)) is not blank
+    assert await pool.take(COLD[2], SHAPE) is blank
+
+
+async def test_a_blank_that_fails_to_get_its_template_is_ended(node, make_pool):
+    pool = make_pool()
+    await pool.take(COLD[0], SHAPE)
+    await at_rest(node)
+    node.broken = True
+    with pytest.raises(AenvError):
+        await pool.take(COLD[1], SHAPE)
+    assert [each.of for each in node.ended] == ["blank"]

@@ -23,7 +23,7 @@ def test_it_lapses_well_before_its_node_can_be_lost_and_at_any_doubt(clock):
     with pytest.raises(UnavailableError):
         lease.require()
     lease.renew(asked_at=36)
-    lease.uncertain_writes += 1
+    lease.note_uncertain_write()
     with pytest.raises(UnavailableError):
         lease.require()
 

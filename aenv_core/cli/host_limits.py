@@ -23,7 +23,7 @@ _SYSCTL_SHARES = {
     "user.max_cgroup_namespaces": 2,
     "user.max_time_namespaces": 2,
 }
-_OPEN_FILES_SHARE = 12
+_OPEN_FILES_SHARE = 16
 
 
 def probe_host_limits(max_count: int, sysctls: Path = Path("/proc/sys")) -> list[Finding]:

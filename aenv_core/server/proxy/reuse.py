@@ -43,7 +43,8 @@ class _Port:
     on_trial: Upstream | None = None
     served_at_once: int = 0
     """The most connections that the server has had open at once, after a reply on each."""
-    may_try: bool = True
+    trial_ban: asyncio.TimerHandle | None = None
+    """Set for a while after a trial that has proved nothing."""
 
     @property
     def count(self) -> int:
@@ -71,7 +72,7 @@ class ReusedConnections:
         """If not, the server should close a new connection, or this host would run out of ports."""
         port = self._ports.get(key) or _Port()
         has_room = port.count < _MAX_FOR_A_PORT and len(self._watches) < _MAX_IDLE
-        return has_room and (port.may_try or port.count + 1 < port.served_at_once)
+        return has_room and (not port.trial_ban or port.count + 1 < port.served_at_once)
 
     def release(self, key: PortKey, upstream: Upstream) -> None:
         """Keep or close a connection whose request is over."""
@@ -96,7 +97,7 @@ class ReusedConnections:
             self._keep_idle(key, proven)
         if port.count + 1 < port.served_at_once:
             self._keep_idle(key, upstream)
-        elif port.may_try and port.count < _MAX_FOR_A_PORT:
+        elif not port.trial_ban and port.count < _MAX_FOR_A_PORT:
             port.on_trial = upstream
             self._watch(key, upstream, _TRIAL_SECONDS, partial(self._end_trial, key, upstream))
         else:
@@ -110,11 +111,10 @@ class ReusedConnections:
         port = self._ports[key]
 
         def allow_trials() -> None:
-            port.may_try = True
+            port.trial_ban = None
             self._forget_if_unused(key)
 
-        port.may_try = False
-        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_TRIALS, allow_trials)
+        port.trial_ban = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_TRIALS, allow_trials)
         self._close(key, upstream)
 
     def _watch(
@@ -142,7 +142,10 @@ class ReusedConnections:
             self._forget_if_unused(key)
 
     def _forget_if_unused(self, key: PortKey) -> None:
-        if not (port := self._ports[key]).count:
-            port.served_at_once = 0  # another program may take the port
-            if port.may_try:
-                del self._ports[key]
+        """Another program may take the port next. Only a server with one thread is remembered."""
+        port = self._ports[key]
+        if port.count or (port.trial_ban and port.served_at_once == 1):
+            return
+        if port.trial_ban:
+            port.trial_ban.cancel()
+        del self._ports[key]

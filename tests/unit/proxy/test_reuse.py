@@ -64,6 +64,14 @@ async def test_a_server_with_one_thread_is_left_free(rig, monkeypatch):
         await answer(rig, client, later, 0)
 
 
+async def test_a_server_with_threads_is_tried_again_as_soon_as_it_has_been_idle(rig, monkeypatch):
+    await answer(rig, *await rig.connect(GET), 1)
+    for name in ("_IDLE_SECONDS", "_TRIAL_SECONDS"):
+        monkeypatch.setattr(reuse, name, 0.001)
+    await answer(rig, *await rig.connect(GET), 0)
+    assert "connection: close" not in (await rig.connect(GET))[1].request
+
+
 async def test_a_server_that_drops_one_connection_for_the_next_proves_nothing(rig):
     for _ in range(3):
         client, upstream = await rig.connect(GET)

@@ -114,7 +114,9 @@ class ReusedConnections:
             port.trial_ban = None
             self._forget_if_unused(key)
 
-        port.trial_ban = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_TRIALS, allow_trials)
+        port.trial_ban = asyncio.get_running_loop().call_later(
+            _SECONDS_BETWEEN_TRIALS, allow_trials
+        )
         self._close(key, upstream)
 
     def _watch(

@@ -221,12 +221,13 @@ class FakeVmm:
         """By id, from their start until their stop."""
         self.misuses: list[str] = []
         """How callers have broken the rules of `Vmm` and `Machine`."""
+        self._last_in_slot: dict[int, str] = {}
 
     async def start(self, spec: MachineSpec) -> FakeMachine:
         await self.faults.before("vmm.start")
-        for other in self.machines.values():
-            if other.spec.network.index == spec.network.index:
-                self.misuses.append(f"machine {spec.id} got the network slot of {other.spec.id}")
+        if (other := self._last_in_slot.get(spec.network.index)) in self.machines:
+            self.misuses.append(f"machine {spec.id} got the network slot of {other}")
+        self._last_in_slot[spec.network.index] = spec.id
         machine = self.machines[spec.id] = FakeMachine(self, spec)
         return machine
 

@@ -28,4 +28,5 @@ def install(folder):
     paths = [tree, *tree.glob("plugins/*"), *site.getsitepackages()]
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": own}))
     (packages / "release.pth").write_text("".join(f"{path}\n" for path in paths))
-    return "env", "-C", folder, own / "bin/python", "-c", "from aenv_core.cli import main; main()"
+    main = "from aenv_core.cli import main; main()"
+    return "env", "-u", "PYTHONPATH", "-C", folder, own / "bin/python", "-c", main

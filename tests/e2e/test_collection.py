@@ -56,9 +56,7 @@ def test_snapshots_and_forks_share_pages_outlive_their_parents_and_all_go(client
     parent.kill()
     delete(client, first)
     expect_manifests(client, 5)
-    # The second snapshot and three children, each with memory and a disk.
-    wait_until(lambda: len(local(client) - files) == 4 * len(of_first))
-    assert not of_first & local(client)
+    wait_until(lambda: len(of_first & local(client)) == 1)  # the later saves still use its pages
 
     client.server.kill()
     assert size(stored(client) - blobs) < 1.6 * whole

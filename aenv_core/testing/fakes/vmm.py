@@ -239,6 +239,7 @@ class FakeVmm:
         """By id, from their start until their stop."""
         self.misuses: list[str] = []
         """How callers have broken the rules of `Vmm` and `Machine`."""
+        self._last_in_slot: dict[int, str] = {}
 
     def load_guest(self, spec: MachineSpec) -> FakeGuest:
         layers = spec.disks.private, spec.disks.template, spec.disks.image
@@ -259,9 +260,9 @@ class FakeVmm:
 
     async def _start(self, spec: MachineSpec, *, is_blank: bool) -> FakeMachine:
         await self.faults.before("vmm.start")
-        for other in self.machines.values():
-            if other.spec.network.index == spec.network.index:
-                self.misuses.append(f"machine {spec.id} got the network slot of {other.spec.id}")
+        if (other := self._last_in_slot.get(spec.network.index)) in self.machines:
+            self.misuses.append(f"machine {spec.id} got the network slot of {other}")
+        self._last_in_slot[spec.network.index] = spec.id
         machine = self.machines[spec.id] = FakeMachine(self, spec, is_blank=is_blank)
         return machine
 

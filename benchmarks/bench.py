@@ -21,6 +21,8 @@ from tests.support.server import Server
 
 POOL_OFF = {"AENV_POOL__MAX_TOTAL": "0"}
 
+# Not in /dev/shm, which in a microVM holds only half of its memory.
+_ARCHIVE = "/var/tmp/root.tar"
 _WAIT_SECONDS = 300
 _REST_SECONDS = 30
 # After so many failed waits for a quiet host, more would only make a spoilt measure take hours.
@@ -35,7 +37,9 @@ class Bench:
         self.scale = scale
         self.busy_waits = 0
         """How many waits for a quiet host have failed, so that a sample began on a busy one."""
-        self.vmm = recorded_vmm(server.home)
+        self.remarks: list[str] = []
+        """What the report says beside the measure that is being taken."""
+        self.vmm = str(recorded_vmm(server.home))
         self._defaults = dict(server.settings)
         as_root = Template().from_template("base").set_user("root").set_workdir("/")
         self.build(TEMPLATE, as_root)
@@ -53,10 +57,11 @@ class Bench:
         root.mkdir()
         client = PlainClient(self.server)
         client.create(template)
-        client.run(["tar", "-cf", "/dev/shm/root.tar", "--one-file-system", "-C", "/", "."])
+        options = ["--one-file-system", f"--exclude=.{_ARCHIVE}"]
+        client.run(["tar", "-cf", _ARCHIVE, *options, "-C", "/", "."])
         with subprocess.Popen(["tar", "-xf", "-", "-C", root], stdin=subprocess.PIPE) as tar:
             assert tar.stdin
-            shutil.copyfileobj(client.download("/dev/shm/root.tar"), tar.stdin)
+            shutil.copyfileobj(client.download(_ARCHIVE), tar.stdin)
         client.kill()
         os.mknod(root / "dev/null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
         self.rest()
@@ -65,6 +70,15 @@ class Bench:
     @cached_property
     def runc(self) -> Runc:
         return Runc(self.folder, self.copy_of(TEMPLATE))
+
+    def remark(self, words: str) -> None:
+        host.say(words)
+        self.remarks.append(words)
+
+    def remark_on_containers(self) -> None:
+        """For a measure whose own servers run containers on every host."""
+        if self.vmm != "container":
+            self.remark("its sandboxes are containers")
 
     def count(self, usual: int) -> int:
         return scaled(self.scale, usual)
@@ -95,7 +109,7 @@ class Bench:
 
     def require_room(self) -> None:
         if not host.has_room(self.folder):
-            raise SystemExit(host.NO_ROOM)
+            raise RuntimeError(host.NO_ROOM)
 
 
 def scaled(scale: float, usual: int) -> int:

@@ -66,8 +66,10 @@ class LoadedPeer:
 
     def __init__(self, bench: Bench) -> None:
         self._runc = bench.runc
-        self._criu = _servers_criu()
         self._folder = Path(tempfile.mkdtemp(dir=bench.folder))
+        # From 1.2 on, runc ignores `--criu`, and looks only on the PATH.
+        (self._folder / "criu").symlink_to(_servers_criu())
+        self._env = os.environ | {"PATH": f"{self._folder}:{os.environ.get('PATH', os.defpath)}"}
         self._images = self._folder / "images"
         options = self._folder / "criu.conf"
         options.write_text(_CRIU_OPTIONS)
@@ -94,7 +96,7 @@ class LoadedPeer:
         self._cleanup.close()
 
     def _call(self, *arguments: str | Path) -> None:
-        self._runc.call("--criu", self._criu, *arguments, prefix=self._prefix)
+        self._runc.call(*arguments, prefix=self._prefix, env=self._env)
 
     def _start(self, name: str, *how: str | Path) -> int:
         self._names.append(name)

@@ -73,6 +73,5 @@ def clones(bench: Bench) -> Iterator[Row]:
 
 
 def merged_clones(bench: Bench) -> Iterator[Row]:
-    if bench.vmm == "container":
-        build_loaded(bench)
-        yield from _clones(bench, bench.count(100), 10, merging=True)
+    build_loaded(bench)
+    yield from _clones(bench, bench.count(100), 10, merging=True)

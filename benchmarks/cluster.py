@@ -156,6 +156,7 @@ def _measure(count: Callable[[int], int]) -> list[Row]:
 
 
 def cluster(bench: Bench) -> list[Row]:
+    bench.remark_on_containers()
     # A process of its own, since the SDK's threads stay in the network in which they began.
     with ProcessPoolExecutor(1, _SPAWN) as process:
         return process.submit(_measure, partial(scaled, bench.scale)).result()

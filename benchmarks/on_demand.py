@@ -17,6 +17,7 @@ from benchmarks.workloads import WORKLOADS, in_chroot, timed
 
 _PYTHON = ["/usr/bin/python3", "-c", "import json; print(json.dumps(6 * 7))"]
 _CHECKSUM = "find /usr -type f -print0 | LC_ALL=C sort -z | xargs -0 cat | cksum"
+_DROP_CACHES = "/proc/sys/vm/drop_caches"
 _IMAGES = 3
 _LARGE_FILES = 6
 
@@ -114,7 +115,9 @@ def _sequential(bench: Bench, image: LargeImage, ours: Callable[[Sequence[str]],
 
     def rate(run: Callable[[Sequence[str]], str]) -> float:
         bench.rest()
-        Path("/proc/sys/vm/drop_caches").write_text("3")
+        if run is ours and bench.vmm != "container":  # a microVM has a page cache of its own
+            run(["/bin/sh", "-c", f"echo 3 > {_DROP_CACHES}"])
+        Path(_DROP_CACHES).write_text("3")
         run(["/bin/cat", "/dev/null"])
         return float(sum(sizes) >> 20) / timed(run, f"cat {' '.join(names)} >/dev/null") * 1000
 

@@ -1,6 +1,7 @@
 """Options and checks that the benchmarks' command lines share."""
 
 import os
+import time
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,12 @@ def _new_file(text: str) -> Path:
 
 def add_json_option(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="also write every result")
+
+
+def add_report_option(parser: ArgumentParser) -> None:
+    name = time.strftime("aenv-benchmarks-%Y%m%d-%H%M%S.md")
+    about = "where to write the report [default: aenv-benchmarks-DATE-TIME.md]"
+    parser.add_argument("--report", type=_new_file, default=name, metavar="FILE", help=about)
 
 
 def require_root(parser: ArgumentParser) -> None:

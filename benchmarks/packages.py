@@ -85,6 +85,7 @@ class _Upstream:
 
 
 def packages(bench: Bench) -> Iterator[Row]:
+    bench.remark_on_containers()
     wheel, folder = _uv_wheel(), bench.folder / "packages"
     steps = {name: script.format(wheel=wheel) for name, script in _STEPS.items()}
     folder.mkdir()

@@ -1,8 +1,8 @@
 """`python -m benchmarks.page [RESULTS]` brings docs/performance.md and its plot up to date.
 
-RESULTS is a file with the output of `python -m benchmarks`. Its rows replace the page's rows with
-the same measure and peer. The page's first table, the summary, then gets its figures from the
-detailed tables, and the plot is drawn from the summary.
+RESULTS is the report of `python -m benchmarks`. Its rows replace the page's rows with the same
+measure and peer; a report on Firecracker changes only the section on microVMs. The page's first
+table, the summary, then gets its figures from the detailed tables, and the plot is drawn from it.
 """
 
 import argparse
@@ -17,6 +17,7 @@ PLOT = PAGE.with_suffix(".svg")
 
 _SUMMARY_ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \| ([^|]+) \| ([^|]+) \| ([\d.]+) \|$", re.M)
 _DETAILED_ROW = re.compile(r"^\| [^|]+ \| \d+ (?:\|[^|\n]*){5}\|$", re.M)
+_MICROVMS, _ON_FIRECRACKER = "\n## MicroVMs\n", "\n| VMM | firecracker "
 # Mid-tones, which stand out on a light page and on a dark one.
 _TEXT, _FASTER, _SLOWER = "#7a7a7a", "#2f81d6", "#d9731a"
 
@@ -53,7 +54,8 @@ def with_results(page: str, results: str) -> tuple[str, list[str]]:
         rows = new[_name_of_detailed(old[0])]
         return rows.pop(0) if rows else old[0]
 
-    page = _DETAILED_ROW.sub(replace, page)
+    start = page.index(_MICROVMS) if _ON_FIRECRACKER in results else 0
+    page = page[:start] + _DETAILED_ROW.sub(replace, page[start:])
     return page, [row for rows in new.values() for row in rows]
 
 

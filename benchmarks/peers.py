@@ -38,11 +38,16 @@ class Runc:
     def new_name(self) -> str:
         return f"aenv-benchmark-{os.getpid()}-{next(self._numbers)}"
 
-    def call(self, *arguments: str | Path, prefix: Sequence[str] = ()) -> None:
+    def call(
+        self,
+        *arguments: str | Path,
+        prefix: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         """Run runc without pipes, which a detached container would inherit."""
         log, null = self._folder / "runc.log", subprocess.DEVNULL
         command = [*prefix, *self._runc, "--log", log, *arguments]
-        if subprocess.run(command, stdin=null, stdout=null, stderr=null, check=False).returncode:
+        if subprocess.call(command, env=env, stdin=null, stdout=null, stderr=null):
             raise RuntimeError(f"runc {arguments} failed: {log.read_text()[-2000:]}")
 
     def run(self, bundle: Path) -> str:

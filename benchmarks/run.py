@@ -1,14 +1,12 @@
-"""Takes the measures that the command line names, and prints their table."""
+"""Takes the measures that the command line names, prints their table, and writes the report."""
 
 import argparse
-import os
-import platform
 import signal
+import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+import time
+from contextlib import suppress
+from functools import partial
 
 from benchmarks import (
     branches,
@@ -35,14 +33,14 @@ from benchmarks import (
     trials,
     workloads,
 )
-from benchmarks.bench import Bench
+from benchmarks.description import changed_settings, describe_host
 from benchmarks.host import say
-from benchmarks.options import add_json_option, require_root
-from benchmarks.peers import output_of
-from benchmarks.report import HEADER, Row, write_json
-from tests.support.server import Server
+from benchmarks.options import add_json_option, add_report_option, require_root
+from benchmarks.report import HEADER
+from benchmarks.report_file import Outcome, ReportFile
+from benchmarks.runner import Measure, Runner, open_bench
 
-MEASURES = {
+MEASURES: dict[str, Measure] = {
     "create": starts.create,
     "command": starts.command,
     "sustained": starts.sustained,
@@ -76,21 +74,6 @@ COMMANDS = {"tampering": tampering.main, "rewards": rewards.main}
 """These have options and tables of their own, so each runs alone."""
 
 
-def _measure(bench: Bench, name: str) -> Iterator[Row]:
-    say(name)
-    bench.restart()
-    bench.busy_waits = 0
-    try:
-        for row in MEASURES[name](bench):
-            doubt = " (BUSY HOST)" if bench.busy_waits else ""
-            yield replace(row, measure=row.measure + doubt)
-    except Exception as error:
-        error.add_note(f"The server's log ends:\n{bench.server.log()[-3000:]}")
-        raise
-    if bench.busy_waits:
-        say(f"{name} is unreliable: {bench.busy_waits} waits for a quiet host were in vain")
-
-
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the home is torn down
     if sys.argv[1:] and (command := COMMANDS.get(sys.argv[1])):
@@ -99,19 +82,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", epilog=alone)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     parser.add_argument("--scale", type=float, default=1, help="multiplies samples and sandboxes")
+    add_report_option(parser)
     add_json_option(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - set(MEASURES):
         parser.error(f"unknown measure {unknown.pop()}: choose from {', '.join(MEASURES)}. {alone}")
     require_root(parser)
-    runc = output_of("runc", "--version").partition("\n")[0]
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, {runc}\n")
-    with Server() as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        bench = Bench(server, Path(folder), arguments.scale)
-        print(f"Sandboxes run on {bench.vmm}.\n\n{HEADER}", flush=True)
-        rows = []
-        for name in arguments.measures or MEASURES:
-            for row in _measure(bench, name):
-                print(row, flush=True)
-                rows.append(row)
-                write_json(arguments.json, rows)  # at once, since a later measure may fail
+    chosen = {name: MEASURES[name] for name in arguments.measures or MEASURES}
+    run = {"Date": time.strftime("%F", time.gmtime()), "Scale": f"{arguments.scale:g}"}
+    report = ReportFile(arguments.report, run | describe_host(), {n: Outcome() for n in chosen})
+    with suppress(subprocess.CalledProcessError):  # a wrong setting fails the server's start too
+        report.settings = changed_settings()
+    print(HEADER, flush=True)
+    try:
+        has_passed = Runner(chosen, report, arguments.json).run(
+            partial(open_bench, arguments.scale)
+        )
+    finally:
+        say(f"The report is in {report.path.absolute()}")
+    sys.exit(0 if has_passed else 1)

@@ -77,8 +77,9 @@ def transfer(bench: Bench) -> Iterator[Row]:
     reset_peak(bench.server.pid)
     before = resident_mib(bench.server.pid, "VmRSS")
 
-    def rested(measure: Callable[[], float]) -> float:
+    def rested(client: PlainClient | SdkClient, measure: Callable[[], float]) -> float:
         bench.require_room()
+        client.run(["/bin/sh", "-c", "sync"])  # a microVM has a page cache of its own
         os.sync()  # so that no sample pays for the writes of the one before
         time.sleep(0.5)
         return measure()
@@ -103,8 +104,8 @@ def transfer(bench: Bench) -> Iterator[Row]:
         for direction, action, sent in (("Upload", upload, block), ("Download", download, None)):
             ours, theirs = in_turns(
                 bench.count(5),
-                functools.partial(rested, functools.partial(_rate, action)),
-                functools.partial(rested, functools.partial(_plain_copy, host_file, sent)),
+                functools.partial(rested, client, functools.partial(_rate, action)),
+                functools.partial(rested, client, functools.partial(_plain_copy, host_file, sent)),
             )
             target = 0.25 if name == "HTTP" else None
             yield Row(f"{direction} 1 GiB, {name}", ours, "plain copy", theirs, "MiB/s", target)

@@ -30,8 +30,9 @@ WORKLOADS = {
     "Fork and run 1,000 programs": "for n in $(seq 1000); do /bin/true; done",
     "Unpack a tar": "tar -xf ../files.tar",
 }
+# A microVM has a page cache of its own, which the host's sync does not reach.
 _TIMED = """set -e; export PATH=/usr/bin:/bin; cd "$(mktemp -d -p /work)"
-began=$EPOCHREALTIME; {}; echo $began $EPOCHREALTIME"""
+began=$EPOCHREALTIME; {}; echo $began $EPOCHREALTIME; sync"""
 
 
 def timed(run: Callable[[Sequence[str]], str], work: str) -> float:

@@ -1,4 +1,4 @@
-"""What aenv adds to a bare Firecracker restore, and what an idle clone costs."""
+"""A microVM's starts and saves: beside a bare Firecracker, beside their targets, and in steps."""
 
 import asyncio
 import os
@@ -6,15 +6,15 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy
 
 from aenv_core.catalog.snapshots import get_snapshot
 from aenv_core.catalog.templates import ready_build
-from aenv_core.cli.home import host_of
 from aenv_core.host.files import clone
 from aenv_core.host.namespaces import entered_network, new_network
 from aenv_core.model.guest import Command
@@ -22,30 +22,29 @@ from aenv_core.model.keys import ADMIN
 from aenv_core.model.snapshot import IMAGE, MEMORY, STARTED, TEMPLATE
 from aenv_core.model.template import DEFAULT_TAG
 from aenv_core.network.layout import INNER_LINK
-from aenv_core.settings.sources import Sources
 from aenv_core.testing.vmm_rig import connected, read_to_exit
 from aenv_firecracker import requests
 from aenv_firecracker.api import send
-from aenv_firecracker.assets import find_assets
 from aenv_firecracker.control import Control, InitCall
 from aenv_firecracker.memory import read_state
-from aenv_firecracker.settings import FirecrackerSettings
-from benchmarks import clients, host
+from benchmarks import clients
 from benchmarks.bench import POOL_OFF, Bench, expect, in_turns
 from benchmarks.clients import PlainClient
+from benchmarks.description import firecracker_assets
+from benchmarks.needs import lack_of
 from benchmarks.report import Row
+from benchmarks.start_steps import count_steps, system_calls
 
 _ECHO = ["/bin/echo", "ok"]
 _SECONDS = 300
+_TARGET_MS = {"Create": 40, "Resume": 50, "Pause": 85, "Snapshot": 35}
 
 
 class _BareFirecracker:
     """The peer: Firecracker with no jailer, cgroup or server, and with its disk and tap ready."""
 
     def __init__(self, bench: Bench, stack: ExitStack) -> None:
-        sources, home = Sources.read(Path(os.devnull)), bench.server.home
-        settings = sources.plugin_settings("firecracker", FirecrackerSettings)
-        self._assets = find_assets(settings, host_of(sources.settings()))
+        self._assets, home = firecracker_assets(), bench.server.home
         with sqlalchemy.create_engine(f"sqlite:///{home}/catalog.db").connect() as catalog:
             build = ready_build(catalog, ADMIN, clients.TEMPLATE, DEFAULT_TAG)
             stored = get_snapshot(catalog, str(build.snapshot_id)).files
@@ -115,20 +114,32 @@ class _BareFirecracker:
             return bench.rested(start_and_ask)
 
 
-def microvm(bench: Bench) -> Iterator[Row]:
-    if bench.vmm != "firecracker":
-        host.say(f"not run: sandboxes here run on {bench.vmm}")
-        return
-    bench.restart(**POOL_OFF)
-    client = PlainClient(bench.server)
+class _Operations:
+    """Each start ends with the first output of a command."""
 
-    def create_and_run() -> None:
-        expect(client.create().started_by, "restore")
-        expect(client.run(_ECHO), "ok\n")
+    def __init__(self, bench: Bench) -> None:
+        self.client, self.child = PlainClient(bench.server), PlainClient(bench.server)
 
+    def create(self) -> None:
+        expect(self.client.create().started_by, "restore")
+        expect(self.client.run(_ECHO), "ok\n")
+
+    def pause(self) -> None:
+        self.client.pause()
+        self.client.wait_for("local")
+
+    def resume(self) -> None:
+        self.client.connect()
+        expect(self.client.run(_ECHO), "ok\n")
+
+    def fork(self) -> None:
+        expect(self.child.on(*self.client.fork(1)).run(_ECHO), "ok\n")
+
+
+def _creates(bench: Bench, operations: _Operations) -> Iterator[Row]:
     def ours() -> float:
-        taken = bench.rested(create_and_run)
-        client.kill()
+        taken = bench.rested(operations.create)
+        operations.client.kill()
         return taken
 
     with ExitStack() as stack:
@@ -136,13 +147,65 @@ def microvm(bench: Bench) -> Iterator[Row]:
         creates, restores = in_turns(bench.count(30), ours, lambda: peer.restore(bench))
     measure = "Create to first output, pool off"
     yield Row(measure, creates, "bare Firecracker restore", restores, "ms", 1.3)
+    yield Row.alone("MicroVM: create to first output", creates, "ms", _TARGET_MS["Create"])
 
+
+def _saves(bench: Bench, operations: _Operations) -> Iterator[Row]:
+    client = operations.client
+
+    def snapshot() -> float:
+        made: list[str] = []
+        taken = bench.rested(lambda: made.append(client.snapshot()))
+        client.delete_template(*made)
+        return taken
+
+    operations.create()
+    pause, resume = (partial(bench.rested, each) for each in (operations.pause, operations.resume))
+    pauses, resumes, snapshots = in_turns(bench.count(10), pause, resume, snapshot)
+    client.kill()
+    yield Row.alone("MicroVM: resume to first output", resumes, "ms", _TARGET_MS["Resume"])
+    yield Row.alone("MicroVM: pause to local disk", pauses, "ms", _TARGET_MS["Pause"])
+    yield Row.alone("MicroVM: snapshot", snapshots, "ms", _TARGET_MS["Snapshot"])
+
+
+def _steps(bench: Bench, operations: _Operations) -> Iterator[Row]:
+    def count(action: Callable[[], None]) -> dict[str, int]:
+        bench.rest()
+        return count_steps(system_calls(bench.server.pid, action))
+
+    counts: dict[str, list[dict[str, int]]] = {"create": [], "resume": [], "fork": []}
+    for _ in range(bench.count(3)):
+        counts["create"].append(count(operations.create))
+        operations.pause()
+        counts["resume"].append(count(operations.resume))
+        counts["fork"].append(count(operations.fork))
+        operations.child.kill()
+        operations.client.kill()
+    for name, samples in counts.items():
+        for step in samples[0]:
+            yield Row.alone(f"Steps of a {name}: {step}", [each[step] for each in samples], "")
+
+
+def _idle_clones(bench: Bench, operations: _Operations) -> Row:
     before, clones = bench.settled_available_mib(), []
     for _ in range(bench.count(20)):
         bench.require_room()
-        create_and_run()
-        clones.append(client.sandbox)
+        operations.create()
+        clones.append(operations.client.sandbox)
     each = (before - bench.settled_available_mib()) / len(clones)
     for sandbox in clones:
-        client.on(sandbox).kill()
-    yield Row.alone(f"{len(clones)} idle clones, memory for each", [each], "MiB", 25)
+        operations.client.on(sandbox).kill()
+    return Row.alone(f"{len(clones)} idle clones, memory for each", [each], "MiB", 25)
+
+
+def microvm(bench: Bench) -> Iterator[Row]:
+    # No save is copied to the store meanwhile, which would only keep the host from coming to rest.
+    bench.restart(**POOL_OFF, AENV_SNAPSHOTS__STORE_AFTER_SECONDS="36000")
+    operations = _Operations(bench)
+    yield from _creates(bench, operations)
+    yield _idle_clones(bench, operations)
+    yield from _saves(bench, operations)
+    if lack := lack_of("strace"):
+        bench.remark(f"the count of steps is left out, since {lack}")
+    else:
+        yield from _steps(bench, operations)

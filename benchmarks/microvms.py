@@ -85,7 +85,8 @@ class _BareFirecracker:
 
         send(self._api(), requests.to_restore(self._assets.version, tracked=False))
         control = Control(self._connect, _SECONDS)
-        control.ask(InitCall.WAKE, mtu=1500)  # the snapshot holds a frozen sandbox
+        # The snapshot holds a frozen sandbox.
+        control.ask(InitCall.WAKE, mtu=1500, calls_agent=True)
         async with connected(connect) as guest:
             expect((await read_to_exit(await guest.processes.start(Command(_ECHO))))[0], b"ok\n")
 

@@ -20,6 +20,7 @@ from aenv_core.testing.vmm_rig import connected, run, shell, start_python
 from aenv_firecracker import memory, requests, trial
 from aenv_firecracker.jail import Jail
 from aenv_firecracker.probe import probe
+from benchmarks.start_steps import count_steps, system_calls
 from tests.support.readings import check_readings
 from tests.support.rig import firecracker_settings, open_firecracker_rig
 
@@ -84,6 +85,33 @@ async def test_each_vm_is_jailed_and_maps_the_one_memory_file(clone, booted):
         maps = [line.split() for line in (process / "maps").open() if line.endswith("/pages\n")]
         assert {(m[1], int(m[4])) for m in maps} == {("rw-p", booted.memory["pages"].stat().st_ino)}
     assert len(uids - {"0"}) == 2
+
+
+async def test_a_restore_takes_few_steps_and_does_not_poll_for_firecracker(clone):
+    loop = asyncio.get_running_loop()
+
+    async def start_and_run():
+        await run((await clone())[0], "true")
+
+    def action():
+        asyncio.run_coroutine_threadsafe(start_and_run(), loop).result()
+
+    await start_and_run()  # so that a network slot's first use is not counted
+    calls = await asyncio.to_thread(system_calls, os.getpid(), action)
+    steps = count_steps(calls)
+    assert (steps["programs run"], steps["requests to Firecracker"]) == (3, 1)
+    assert [call for call in calls if "api.sock" in call and "ENOENT" in call] == []
+
+
+@pytest.mark.parametrize("limit", ["max_inotify_instances", "max_inotify_watches"])
+async def test_a_vm_starts_on_a_host_that_is_out_of_inotify(clone, limit):
+    usual = (file := Path("/proc/sys/user", limit)).read_text()
+    file.write_text("0")
+    try:
+        machine, _ = await clone()
+    finally:
+        file.write_text(usual)
+    assert await run(machine, "echo ok") == "ok\n"
 
 
 async def test_a_trim_gives_back_deleted_files_and_keeps_the_rest(clone):

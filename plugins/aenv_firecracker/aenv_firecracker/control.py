@@ -59,9 +59,26 @@ class Control:
         self.timeout_seconds = timeout_seconds
         self.last_delay_seconds = 0.0
         """How long the last request took, and so how old the time in it may have been."""
+        # At most one. A list's `pop` gives it to just one of the threads that may want it.
+        self._early_calls: list[socket.socket] = []
 
     def dial_agent(self) -> socket.socket:
-        return self._until_answered(lambda deadline: self._dial(_AGENT_PORT, deadline))
+        def attempt(deadline: float) -> socket.socket:
+            call = self._take_early_call() or self._call(_AGENT_PORT, deadline)
+            return _accepted(call, deadline)
+
+        return self._until_answered(attempt)
+
+    def drop_early_call(self) -> None:
+        """Close the connection that `calls_agent` has opened, unless it has been taken."""
+        if call := self._take_early_call():
+            call.close()
+
+    def _take_early_call(self) -> socket.socket | None:
+        try:
+            return self._early_calls.pop()
+        except IndexError:
+            return None
 
     def ask(
         self,
@@ -70,14 +87,21 @@ class Control:
         mtu: int = 0,
         fields: bytes = b"",
         seconds: float | None = None,
+        calls_agent: bool = False,
     ) -> list[int]:
-        """Call init. Raises TimeoutError, ProcessLookupError, or the OSError that init met."""
+        """Call init. Raises TimeoutError, ProcessLookupError, or the OSError that init met.
+
+        With `calls_agent`, the guest accepts the next `dial_agent`'s connection while init works.
+        """
 
         def attempt(deadline: float) -> tuple[int, bytes]:
+            self.drop_early_call()  # every save begins with a request, and resets connections
             with self._dial(_CONTROL_PORT, deadline) as connection:
                 sent_at = time.monotonic()
                 head = operation, len(fields) or mtu, time.time_ns(), os.urandom(32)
                 connection.sendall(_REQUEST.pack(*head) + fields)
+                if calls_agent:
+                    self._early_calls.append(self._call(_AGENT_PORT, deadline))
                 error, count = _REPLY.unpack(receive(connection, _REPLY.size, deadline))
                 self.last_delay_seconds = time.monotonic() - sent_at
                 return error, receive(connection, 8 * min(count, _MAX_NUMBERS), deadline)
@@ -123,13 +147,27 @@ class Control:
         raise TimeoutError(f"the guest did not answer within {seconds:g} seconds")
 
     def _dial(self, port: int, deadline: float) -> socket.socket:
-        connection = self._connect(VSOCK, max(deadline - time.monotonic(), 0.001))
+        return _accepted(self._call(port, deadline), deadline)
+
+    def _call(self, port: int, deadline: float) -> socket.socket:
+        """Ask for a connection, without waiting for the guest to accept it."""
+        connection = self._connect(VSOCK, _seconds_until(deadline))
         with closing_on_failure(connection):
             connection.sendall(b"CONNECT %d\n" % port)
-            # The guest never speaks first, so this is all that there is to read.
-            if not connection.recv(_MAX_GREETING).startswith(b"OK "):
-                raise ConnectionRefusedError
         return connection
+
+
+def _seconds_until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0.001)
+
+
+def _accepted(call: socket.socket, deadline: float) -> socket.socket:
+    with closing_on_failure(call):
+        call.settimeout(_seconds_until(deadline))
+        # The guest never speaks first, so this is all that there is to read.
+        if not call.recv(_MAX_GREETING).startswith(b"OK "):
+            raise ConnectionRefusedError
+    return call
 
 
 def _raise_for(error: int) -> None:

@@ -248,6 +248,7 @@ class Vm:
         return {requests.STATE: record.state_format, requests.PAGES: PAGES_FORMAT}
 
     def let_go(self) -> None:
+        self.control.drop_early_call()
         os.close(self.pidfd)
 
     def stop(self, *, keep_disk: bool) -> OSError | None:

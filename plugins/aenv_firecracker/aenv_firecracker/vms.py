@@ -130,7 +130,7 @@ class Vms:
             vm.control.ask(InitCall.WAKE_FROZEN, mtu=spec.network.mtu)
             vm.freeze()
             return
-        vm.control.ask(InitCall.WAKE, mtu=spec.network.mtu)
+        vm.control.ask(InitCall.WAKE, mtu=spec.network.mtu, calls_agent=True)
         if vm.control.last_delay_seconds > _CLOCK_ERROR_SECONDS:  # the time was old when it arrived
             vm.control.ask(InitCall.THAW)
 

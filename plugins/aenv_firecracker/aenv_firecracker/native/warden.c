@@ -5,9 +5,10 @@
 
 #include <linux/if_tun.h>
 #include <net/if.h>
+#include <sys/inotify.h>
 #include <sys/un.h>
 
-enum { TAIL = 8192, STILL_RUNS = -1, BATCH_US = 20000, POLL_US = 250 };
+enum { TAIL = 8192, STILL_RUNS = -1, BATCH_US = 20000, POLL_US = 100 };
 
 static struct { int32_t status; char text[TAIL]; } vm_log = {STILL_RUNS, ""};
 static size_t length;
@@ -29,7 +30,7 @@ static void bind_file(const char *value, bool writable, uid_t owner) {
 }
 
 // The jail is a small tmpfs in the jailer's own mount namespace, so it goes when Firecracker does.
-static _Noreturn void run_jailer(char **command, int console, uid_t owner) {
+static _Noreturn void run_jailer(char **command, int console, int news, uid_t owner) {
     must(dup2(console, 1) | dup2(console, 2) | dup2(open("/dev/null", O_RDONLY), 0), "redirect the console");
     must(mount(NULL, "/", NULL, MS_SLAVE | MS_REC, NULL), "detach from the host's mounts");
     must(mount("jail", required("jail"), "tmpfs", MS_NOSUID, "mode=0700,size=64m,nr_inodes=256"), "make the jail");
@@ -38,6 +39,8 @@ static _Noreturn void run_jailer(char **command, int console, uid_t owner) {
         must(mkdir(name, 0700) | chdir(name), "make the jail's root");
     for (int nth = 0; argument("read", nth); nth++) bind_file(argument("read", nth), false, owner);
     for (int nth = 0; argument("write", nth); nth++) bind_file(argument("write", nth), true, owner);
+    // The host may have no inotify instance or watch left. Any output makes the warden poll instead.
+    if (inotify_add_watch(news, ".", IN_CREATE) < 0) write(2, "\n", 1);
     umask(077);
     must(execv(command[0], command), "run %s", command[0]);
     _exit(1);
@@ -71,7 +74,24 @@ static bool api_listens(pid_t vmm) {
     return !result;
 }
 
-static bool await_api(pid_t vmm, int console) {
+// Returns once the API's socket has appeared in the jail, or the console has output or has ended.
+static void await_socket(int news, int console) {
+    char events[4096] __attribute__((aligned(__alignof__(struct inotify_event))));
+    struct pollfd waits[] = {{console, POLLIN, 0}, {news, POLLIN, 0}};
+    while (poll(waits, 2, -1) > 0 && !waits[0].revents) {
+        ssize_t size = read(news, events, sizeof events);
+        if (size <= 0) return;
+        for (char *at = events; at < events + size;) {
+            const struct inotify_event *event = (const void *)at;
+            if (!event->len || !strcmp(event->name, required("socket"))) return;  // no name: the watch is lost
+            at += sizeof *event + event->len;
+        }
+    }
+}
+
+// The socket appears a moment before it listens.
+static bool await_api(pid_t vmm, int news, int console) {
+    await_socket(news, console);
     for (long pause = POLL_US; !api_listens(vmm); pause += pause / 16) {
         struct timespec wait = {pause / 1000000, pause % 1000000 * 1000};
         if (ppoll(&(struct pollfd){console, POLLIN, 0}, 1, &wait, NULL) > 0 && !read_console(console)) return false;
@@ -89,18 +109,20 @@ _Noreturn void warden_main(char **command) {
     uid_t owner = atol(required("uid"));
     int console[2];
     must(pipe2(console, O_CLOEXEC), "make a pipe");
+    int news = inotify_init1(IN_CLOEXEC);  // of the files that appear in the jail
     pid_t vmm = fork_into(NULL, CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWIPC);
-    if (!vmm) run_jailer(command, console[1], owner);
+    if (!vmm) run_jailer(command, console[1], news, owner);
     close(console[1]);
 
     int tap = open_tap();
     configure_link(required("tap"));
     must(ioctl(tap, TUNSETOWNER, (long)owner) | ioctl(tap, TUNSETPERSIST, 1L), "hand over the tap");
     close(tap);
-    if (await_api(vmm, console[0])) dprintf(1, "%d %d\n", getpid(), vmm);
+    if (await_api(vmm, news, console[0])) dprintf(1, "%d %d\n", getpid(), vmm);
     else write(2, vm_log.text, length);
     dup2(0, 1);
     dup2(0, 2);
+    close(news);  // only now, since this waits for a grace period of the kernel's
 
     do {
         pwrite(log_file, &vm_log, sizeof vm_log.status + length, 0);

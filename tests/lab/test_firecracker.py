@@ -87,16 +87,15 @@ async def test_each_vm_is_jailed_and_maps_the_one_memory_file(clone, booted):
     assert len(uids - {"0"}) == 2
 
 
-async def test_a_restore_takes_few_steps_and_does_not_poll_for_firecracker(clone):
-    loop = asyncio.get_running_loop()
+async def test_a_restore_takes_few_steps_and_does_not_poll_for_firecracker(rig, booted):
+    loop, spec = asyncio.get_running_loop(), await rig.copy_of(booted)
 
     async def start_and_run():
-        await run((await clone())[0], "true")
+        await run(await rig.start(spec), "true")
 
     def action():
         asyncio.run_coroutine_threadsafe(start_and_run(), loop).result()
 
-    await start_and_run()  # so that a network slot's first use is not counted
     calls = await asyncio.to_thread(system_calls, os.getpid(), action)
     steps = count_steps(calls)
     assert (steps["programs run"], steps["requests to Firecracker"]) == (3, 1)

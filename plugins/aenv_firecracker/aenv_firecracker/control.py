@@ -95,7 +95,8 @@ class Control:
         """
 
         def attempt(deadline: float) -> tuple[int, bytes]:
-            self.drop_early_call()  # every save begins with a request, and resets connections
+            if calls_agent or operation is InitCall.FREEZE_AND_FLUSH:  # a save resets connections
+                self.drop_early_call()
             with self._dial(_CONTROL_PORT, deadline) as connection:
                 sent_at = time.monotonic()
                 head = operation, len(fields) or mtu, time.time_ns(), os.urandom(32)

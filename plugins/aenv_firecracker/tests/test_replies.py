@@ -103,7 +103,7 @@ def test_an_early_call_is_made_anew_if_it_was_refused_or_a_save_may_have_reset_i
         assert control.dial_agent() is calls.ours[2]
     with closing(AnsweredCalls(REPLIES, ACCEPTS, REPLIES, ACCEPTS)) as calls:
         (control := Control(calls, 60)).ask(InitCall.WAKE, calls_agent=True)
-        control.ask(InitCall.FREEZE)
+        control.ask(InitCall.FREEZE_AND_FLUSH)
         assert (control.dial_agent(), calls.ours[1].fileno()) == (calls.ours[3], -1)
 
 

@@ -139,7 +139,7 @@ def test_only_changed_settings_are_listed_and_no_free_text(monkeypatch):
 
 @pytest.mark.parametrize(("vmm", "unplaced"), [("container", []), ("firecracker", [str(ROW)])])
 def test_the_page_takes_a_reports_rows_but_keeps_the_vmms_apart(tmp_path, vmm, unplaced):
-    create = Row("Create to first output, pool off", [7], "bare Firecracker restore", [7], "ms")
+    create = Row.alone("MicroVM: create to first output", [7], "ms", 40)
     outcomes = {"some": Outcome("done", [], [ROW, create])}
     report = ReportFile(tmp_path / "report.md", {"VMM": f"{vmm} 1.0"}, outcomes, {"cpus": "1"})
     report.write()

@@ -31,6 +31,7 @@ from aenv_core.server.proxy.port_proxy import PortProxy
 from aenv_core.server.relay import prepare_relays_cgroup, spawn_relay
 from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
+from aenv_core.workers.cutting import cuttable
 from aenv_core.workers.forwarding import CLIENTS, Forwarder
 from aenv_core.workers.life import WorkerLife, as_main_worker, count_workers
 from aenv_core.workers.owned_requests import OwnedApp, OwnedRequest
@@ -130,7 +131,8 @@ class _Service:
             lambda scope: forwarder.unchecked(dispatcher.port_target(scope))
         )
         app, wait_seconds = BodyLimits(dispatcher, self.budget), settings.restart_seconds
-        server = NodeServer(app, ws, self.tls, handover, node.sandboxes, wait_seconds, forwarder)
+        entry = cuttable(app) if elsewhere else app
+        server = NodeServer(entry, ws, self.tls, handover, node.sandboxes, wait_seconds, forwarder)
 
         async def serve_owned(sandbox_id: str, scope: Scope, receive: Receive, send: Send) -> None:
             await app(scope, receive, send)

@@ -22,6 +22,7 @@ from aenv_core.peers.lines import Line, WorkerLostError
 from aenv_core.restarts import tcp
 from aenv_core.restarts.calls import current_call
 from aenv_core.restarts.handover import Interruption
+from aenv_core.workers.cutting import cut_client
 from aenv_core.workers.owned_requests import END, FLUSH, FLUSHED, LEFT, MESSAGE
 from aenv_core.workers.routing import SandboxRouter
 
@@ -178,7 +179,8 @@ class _Forwarded:
             cut.commands[self._pid] = self._delivered
         await self._forwarder.router.report({self._sandbox_id: cut})
         if not self._is_replying:
-            raise WorkerLostError
+            await cut_client()
+            return
         # E2B's SDK takes a reset for a cut stream. A reset drops what is unsent.
         if self._transport and (not self._call or await self._call.flush()):
             connection = self._transport.get_extra_info("socket")

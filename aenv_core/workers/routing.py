@@ -16,6 +16,7 @@ from aenv_core.peers.calls import Peers
 from aenv_core.peers.lines import WorkerLostError
 from aenv_core.peers.stages import Stage
 from aenv_core.restarts.handover import Interruption
+from aenv_core.workers.cutting import cut_client
 
 _BY_SECOND_ARGUMENT = (
     *("get", "set_timeout", "set_retention", "samples", "log", "record", "set_phase", "changes"),
@@ -42,7 +43,11 @@ class SandboxRouter:
         emptiest = min(self._peers.present_others(), key=counts.__getitem__, default=chosen)
         if counts[chosen] > counts[emptiest] * _UNEVEN_SHARE + _UNEVEN_COUNT:
             chosen = emptiest
-        return cast(Sandbox, await self._peers.call(chosen, "sandboxes.create", owner, request))
+        try:
+            return cast(Sandbox, await self._peers.call(chosen, "sandboxes.create", owner, request))
+        except WorkerLostError:
+            await cut_client()
+            raise
 
     async def call(self, name: str, sandbox_id: str, /, *args: object, **kwargs: object) -> Any:
         """Call the handler of that name on the sandbox's worker."""
@@ -55,6 +60,7 @@ class SandboxRouter:
                 return await peers.call_on(line, name, *args, **kwargs)
         except WorkerLostError:
             await self.report({sandbox_id: Interruption(lost_a_call=True)})
+            await cut_client()
             raise
         except (asyncio.CancelledError, UnavailableError):
             if not has_line and peers.stages.of(number) == Stage.ABSENT:

@@ -140,6 +140,8 @@ def test_a_call_that_a_loss_cuts_marks_only_its_sandbox(own, edge, owner, lost):
         )
         succeeded(own.http.get(f"/sandboxes/{sandboxes[owner].sandbox_id}"))
         kill_worker(own.server, lost)
+        with pytest.raises(ConnectionResetError):  # a 503 would have the client repeat the call
+            upload.recv(1000)
         wait_until(lambda: problems(own, sandboxes[owner]))
     marks = [{"server_restarted"} if number == owner else set() for number in NUMBERS]
     assert [problems(own, each) for each in sandboxes] == marks

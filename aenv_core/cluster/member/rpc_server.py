@@ -22,6 +22,7 @@ from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, U
 from aenv_core.node import Node
 from aenv_core.restarts.calls import current_call
 from aenv_core.sandboxes.states import Saved, Stored
+from aenv_core.workers.cutting import how_to_cut
 from aenv_core.workers.forwarding import Forwarder
 
 GATEWAYS = "a gateway's request"
@@ -95,6 +96,7 @@ class RpcServer:
                     answering.cancel()
 
     async def _answer(self, wire: Wire, request: GatewayRequest) -> None:
+        how_to_cut.set(wire.abort)
         try:
             if (meant := request.head["to"]) != self._name:
                 refusal = UnavailableError(f"node {self._name} has the address of node {meant}")

@@ -199,6 +199,7 @@ class BasicVmmSuite:
         copies = [await rig.start(await rig.copy_of(saved)) for saved in saves]
         assert [await run(copy, "cat /dev/shm/mark") for copy in copies] == ["first\n", "second\n"]
 
+    @pytest.mark.usefixtures("saves_memory")
     async def test_a_blank_becomes_its_templates_machine(self, rig: Rig, template: Path) -> None:
         if not isinstance(rig.vmm, BlankVmm):
             pytest.skip("this VMM has no blanks")
@@ -210,7 +211,8 @@ class BasicVmmSuite:
         await blanks[1].stop()
         assert rig.traces(unused) == []
         machine = (await rig.reopen([used.id]))[used.id]
-        assert await run(machine, "cat /mark /opt/from-template") == "kept\nbuilt\n"
+        copy = await rig.start(await rig.copy_of(await rig.save(machine, used)))
+        assert await run(copy, "cat /mark /opt/from-template") == "kept\nbuilt\n"
         await _until_gone(rig, [forgotten])
 
     async def test_a_worker_recovers_only_its_own(self, rig: Rig) -> None:

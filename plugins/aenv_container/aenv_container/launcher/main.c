@@ -174,6 +174,7 @@ int main(int argc, char **argv) {
 
     int filter = check(open(required("filter"), O_RDONLY | O_CLOEXEC), "open the seccomp filter");
     int agent = check(open(required("agent"), O_RDONLY | O_CLOEXEC), "open the agent");
+    if (option("blank", 0)) check(fcntl(given_descriptor("blank"), F_SETFD, FD_CLOEXEC), "keep the server's socket from the agent");
     int link[2];
     check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link), "socketpair");
     // The host's root must own the user namespace: without CAP_SYS_RESOURCE, as in many containers,

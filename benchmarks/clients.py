@@ -62,6 +62,9 @@ class PlainClient:
         self.sandbox = _created(reply)
         return self.sandbox
 
+    def check_health(self) -> None:
+        self._call("GET", "/health")
+
     def on(self, sandbox: Created) -> Self:
         self.sandbox = sandbox
         return self

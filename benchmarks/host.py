@@ -6,6 +6,9 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.server import Server
+from tests.support.workers import worker_pids
+
 NO_ROOM = "stopped: the host is low on memory or disk"
 
 _MIN_FREE_MIB = 2048
@@ -30,13 +33,16 @@ def has_room(folder: Path) -> bool:
     return min(available_mib(), shutil.disk_usage(folder).free >> 20) >= _MIN_FREE_MIB
 
 
-def resident_mib(pid: int, field: str) -> float:
-    words = Path(f"/proc/{pid}/status").read_text().split()
-    return int(words[words.index(f"{field}:") + 1]) / 1024
+def resident_mib(server: Server, field: str) -> float:
+    """Of all the server's workers."""
+    pids = worker_pids(server).values()
+    statuses = (Path(f"/proc/{pid}/status").read_text().split() for pid in pids)
+    return sum(int(words[words.index(f"{field}:") + 1]) for words in statuses) / 1024
 
 
-def reset_peak(pid: int) -> None:
-    Path(f"/proc/{pid}/clear_refs").write_text("5")
+def reset_peak(server: Server) -> None:
+    for pid in worker_pids(server).values():
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def settled_available_mib(limit_seconds: float) -> float:

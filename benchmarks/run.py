@@ -31,6 +31,7 @@ from benchmarks import (
     tampering,
     transfers,
     trials,
+    workers,
     workloads,
 )
 from benchmarks.description import changed_settings, describe_host
@@ -44,6 +45,7 @@ MEASURES: dict[str, Measure] = {
     "create": starts.create,
     "command": starts.command,
     "sustained": starts.sustained,
+    "workers": workers.workers,
     "inside": workloads.inside,
     "transfer": transfers.transfer,
     "pause": pauses.pause,

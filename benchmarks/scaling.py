@@ -194,8 +194,8 @@ _JOBS: list[tuple[str, int, Callable[[_Jobs, int], Action]]] = [
 def _sample(bench: Bench, jobs: _Jobs, prepare: Callable[[], Action]) -> tuple[float, float]:
     action = prepare()
     bench.rest()
-    reset_peak(bench.server.pid)
-    figures = milliseconds(action), resident_mib(bench.server.pid, "VmHWM")
+    reset_peak(bench.server)
+    figures = milliseconds(action), resident_mib(bench.server, "VmHWM")
     jobs.clear()
     return figures
 

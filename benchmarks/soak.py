@@ -85,7 +85,7 @@ class _Run:
         while True:
             busy = await asyncio.to_thread(host.busy_cores, _SAMPLE_SECONDS)
             self.busy_percent.append(100 * busy / (os.cpu_count() or 1))
-            self.memory_mib.append(host.resident_mib(server.pid, "VmRSS"))
+            self.memory_mib.append(host.resident_mib(server, "VmRSS"))
             self.alive.append(len(os.listdir(server.home / "volume/private")))
             self._bench.require_room()
 

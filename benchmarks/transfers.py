@@ -74,8 +74,8 @@ def transfer(bench: Bench) -> Iterator[Row]:
     bench.rest()
     block, host_file = os.urandom(_MIB), bench.folder / "large"
     plain, sdk = PlainClient(bench.server), SdkClient(bench.server)
-    reset_peak(bench.server.pid)
-    before = resident_mib(bench.server.pid, "VmRSS")
+    reset_peak(bench.server)
+    before = resident_mib(bench.server, "VmRSS")
 
     def rested(client: PlainClient | SdkClient, measure: Callable[[], float]) -> float:
         bench.require_room()
@@ -110,5 +110,5 @@ def transfer(bench: Bench) -> Iterator[Row]:
             target = 0.25 if name == "HTTP" else None
             yield Row(f"{direction} 1 GiB, {name}", ours, "plain copy", theirs, "MiB/s", target)
         client.kill()
-    peak = resident_mib(bench.server.pid, "VmHWM")
+    peak = resident_mib(bench.server, "VmHWM")
     yield Row("Server's peak memory in those", [peak], "before them", [before], "MiB")

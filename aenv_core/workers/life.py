@@ -36,7 +36,9 @@ logger = logging.getLogger(__name__)
 def count_workers(settings: Settings, vmm: VmmOffer) -> int:
     if vmm.provider.runs_in_workers:
         by_cores = len(os.sched_getaffinity(0)) // _CORES_FOR_EACH
-        return settings.workers or min(max(by_cores, 1), _MAX_BY_DEFAULT)
+        # Each worker takes two of PostgreSQL's connections, of which there are 100 by default.
+        most = 1 if settings.cluster.catalog_url else _MAX_BY_DEFAULT
+        return settings.workers or min(max(by_cores, 1), most)
     if (settings.workers or 1) > 1:
         raise SetupError(f"the vmm {vmm.name!r} runs in one worker only: set workers to 1")
     return 1

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import httpx
 
 from aenv_core.model.worker import Worker
 from tests.support.envd import wait_until
+from tests.support.server import Server
 
 
-def _children(pid):
+def _children(pid: int) -> dict[str, int]:
     names = {}
     for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
         try:
@@ -21,11 +23,11 @@ def _children(pid):
     return names
 
 
-def supervisor_pid(server):
+def supervisor_pid(server: Server) -> int | None:
     return _children(server.pid).get("aenv-supervisor")
 
 
-def worker_pids(server):
+def worker_pids(server: Server) -> dict[int, int]:
     """By number. A worker that is being replaced may be missing."""
     supervisor = supervisor_pid(server)
     others = _children(supervisor) if supervisor else {}
@@ -46,7 +48,7 @@ def owner_of(server, sandbox):
 
 
 @contextmanager
-def only(server, number):
+def only(server: Server, number: int) -> Iterator[None]:
     """Meanwhile, that worker accepts every new connection."""
     others = [pid for each, pid in worker_pids(server).items() if each != number]
     for pid in others:

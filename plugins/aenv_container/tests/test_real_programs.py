@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(900,
 
 FILES = Path(__file__).with_name("programs")
 BUILT = ("install.sh", "server.go", "Server.java")
-SCRIPTS = ("server.js", "pool.py", "pages.py")
+SCRIPTS = ("server.js", "pool.py", "pages.py", "churn.lua")
+WITH_LARGE_HEAPS = ("go", "redis")
 ASK = "cat < /dev/tcp/127.0.0.1/7000"
 # What starts each, and what uses it and prints the count.
 PROGRAMS = {
@@ -34,7 +35,8 @@ PROGRAMS = {
     ),
     "redis": (
         "redis-server",
-        "redis-cli -e bgsave schedule > /dev/null"
+        "redis-cli -e --eval churn.lua > /dev/null && redis-cli -e memory purge > /dev/null"
+        " && redis-cli -e bgsave schedule > /dev/null"
         " && while redis-cli info | grep -q bgsave_in_progress:1; do sleep 0.05; done"
         " && redis-cli -e incr count",
     ),
@@ -100,3 +102,8 @@ async def test_a_program_works_in_a_fork_of_a_fork(rig, template, name):
     grandchild, _ = await forked(rig, child, spec)
     for each, count in (grandchild, 2), (grandchild, 3), (child, 2), (machine, 2):
         assert await as_user(each, f"{{ {use}; }} || cat log") == f"{count}\n"
+    if name in WITH_LARGE_HEAPS:
+        assert grandchild.blocking.shared.inherited > 16 << 20
+        later, _ = await forked(rig, child, spec)  # from only what has changed since its last save
+        for count in (3, 4):
+            assert await as_user(later, f"{{ {use}; }} || cat log") == f"{count}\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, listen_option, make_folders, prepare_as_root
-from aenv_core.restarts.earlier_workers import other_keepers
+from aenv_core.restarts.earlier_workers import free_address
 from aenv_core.restarts.keeper import SocketKeeper
 from aenv_core.server.listener import listen_on, listens_on, url_of
 from aenv_core.server.lock import lock_home
@@ -25,8 +25,8 @@ def serve(listen: str | None, config: Path | None) -> None:
             keeper.stop()  # the new address may overlap the old
             kept.listener.close()
             kept.listener = None
-        for other in () if kept.listener else other_keepers(host):
-            other.stop()  # it may still have the old listener
+        if not kept.listener:
+            free_address(host)
         with kept.listener or listen_on(settings.listen) as listener:
             lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
             # Imported late, so that every mistake above is reported at once.

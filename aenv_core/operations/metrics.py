@@ -1,9 +1,13 @@
 """A server's metrics for Prometheus. No metric names a key, a sandbox or a sandbox's label."""
 
+import asyncio
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain
+from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric, Sample
@@ -76,15 +80,20 @@ class _Sum(Collector):
                     sample = sample._replace(value=combine([sample.value, other.value]))
                 samples[family.name][key] = sample
         for name, family in families.items():
-            family.samples = list(samples[name].values())
-            yield family
+            (total := copy(family)).samples = list(samples[name].values())
+            yield total
 
 
 class NodeMetrics(Metrics):
     def __init__(self, peers: Peers) -> None:
         super().__init__()
         self._peers = peers
-        peers.offer("metrics", self._collect)
+        peers.offer("metrics.collect", self._collect)
+        peers.offer("metrics.render", self._render_all)
+        self._rendering = asyncio.Lock()
+        self._last_counts: dict[int, tuple[int, list[Metric]]] = {}
+        """By a worker's number: its pid, and its counters when they were last read."""
+        self._lost_counts: list[Metric] = []
         self._events = self._counter("sandbox_events", "Changes of state.", "kind")
         self._endings = self._counter("sandbox_endings", "Why sandboxes ended.", "ending")
         self._problems = self._counter(
@@ -103,13 +112,23 @@ class NodeMetrics(Metrics):
         for problem in Problem:
             self._problems.labels(problem, problem.fault)
 
-    async def _collect(self) -> list[Metric]:
-        return list(self._registry.collect())
+    async def _collect(self) -> tuple[int, list[Metric]]:
+        return os.getpid(), list(self._registry.collect())
 
     async def render(self) -> bytes:
-        others = await self._peers.ask_others("metrics")
+        return cast(bytes, await self._peers.on_main("metrics.render"))
+
+    async def _render_all(self) -> bytes:
+        """A lost worker's counts stay in the sum: Prometheus takes any fall for a reset to 0."""
+        async with self._rendering:
+            present = await self._peers.ask_others("metrics.collect")
+            for number, (pid, families) in present.items():
+                if (last := self._last_counts.get(number)) and last[0] != pid:
+                    self._lost_counts = list(_Sum([self._lost_counts, last[1]]).collect())
+                self._last_counts[number] = pid, [one for one in families if one.type != "gauge"]
+        by_worker = [*(self._last_counts | present).values(), await self._collect()]
         registry = CollectorRegistry()
-        registry.register(_Sum([await self._collect(), *others.values()]))
+        registry.register(_Sum([*(each for _, each in reversed(by_worker)), self._lost_counts]))
         return generate_latest(registry)
 
     def note_event(self, event: LifecycleEvent) -> None:

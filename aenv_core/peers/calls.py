@@ -110,13 +110,13 @@ class Peers:
     async def on_main(self, name: str, /, *args: object) -> Any:
         return await self.call(0, name, *args)
 
-    async def call_surely(self, number: int, name: str, /, *args: object) -> Any:
+    async def call_surely(self, number: int, name: str, /, *args: object, **kwargs: object) -> Any:
         """For a call that is safe to repeat: if the worker is lost, its replacement gets it."""
 
         def is_lost(error: Exception) -> bool:
             return isinstance(error, WorkerLostError)
 
-        return await retry(lambda: self.call(number, name, *args), repeat(0.01), is_lost)
+        return await retry(lambda: self.call(number, name, *args, **kwargs), repeat(0.01), is_lost)
 
     async def ask_all(self, name: str, /, *args: object) -> list[Any]:
         """`call_surely` to every worker."""

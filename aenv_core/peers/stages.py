@@ -15,12 +15,13 @@ class Stage(IntEnum):
     ABSENT = 0
     RECOVERED = 1
     """It has its sandboxes, and answers the other workers."""
-    CAUGHT_UP = 2
+    SERVING = 2
+    CAUGHT_UP = 3
     """It has served the requests that waited through a restart."""
-    STOPPING = 3
-    SERVED = 4
+    STOPPING = 4
+    SERVED = 5
     """It serves no more clients, but still answers the other workers."""
-    CLOSING = 5
+    CLOSING = 6
 
 
 class Stages:

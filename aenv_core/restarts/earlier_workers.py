@@ -17,6 +17,18 @@ def other_keepers(host: Host, first: int = 1) -> list[SocketKeeper]:
     return [SocketKeeper(replace(host, worker=each)) for each in workers if each.number >= first]
 
 
+def free_address(host: Host) -> None:
+    """Stop the other keepers that still hold the last server's listener. Blocks."""
+    for keeper in other_keepers(host):
+        with closing(keeper):
+            kept = keeper.take_over()
+        kept.close_sockets()
+        if kept.ledger is not None:
+            os.close(kept.ledger)
+        if kept.listener:
+            keeper.stop()
+
+
 def add_others(restart: Restart, host: Host, count: int) -> None:
     """Add what the other workers' ledgers say, which may concern any sandbox. Blocks.
 

@@ -58,6 +58,10 @@ class NodeServer(HttpServer):
 
     async def serve_until(self, listener: socket.socket, stop: asyncio.Event) -> None:
         keeper, ledger = self._handover.keeper, self._handover.ledger
+        await self._stages.until(
+            lambda: self._worker.is_main or self._stages.of(0) >= Stage.SERVING
+        )
+        self._stages.reach(Stage.SERVING)
         # The keeper gets a copy of the listener, since uvicorn closes the original at a stop.
         with listener.dup() as kept:
             held = ledger.descriptor, kept.fileno(), self._wait_seconds

@@ -100,8 +100,8 @@ class _Service:
         else:
             secret = ensure_signing_secret(host.home)
             node, forwarder, server = await self._open_node(stack, backends, secret)
-            await enter(self.life.answering(forwarder.router))
             stack.push_async_callback(self._save_sandboxes, node)
+            await enter(self.life.answering(forwarder.router))
         stack.push_async_callback(self.life.finish_serving)
         return server
 
@@ -177,7 +177,6 @@ class _Service:
         pulse = heartbeat.pulse if heartbeat else own_pulse
         rpc_server = RpcServer(registration.name, node, forwarder, pulse, server.app, self.budget)
         self._offer(GATEWAYS, rpc_server.serve_owned, forwarder.router)
-        await enter(self.life.answering(forwarder.router))
 
         @stack.push_async_callback  # so that it runs once the listener has closed
         async def save_sandboxes() -> None:
@@ -185,6 +184,7 @@ class _Service:
             async with heartbeat.still_reporting() if heartbeat and is_saving else nullcontext():
                 await self._save_sandboxes(node)
 
+        await enter(self.life.answering(forwarder.router))
         credentials, cgroup = member_credentials(cluster), partial(prepare_relays_cgroup, host)
         encryptor = Encryptor(credentials, server_side=True, prepare_cgroup=cgroup)
         tls = credentials.context(server_side=True)

@@ -61,7 +61,7 @@ class WorkerLife:
 
     @asynccontextmanager
     async def answering(self, router: SandboxRouter) -> AsyncIterator[None]:
-        """Answer the other workers. The block begins once this one may serve clients."""
+        """Answer the other workers. For the main one, the block begins once all have recovered."""
         worker, stages = self.host.worker, self.peers.stages
         if self._listener:
             self.peers.start_answering(self._listener)
@@ -69,12 +69,12 @@ class WorkerLife:
         if worker.is_replacement:
             cuts = self.handover.restart.interruptions
             await router.report({name: cuts[name] for name in cuts if not worker.owns(name)})
-        else:
+        elif worker.is_main:
             await stages.until(lambda: Stage.ABSENT not in stages.all() or self._is_alone())
-        if Stage.ABSENT in stages.all() and self._is_alone():
-            raise SetupError("a worker has failed to start: the lines above say why")
-        for keeper in other_keepers(self.host, worker.count) if worker.is_main else ():
-            await asyncio.to_thread(keeper.stop)
+            if Stage.ABSENT in stages.all() and self._is_alone():
+                raise SetupError("a worker has failed to start: the lines above say why")
+            for keeper in other_keepers(self.host, worker.count):
+                await asyncio.to_thread(keeper.stop)
         with self._watching_supervisor():
             yield
 

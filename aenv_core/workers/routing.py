@@ -18,6 +18,8 @@ from aenv_core.peers.stages import Stage
 from aenv_core.restarts.handover import Interruption
 from aenv_core.workers.cutting import cut_client
 
+_READS = ("get", "find", "samples", "log", "record", "changes", "ping", "wait_for_tier")
+"""If the owner is lost during one of these, its replacement is asked, and nothing is disturbed."""
 _BY_SECOND_ARGUMENT = (
     *("get", "set_timeout", "set_retention", "samples", "log", "record", "set_phase", "changes"),
     *("set_egress", "pause", "ping", "wait_for_tier", "resume", "snapshot", "fork", "rollback"),
@@ -54,6 +56,8 @@ class SandboxRouter:
         peers, has_line = self._peers, False
         if (number := peers.worker.owner_of(sandbox_id)) == peers.worker.number:
             return await peers.call(number, name, *args, **kwargs)
+        if name.removeprefix("sandboxes.") in _READS:
+            return await peers.call_surely(number, name, *args, **kwargs)
         try:
             async with peers.line_to(number) as line:
                 has_line = True

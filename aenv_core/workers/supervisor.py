@@ -6,6 +6,7 @@ Only the main worker obeys SIGTERM and SIGINT. The others stop when they see it 
 """
 
 import ctypes
+import fcntl
 import gc
 import logging
 import os
@@ -60,17 +61,34 @@ def other_workers(count: int, run: RunWorker, close_own: Callable[[], None]) -> 
             )
             for at in range(count)
         ]
+        watched, held = (stack.enter_context(closing_fd(each)) for each in os.pipe())
         gc.freeze()  # or each worker's collector would copy the pages of all that is imported
+
+        def run_while_held(worker: Worker, listener: socket.socket) -> None:
+            _die_when_closed(watched)
+            run(worker, listener)
 
         def supervise() -> None:
             close_own()
-            _Supervisor(main, listeners, run).keep_workers()
+            os.close(held)
+            _Supervisor(main, listeners, run_while_held).keep_workers()
 
         pid = _fork("aenv-supervisor", supervise)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         stack.callback(os.waitpid, pid, 0)
         stack.callback(os.kill, pid, signal.SIGKILL)
         yield Crew(main, listeners[0], stack.enter_context(closing_fd(os.pidfd_open(pid))))
+
+
+def _die_when_closed(pipe: int) -> None:
+    """Has the kernel kill this process as the pipe's writer ends, and so as the home is unlocked.
+
+    The supervisor's death would come later, when another server may be starting.
+    """
+    own = os.open(f"/proc/self/fd/{pipe}", os.O_RDONLY | os.O_NONBLOCK)
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
 def _fork(name: str, work: Callable[[], None]) -> int:

@@ -58,9 +58,10 @@ def make_client(make_server: Callable[..., Server]) -> Callable[..., Client]:
 
 @pytest.fixture(scope="session")
 def unpooled_server(pytestconfig: pytest.Config) -> Iterator[Server]:
-    """A second shared server, with no warm pool, whose paused sandboxes stay frozen."""
+    """A second shared server, with two workers and no warm pool. Paused sandboxes stay frozen."""
     staying_frozen = {"AENV_PAUSE__FROZEN_SECONDS": "3600", "AENV_PAUSE__COUNTED_SECONDS": "3600"}
-    with _running(pytestconfig, NO_POOL | staying_frozen) as server:
+    workers = {"AENV_WORKERS": "1" if is_emulated() else "2"}
+    with _running(pytestconfig, NO_POOL | staying_frozen | workers) as server:
         yield server
 
 

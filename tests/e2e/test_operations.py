@@ -16,7 +16,7 @@ from e2b import Sandbox
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from tests.support.client import home_cgroup, output, succeeded
+from tests.support.client import ONE_WORKER, home_cgroup, output, succeeded
 from tests.support.envd import wait_until
 
 SECRET = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
@@ -119,7 +119,9 @@ def test_the_webhook_metrics_and_log_of_a_server_that_crashes(make_client, recei
 
 def test_a_full_node_has_keys_take_turns_and_then_says_429(make_client):
     settings = {"MAX_COUNT": "1", "QUEUE_SECONDS": "120", "QUEUE_LENGTH": "2"}
-    client = make_client({f"AENV_SANDBOXES__{name}": value for name, value in settings.items()})
+    client = make_client(
+        ONE_WORKER | {f"AENV_SANDBOXES__{name}": value for name, value in settings.items()}
+    )
     keys = {"greedy": client.server.api_key}
     keys["modest"] = succeeded(client.http.post("/aenv/v1/keys", json={"name": "modest"}))["key"]
     Sandbox.create(**client.sdk | {"api_key": keys["modest"]}).kill()  # builds its base

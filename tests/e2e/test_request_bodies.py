@@ -3,13 +3,14 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.client import output
+from tests.support.client import ONE_WORKER, output
 from tests.support.envd import status_kb, wait_until
 
 SIZE = 16_000_000
 
 
-def test_unfinished_bodies_are_refused_past_the_budget_and_the_server_serves_on(client):
+def test_unfinished_bodies_are_refused_past_the_budget_and_the_server_serves_on(make_client):
+    client = make_client(ONE_WORKER)
     sandbox, server = client.create(timeout=900), client.server
     status = Path(f"/proc/{server.pid}/status")
     head = f"POST /sandboxes HTTP/1.1\r\nhost: a\r\nx-api-key: {server.api_key}\r\n"

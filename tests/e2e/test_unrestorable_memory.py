@@ -3,11 +3,11 @@
 import pytest
 from e2b import SandboxException, Template
 
-from tests.support.client import output
+from tests.support.client import ONE_WORKER, output
 
 
 def test_a_template_is_booted_and_saved_anew_but_a_paused_sandbox_is_not(make_client):
-    client = make_client({"AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600"})
+    client = make_client(ONE_WORKER | {"AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "3600"})
     files = client.server.home / "volume/files"
 
     def spoil_memory():

@@ -4,19 +4,21 @@ import os
 import re
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 from e2b import Sandbox, Template
 from websockets.sync.client import connect
 
 from tests.support.client import NO_POOL, Client, output, route, start_web, succeeded
 from tests.support.envd import wait_until
-from tests.support.restarts import expect_every_byte, problems, restart
+from tests.support.restarts import away, expect_every_byte, problems, restart
 from tests.support.server import Server
-from tests.support.workers import kill_worker, only, owner_of, supervisor_pid, through
+from tests.support.workers import kill_worker, only, owner_of, supervisor_pid, through, worker_pids
 
 NUMBERS = range(3)
 LIMIT = 7
@@ -161,6 +163,37 @@ def test_the_nodes_limit_and_counts_cover_all_workers(own, edges):
     served = [path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file")]
     ours = [file for file in served if file.startswith(str(own.server.home))]
     assert len(ours) == len(set(ours)), "two devices would cache a template twice"
+
+
+def test_no_counter_falls_when_a_worker_is_lost(own, edges):
+    def starts():
+        page = edges[0].get("/metrics").text
+        return sum(map(float, re.findall(r"^aenv_sandbox_start_seconds_count.* (.*)", page, re.M)))
+
+    before = starts()
+    one_for_each(own)
+    for number in (1, 2, 1):
+        assert starts() == before + len(NUMBERS)
+        kill_worker(own.server, number)
+        edges[number].get("/health").raise_for_status()
+
+
+def test_a_read_goes_on_when_the_owner_is_lost(own, edges):
+    sandbox = one_for_each(own)[1]
+    succeeded(edges[0].get(f"/sandboxes/{sandbox.sandbox_id}"))  # leaves a line to the owner open
+    os.kill(worker_pids(own.server)[1], signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(edges[0].get, f"/sandboxes/{sandbox.sandbox_id}")
+        assert not wait([reading], 0.3).done
+        kill_worker(own.server, 1)
+        assert succeeded(reading.result())["state"] == "running"
+    assert problems(own, sandbox) == set()
+
+
+def test_no_worker_answers_once_the_main_one_has_died(own):
+    for _ in range(3):
+        with away(own.server), pytest.raises(httpx.ReadTimeout):
+            own.http.get("/health", timeout=0.1)
 
 
 def test_every_worker_sees_a_change_of_template_at_once(own, edges):

@@ -16,6 +16,8 @@ from tests.support import leaks
 from tests.support.envd import wait_until
 
 NO_POOL = {"AENV_POOL__MAX_TOTAL": "0"}
+ONE_WORKER = {"AENV_WORKERS": "1"}
+"""For a test of something that each worker does by itself."""
 TIERS = ["frozen", "local", "store"]
 STATE_PORT = 8100
 WEB_PORT = 8000

@@ -199,7 +199,7 @@ class Cluster:
     def __enter__(self) -> Self:
         try:
             for number in range(self._counts[0]):
-                self.make_node(f"node-{number}")
+                self.make_node(f"node-{number}", {"AENV_WORKERS": "2"} if number % 2 else None)
             for _ in range(self._counts[1]):
                 self.make_gateway()
             self.start()

@@ -83,7 +83,9 @@ class ContainerRestorer:
             name: held.enter_context(self.disks.device_of(at)) for name, at in holders.items()
         }
         try:
-            with self.holders.share(self.criu, spec, index, held) as share:
+            with self.holders.share(
+                self.criu, spec, index, held, has_room=given == needed
+            ) as share:
                 places = index, cgroup, devices, volumes
                 pid = restore(self.criu, self.launcher, spec, *places, confine, tracking, share)
                 return pid, index.area_bytes if share else 0

@@ -128,12 +128,14 @@ def test_missing_packages_are_named_and_sandboxes_still_run(host, on_path, monke
     assert "apt install libnet1-dev" in criu.cure
 
 
-def test_only_a_criu_that_restores_passes_and_it_is_tried_once(host):
+def test_only_a_criu_that_restores_passes_and_it_is_tried_once(host, monkeypatch):
     install(built_path(host.cache), "4.2.1")
     assert "failed a trial" in working_criu(DEFAULTS, host).message
     assert list((host.cache / "criu/passed").iterdir()) == []
     settings = ContainerSettings(criu=find_criu(Settings().cache_path))
     passed = working_criu(settings, host).kernel_facts.stat()
     assert working_criu(settings, host).kernel_facts.stat() == passed
+    assert probe(settings, host)[1].level == "ok"
+    monkeypatch.setattr("aenv_container.criu.self_test.has_patches", lambda _: False)
     _, criu = probe(settings, host)
     assert (criu.level, "lacks aenv's fixes" in criu.message) == ("warning", True)

@@ -364,7 +364,7 @@ async def test_pages_that_only_children_share_restore_and_leave_room(rig, monkey
 
     monkeypatch.setattr(restoring, "host_memory", lambda: (1 << 40, 0))
     with pytest.raises(CapacityError, match=r"needs up to \d+ MiB of memory, and ran out with 448"):
-        await rig.start(copy := await rig.copy_of(saved))
+        await rig.start(copy := await rig.copy_of(saved, "a key that has no holder yet"))
     assert rig.traces(copy) == []
 
 

@@ -208,6 +208,7 @@ async def test_a_changed_byte_in_the_pack_is_found(rig, started):
         with pytest.raises(CorruptDataError):
             await rig.start(copy := await rig.copy_of(saved))
         assert rig.traces(copy) == []
+    rig.vmm.containers.holders.end_unneeded(everything=True)
     assert os.listdir(rig.host.home / "container/restoring") == []
 
 

@@ -86,9 +86,12 @@ class Holders:
 
     @contextmanager
     def share(
-        self, criu: Criu, spec: MachineSpec, index: PackIndex, copy: ExitStack
+        self, criu: Criu, spec: MachineSpec, index: PackIndex, copy: ExitStack, *, has_room: bool
     ) -> Iterator[Share | None]:
-        """For one restore. `copy` closes when the restored container ends."""
+        """For one restore. `copy` closes when the restored container ends.
+
+        A holder has no memory limit, so no new one starts unless the host `has_room` for the save.
+        """
         key, files = spec.sharing_key, spec.memory
         if key is None or not criu.has_patches or index.area_bytes < _WORTH_SHARING:
             yield None
@@ -96,6 +99,9 @@ class Holders:
         # A damaged file is replaced under its name. `unpack` reports a missing one.
         inodes = {name: at.stat().st_ino for name, at in files.items() if at.exists()}
         identity = key, index.id, frozenset(inodes.items())
+        if not (has_room or identity in self._holders):
+            yield None
+            return
         with self._lock:
             holder = self._holders.setdefault(identity, _Holder(key, files[PACK]))
             holder.restores += 1

@@ -87,7 +87,7 @@ class NodeServer(HttpServer):
         await asyncio.get_running_loop().connect_accepted_socket(self.websocket, own)
 
     def _backlog(self, listener: socket.socket) -> Iterator[socket.socket]:
-        listener.setblocking(False)
+        assert not listener.getblocking()
         with suppress(OSError):
             while not self.config.ssl:
                 yield listener.accept()[0]

@@ -63,6 +63,7 @@ def run_service(
     count, cluster = count_workers(settings, vmm), settings.cluster
     api_key = ensure_api_key(settings, host.home)
     wait_seconds = max(settings.restart_seconds, _MIN_WAIT_SECONDS)
+    listener.setblocking(False)  # before the fork: the flag is shared, and each `dup` sets it anew
     listening = listen_on(cluster.listen, "cluster.listen") if cluster.catalog_url else None
     with listening or nullcontext():
         service = partial(_Service, settings, selection, vmm, tls, listening, api_key)

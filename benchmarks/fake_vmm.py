@@ -30,5 +30,9 @@ def _choose_fake(offers: Sequence[VmmOffer], host: Host) -> VmmOffer:
 
 
 if __name__ == "__main__":
-    with patch("aenv_core.server.service.choose_vmm", _choose_fake):
+    with (
+        patch("aenv_core.server.service.choose_vmm", _choose_fake),
+        # As a real template does, the guest has every file that a start would write.
+        patch("aenv_core.testing.fakes._agent.FakeAgent._settle", lambda *_: b""),
+    ):
         main()

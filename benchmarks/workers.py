@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import host
-from benchmarks.bench import POOL_OFF, Bench, expect
+from benchmarks.bench import POOL_OFF, Bench, expect, wait_until
 from benchmarks.clients import PlainClient
 from benchmarks.report import Row
 from tests.support import leaks
 from tests.support.workers import only, supervisor_pid, worker_pids
 
-_CYCLES, _CLIENTS, _ROUNDS = 600, 8, 5
+_CYCLES, _CLIENTS, _ROUNDS = 400, 8, 4
 _CYCLE = "a create, a command and a kill"
 _SAMPLE_SECONDS = 0.001
 
@@ -85,6 +85,8 @@ def _unshared_work(bench: Bench) -> Iterator[Row]:
     server, cycles = bench.server, bench.count(_CYCLES)
     clients, pids = _clients(bench, [1]), worker_pids(server)
     _play(bench, clients, 10)
+    # The main worker stores `base` and our template once, which takes it seconds.
+    wait_until(lambda: len(list(server.home.glob("store/manifests/*"))) >= 2)
     bench.rest()
     gate = leaks.home_cgroup(server.home).child("gate").processes()
     once = [pids[0], *filter(None, [supervisor_pid(server)]), *gate]

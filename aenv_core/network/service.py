@@ -44,7 +44,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _MIN_READY = 4
-_MAX_READY = 64
+_MAX_READY = 64  # for all workers together
 _THREADS = 4
 _REPAIR_SECONDS = 1.0
 # The kernel removes a dead guest's link for free, unless an unfinished connection holds it.
@@ -327,7 +327,7 @@ class LinuxNetwork:
         except OSError as error:
             logger.warning("Cannot reuse the network slot %s: %s", slot.public.address, error)
             slot.reusable = False
-        if slot.reusable and len(self._ready) < _MAX_READY:
+        if slot.reusable and len(self._ready) < _MAX_READY // self._host.worker.count:
             self._ready.append(slot)
         else:
             await self._remove(slot)

@@ -14,6 +14,7 @@ import pytest
 from e2b import Sandbox, Template
 from websockets.sync.client import connect
 
+from tests.support import leaks
 from tests.support.client import NO_POOL, Client, output, route, start_web, succeeded
 from tests.support.envd import wait_until
 from tests.support.restarts import away, expect_every_byte, problems, restart
@@ -241,3 +242,12 @@ def test_the_server_ends_with_its_supervisor_and_the_sandboxes_do_not(own):
     restart(server)
     assert "supervisor has been killed" in server.log()
     assert [output(each, "echo alive") for each in sandboxes] == ["alive"] * len(NUMBERS)
+
+
+def test_all_workers_together_keep_no_more_spare_addresses_than_one(make_client):
+    client = make_client({"AENV_WORKERS": "2"})
+    for _ in range(80):
+        succeeded(create(client.http))
+    client.kill_all()
+    client.expect_machines(0)
+    wait_until(lambda: not leaks.holdings(client.server.home)["addresses"])

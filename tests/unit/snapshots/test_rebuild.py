@@ -13,6 +13,7 @@ from aenv_core.clock import Clock
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError, SetupError
 from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.peers.calls import Peers
 from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.lease import Lease
 from aenv_core.sandboxes.lifecycle import SandboxLifecycle
@@ -137,7 +138,7 @@ async def test_what_changes_during_a_pause_comes_back(depot, rebuilt, is_uploadi
     paused = Pause(Tier.LOCAL, now, expires_at=now + timedelta(hours=1))
     sandbox = await depot.place(snapshot, replace(await depot.place(snapshot), pause=paused))
     vmm = Mock(recover=AsyncMock(return_value={}))
-    instances = Mock(snapshots=depot.snapshots, vmm=vmm, network=AsyncMock())
+    instances = Mock(snapshots=depot.snapshots, vmm=vmm, network=AsyncMock(), peers=Peers())
     admission = Mock(is_short_of_memory=lambda: False)
     pool = Mock(instances=instances, admission=admission, aclose=AsyncMock())
     rows = SandboxRows(depot.catalog, Lease())

@@ -201,4 +201,6 @@ class Holders:
                 if not holder or holder.restores:
                     continue
                 del self._holders[key]
+            if holder.folder:  # first, so that nothing is left once the process has ended
+                shutil.rmtree(holder.folder, ignore_errors=True)
             holder.cleanup.close()

@@ -209,7 +209,7 @@ class BasicVmmSuite:
         await blanks[0].give_disks(rig.image, template)
         await run(blanks[0], "echo kept > /mark")
         await blanks[1].stop()
-        assert rig.traces(unused) == []
+        await _until_gone(rig, [unused])
         machine = (await rig.reopen([used.id]))[used.id]
         copy = await rig.start(await rig.copy_of(await rig.save(machine, used)))
         assert await run(copy, "cat /mark /opt/from-template") == "kept\nbuilt\n"

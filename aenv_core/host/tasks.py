@@ -10,6 +10,8 @@ from aenv_core.model.errors import AenvError
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.01
+
 logger = logging.getLogger(__name__)
 
 
@@ -83,6 +85,14 @@ async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+async def poll_until(condition: Callable[[], bool], seconds: float | None = None) -> None:
+    """For a change that has no event, such as another process's. Gives up in silence."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110 - there is no event to wait for
+                await asyncio.sleep(_POLL_SECONDS)
 
 
 async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> list[object]:

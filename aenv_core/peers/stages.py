@@ -1,14 +1,9 @@
 """How far each worker has come in its start and in its stop."""
 
-import asyncio
-from collections.abc import Callable
-from contextlib import suppress
 from enum import IntEnum
 
 from aenv_core.host.shared import SharedCounts
 from aenv_core.model.worker import Worker
-
-_POLL_SECONDS = 0.01
 
 
 class Stage(IntEnum):
@@ -43,10 +38,3 @@ class Stages:
 
     def have_present_reached(self, stage: Stage) -> bool:
         return all(each == Stage.ABSENT or each >= stage for each in self.all())
-
-    async def until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
-        """Gives up in silence."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():  # noqa: ASYNC110 - other processes change the stages
-                    await asyncio.sleep(_POLL_SECONDS)

@@ -14,7 +14,7 @@ from aenv_core.restarts.ledger import NOT_STARTED, ConnectionLedger, LedgerEntry
 
 _ID = re.compile(rb"(?<![a-z2-7])[a-z2-7]{20}(?:0[0-9]{1,2})?(?![a-z2-7])")
 # The time that a client has to read what was written before its stream was cut.
-_UNREAD_SECONDS = 3600
+UNREAD_SECONDS = 3600
 
 
 def ids_in(text: bytes) -> set[str]:
@@ -106,7 +106,7 @@ class Handover:
 
         async def reset(connection: socket.socket) -> None:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_UNREAD_SECONDS):
+                async with asyncio.timeout(UNREAD_SECONDS):
                     await tcp.until_sent(connection)
             tcp.end_by_reset(connection)
             self.end(connection)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp
 
-from aenv_core.host.tasks import Tasks
+from aenv_core.host.tasks import Tasks, poll_until
 from aenv_core.peers.stages import Stage
 from aenv_core.restarts import tcp
 from aenv_core.restarts.handover import Handover, ids_in
@@ -25,7 +25,6 @@ _FINISH_SECONDS = 10
 _CATCH_UP_SECONDS = 5
 # For the calls that have waited in other workers while this one was missing.
 _OTHERS_CALLS_SECONDS = 1
-_POLL_SECONDS = 0.01
 
 
 class NodeServer(HttpServer):
@@ -58,9 +57,7 @@ class NodeServer(HttpServer):
 
     async def serve_until(self, listener: socket.socket, stop: asyncio.Event) -> None:
         keeper, ledger = self._handover.keeper, self._handover.ledger
-        await self._stages.until(
-            lambda: self._worker.is_main or self._stages.of(0) >= Stage.SERVING
-        )
+        await poll_until(lambda: self._worker.is_main or self._stages.of(0) >= Stage.SERVING)
         self._stages.reach(Stage.SERVING)
         # The keeper gets a copy of the listener, since uvicorn closes the original at a stop.
         with listener.dup() as kept:
@@ -94,13 +91,15 @@ class NodeServer(HttpServer):
 
     async def _catch_up(self, connections: list[socket.socket]) -> None:
         adopted = await asyncio.gather(*map(self._adopt, connections))
-        await _until(
+        await poll_until(
             lambda: not any(each and each.has_waited for each in adopted), _CATCH_UP_SECONDS
         )
         self._stages.reach(Stage.CAUGHT_UP)
         if self._worker.is_replacement:
             await asyncio.sleep(_OTHERS_CALLS_SECONDS)
-        await _until(partial(self._stages.have_present_reached, Stage.CAUGHT_UP), _CATCH_UP_SECONDS)
+        await poll_until(
+            partial(self._stages.have_present_reached, Stage.CAUGHT_UP), _CATCH_UP_SECONDS
+        )
         if caught_up := self._handover.restart.caught_up:
             caught_up.set()
 
@@ -131,13 +130,6 @@ class NodeServer(HttpServer):
 
         connections = self.server_state.connections
         await super().let_calls_finish()
-        await _until(lambda: not any(map(is_changing, connections)), _FINISH_SECONDS)
-        await _until(lambda: not any(map(is_sending, connections)), self._grace_seconds)
+        await poll_until(lambda: not any(map(is_changing, connections)), _FINISH_SECONDS)
+        await poll_until(lambda: not any(map(is_sending, connections)), self._grace_seconds)
         self._handover.ledger.is_sealed = True
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not condition():  # noqa: ASYNC110 - uvicorn has no event for these
-                await asyncio.sleep(_POLL_SECONDS)

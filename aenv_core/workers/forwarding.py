@@ -21,14 +21,13 @@ from aenv_core.peers.calls import Peers
 from aenv_core.peers.lines import Line, WorkerLostError
 from aenv_core.restarts import tcp
 from aenv_core.restarts.calls import current_call
-from aenv_core.restarts.handover import Interruption
+from aenv_core.restarts.handover import UNREAD_SECONDS, Interruption
 from aenv_core.workers.cutting import cut_client
 from aenv_core.workers.owned_requests import END, FLUSH, FLUSHED, LEFT, MESSAGE
 from aenv_core.workers.routing import SandboxRouter
 
 CLIENTS = "a client's request"
 """The name under which each worker offers its whole app."""
-_UNREAD_SECONDS = 3600
 _EDGE_ONLY = ("state", SCOPE_KEY)
 
 
@@ -185,6 +184,6 @@ class _Forwarded:
         if self._transport and (not self._call or await self._call.flush()):
             connection = self._transport.get_extra_info("socket")
             with suppress(OSError, TimeoutError):
-                async with asyncio.timeout(_UNREAD_SECONDS):
+                async with asyncio.timeout(UNREAD_SECONDS):
                     await tcp.until_sent(connection)
                 tcp.end_by_reset(connection)

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 
+from aenv_core.host.tasks import poll_until
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
 from aenv_core.model.worker import Worker
@@ -57,7 +58,7 @@ class WorkerLife:
 
     async def wait_for_main(self) -> None:
         stages = self.peers.stages
-        await stages.until(lambda: self.host.worker.is_main or stages.of(0) >= Stage.RECOVERED)
+        await poll_until(lambda: self.host.worker.is_main or stages.of(0) >= Stage.RECOVERED)
 
     @asynccontextmanager
     async def answering(self, router: SandboxRouter) -> AsyncIterator[None]:
@@ -70,7 +71,7 @@ class WorkerLife:
             cuts = self.handover.restart.interruptions
             await router.report({name: cuts[name] for name in cuts if not worker.owns(name)})
         elif worker.is_main:
-            await stages.until(lambda: Stage.ABSENT not in stages.all() or self._is_alone())
+            await poll_until(lambda: Stage.ABSENT not in stages.all() or self._is_alone())
             if Stage.ABSENT in stages.all() and self._is_alone():
                 raise SetupError("a worker has failed to start: the lines above say why")
             for keeper in other_keepers(self.host, worker.count):
@@ -105,18 +106,18 @@ class WorkerLife:
         """Returns once no worker has a client's request for this one."""
         stages = self.peers.stages
         stages.reach(Stage.SERVED)
-        await stages.until(lambda: stages.have_present_reached(Stage.SERVED), _SERVED_SECONDS)
+        await poll_until(lambda: stages.have_present_reached(Stage.SERVED), _SERVED_SECONDS)
 
     async def begin_closing(self) -> None:
         """The other workers wait here for the main one, which may be draining the node."""
         stages = self.peers.stages
         if not self.host.worker.is_main and stages.of(0) >= Stage.STOPPING:
-            await stages.until(lambda: stages.of(0) >= Stage.CLOSING)
+            await poll_until(lambda: stages.of(0) >= Stage.CLOSING)
         stages.reach(Stage.CLOSING)
 
     async def outlast_others(self) -> None:
         if self.host.worker.is_main:
-            await self.peers.stages.until(self._is_alone)
+            await poll_until(self._is_alone)
 
 
 @contextmanager

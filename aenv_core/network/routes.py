@@ -53,10 +53,13 @@ def host_routes() -> list[Route]:
     for message in messages:
         hops = [hop["oif"] for hop in message.get_attr("RTA_MULTIPATH") or ()]
         indexes = hops or [message.get_attr("RTA_OIF")]
+        links = tuple(names[index] for index in indexes if index in names)
+        if any(indexes) and not links:  # the route has since gone with its link
+            continue
         routes.append(
             Route(
                 network=IPv4Network((message.get_attr("RTA_DST") or 0, message["dst_len"])),
-                links=tuple(names[index] for index in indexes if index in names),
+                links=links,
                 metric=message.get_attr("RTA_PRIORITY") or 0,
                 unreachable=message["type"] == rt_type["unreachable"],
                 mtu=message.get_nested("RTA_METRICS", "RTAX_MTU"),

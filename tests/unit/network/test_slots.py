@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 from contextlib import AsyncExitStack, suppress
 from ipaddress import IPv4Network
@@ -18,7 +19,7 @@ from aenv_core.host.mounts import current_mounts, unmount
 from aenv_core.host.namespaces import entered_network
 from aenv_core.model.errors import CapacityError, SetupError
 from aenv_core.model.network import Egress
-from aenv_core.network import forwarding_record, service
+from aenv_core.network import forwarding_record, routes, service
 from aenv_core.network.admin import probe_network, setup_network, teardown_network
 from aenv_core.network.namespace_store import NamespaceStore
 from aenv_core.settings.schema import Settings
@@ -255,6 +256,20 @@ async def test_a_range_widens_only_once_no_sandbox_has_it(world, serve, start_gu
         assert str(range_of((await network.acquire()).address)) == "10.208.0.0/18"
         claims = [line for line in world.host.run("ip route").splitlines() if "unreachable" in line]
         assert [claim.split()[1] for claim in claims] == ["10.208.0.0/17"]
+
+
+async def test_a_link_that_goes_while_the_routes_are_read_takes_no_range(world, monkeypatch):
+    world.host.run("ip link add going type veth && ip link set going up")
+    world.host.run("ip route add 10.208.0.9 dev going")
+    read_names = socket.if_nameindex
+
+    def read_names_late():
+        world.host.run("ip link delete going 2> /dev/null || true")
+        return read_names()
+
+    monkeypatch.setattr(socket, "if_nameindex", read_names_late)
+    pool = IPv4Network("10.208.0.0/18")
+    assert await asyncio.to_thread(routes.free_ranges, "1", [pool], [], 18) == [pool]
 
 
 async def test_the_index_of_a_removed_slot_is_used_again(serve, monkeypatch):

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from itertools import repeat
 from typing import Any, Protocol
 
+from aenv_core.host._accepting import accept
 from aenv_core.host.descriptors import closing_on_failure
 from aenv_core.host.retries import retry
 from aenv_core.host.tasks import Tasks
@@ -22,6 +23,7 @@ Handler = Callable[..., Awaitable[Any]]
 _LINE, _RAW = b"l", b"r"
 _BEGIN = "begin"
 _MAX_IDLE_LINES = 64
+_DYING_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 
@@ -159,6 +161,12 @@ class Peers:
         line.is_reusable = False
         try:
             yield line
+        except WorkerLostError:
+            if number == 0:
+                # This worker dies with the main one, but only once the kernel has closed all of
+                # that one's files. Until then, no client may take the loss for its call's result.
+                await asyncio.sleep(_DYING_SECONDS)
+            raise
         finally:
             if line.is_reusable and len(idle) < _MAX_IDLE_LINES:
                 idle.append(line)
@@ -192,13 +200,7 @@ class Peers:
     async def _keep_accepting(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError as error:
-                logger.warning("Cannot accept another worker's connection: %s", error)
-                await asyncio.sleep(1)
-            else:
-                self._tasks.spawn(self._serve(connection))
+            self._tasks.spawn(self._serve(await accept(listener)))
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_core.host.bodies import SCOPE_KEY
 from aenv_core.interfaces.frontend import PortTarget, SandboxCall
-from aenv_core.model.errors import AenvError, UnavailableError
+from aenv_core.model.errors import AenvError, PortClosedError, UnavailableError
 from aenv_core.peers.calls import Peers
 from aenv_core.peers.lines import Line, WorkerLostError
 from aenv_core.restarts import tcp
@@ -82,7 +82,16 @@ class Forwarder:
         """The owner checks a WebSocket's request, and takes out what the sandbox must not see."""
         if not target or self.peers.worker.owns(target.sandbox_id):
             return target
-        return replace(target, drop_headers=(), admit=None)
+
+        def refuse(error: AenvError) -> ASGIApp:
+            # The owner itself answers for a closed port, so here the owner has been lost.
+            return cut if isinstance(error, PortClosedError) else target.refuse(error)
+
+        async def cut(scope: Scope, receive: Receive, send: Send) -> None:
+            """With no reply, the connection is closed, as by a restart."""
+            await self.router.report({target.sandbox_id: Interruption(lost_a_call=True)})
+
+        return replace(target, refuse=refuse, drop_headers=(), admit=None)
 
     async def enter(self, enter_own: Callable[[str], Any], sandbox_id: str) -> Any:
         if self.peers.worker.owns(sandbox_id):

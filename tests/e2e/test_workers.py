@@ -12,10 +12,11 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import Sandbox, Template
+from websockets.exceptions import InvalidMessage
 from websockets.sync.client import connect
 
 from tests.support import leaks
-from tests.support.client import NO_POOL, Client, output, route, start_web, succeeded
+from tests.support.client import NO_POOL, WEB_PORT, Client, output, route, start_web, succeeded
 from tests.support.envd import wait_until
 from tests.support.restarts import away, expect_every_byte, problems, restart
 from tests.support.server import Server
@@ -66,6 +67,14 @@ def one_for_each(client):
     return sandboxes
 
 
+def connected_to(server, number):
+    with only(server, number):
+        raw = socket.create_connection(("127.0.0.1", server.port))
+        raw.sendall(b"HEAD /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert b" 200 " in raw.recv(1000)
+    return raw
+
+
 def for_envd(sandbox):
     return route(sandbox) | {
         "E2b-Sandbox-Port": "49983",
@@ -95,16 +104,35 @@ def test_every_worker_serves_every_sandbox(own, edges):
 def test_a_websocket_reaches_another_workers_sandbox_and_outlasts_both(own):
     sandbox = one_for_each(own)[1]
     start_web(sandbox)
-    with only(own.server, 2):
-        raw = socket.create_connection(("127.0.0.1", own.server.port))
-        raw.sendall(b"HEAD /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
-        assert b" 200 " in raw.recv(1000)
+    raw = connected_to(own.server, 2)
     with connect("ws://localhost/ws", sock=raw, additional_headers=route(sandbox)) as opened:
         for number in (None, 1, 2):
             if number:
                 kill_worker(own.server, number)
             opened.send("hello")
             assert opened.recv(30) == "hello"
+
+
+def test_a_handshake_whose_owner_is_lost_is_cut_and_not_refused(own):
+    sandbox = one_for_each(own)[1]
+    silent = f"""import socket, time
+guest = socket.create_server(("", {WEB_PORT})); open("/tmp/listening", "w")
+client = guest.accept()[0]; client.recv(1); open("/tmp/asked", "w"); time.sleep(300)"""
+    sandbox.commands.run(f"python3 -c '{silent}' &> /dev/null &")
+    wait_until(lambda: sandbox.files.exists("/tmp/listening"))
+    with connected_to(own.server, 2) as raw, ThreadPoolExecutor(1) as threads:
+        opening = threads.submit(
+            connect,
+            "ws://localhost/ws",
+            sock=raw,
+            additional_headers=route(sandbox),
+            open_timeout=120,
+        )
+        wait_until(lambda: sandbox.files.exists("/tmp/asked"))
+        kill_worker(own.server, 1)
+        with pytest.raises(InvalidMessage):  # a 502 would blame the sandbox's port
+            opening.result()
+    assert problems(own, sandbox) == {"server_restarted"}
 
 
 def test_the_loss_of_a_worker_ends_no_sandbox_and_marks_no_idle_one(own, edges):
@@ -132,11 +160,7 @@ def test_every_byte_arrives_once_whoever_is_lost(own):
 def test_a_call_that_a_loss_cuts_marks_only_its_sandbox(own, edge, owner, lost):
     sandboxes = one_for_each(own)
     headers = "".join(f"{name}: {text}\r\n" for name, text in for_envd(sandboxes[owner]).items())
-    with ExitStack() as stack:
-        with only(own.server, edge):
-            upload = stack.enter_context(socket.create_connection(("127.0.0.1", own.server.port)))
-            upload.sendall(b"HEAD /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
-            assert b" 200 " in upload.recv(1000)
+    with connected_to(own.server, edge) as upload:
         upload.sendall(
             f"POST /files?path=/tmp/upload HTTP/1.1\r\nhost: localhost\r\n{headers}"
             "content-length: 10\r\ncontent-type: application/octet-stream\r\n\r\nhalf".encode()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import httpx
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidMessage
+from websockets.exceptions import InvalidMessage, InvalidStatus
 
 from tests.support.envd import STREAM, frame, unframe
 
@@ -184,7 +184,11 @@ class Trainer:
             )
 
         with self.timings.of("handshake"):
-            socket = await self._persist(dial)
+            try:
+                socket = await self._persist(dial)
+            except InvalidStatus as error:
+                error.add_note(error.response.body.decode())
+                raise
         async with socket, asyncio.TaskGroup() as group:
             session = Session(socket, self.timings, _PING_SECONDS * self._patience)
             pinging = group.create_task(session.keep_pinging())

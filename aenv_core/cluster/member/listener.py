@@ -20,6 +20,7 @@ from aenv_core.cluster.wire import (
     receive_exactly,
     set_tcp_options,
 )
+from aenv_core.host._accepting import accept
 from aenv_core.host.tasks import Tasks
 
 _GREETING_SECONDS = 30
@@ -56,13 +57,7 @@ class NodeListener:
     async def _keep_accepting(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         while True:
-            try:
-                connection, _ = await self._loop.sock_accept(listener)
-            except OSError as error:
-                logger.warning("Cannot accept a gateway's connection: %s", error)
-                await asyncio.sleep(1)
-            else:
-                self._connections.spawn(self._serve(connection))
+            self._connections.spawn(self._serve(await accept(listener)))
 
     async def _serve(self, connection: socket.socket) -> None:
         wire = None

@@ -77,5 +77,9 @@ class TemplateReads:
             raise NotFoundError(f"build {build_id} is not ready, or runs its entry point itself")
         return command
 
+    async def has_memory(self, owner: str, build_id: str) -> bool:
+        snapshot_id = (await self.get_build(owner, build_id)).snapshot_id
+        return bool(snapshot_id and (await self._catalog.run(get_snapshot, snapshot_id)).memory)
+
     async def logs(self, owner: str, build_id: str, offset: int, limit: int) -> Sequence[LogLine]:
         return await self._catalog.run(queries.get_logs, owner, build_id, offset, limit)

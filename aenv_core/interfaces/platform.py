@@ -286,6 +286,9 @@ class Templates(Protocol):
     async def command(self, owner: str, build_id: str) -> ImageCommand:
         """What a ready build has left to its client to run. Raises NotFoundError."""
 
+    async def has_memory(self, owner: str, build_id: str) -> bool:
+        """Whether a sandbox from the build is restored with its processes, and not booted."""
+
     async def logs(self, owner: str, build_id: str, offset: int, limit: int) -> Sequence[LogLine]:
         """A page of the build's log. The log is complete before the build reads ready or failed."""
 

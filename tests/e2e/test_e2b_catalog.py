@@ -56,7 +56,7 @@ def test_a_template_is_listed_with_its_builds_and_its_use(client, name):
     succeeded(client.http.post("/v3/templates", json={"name": name}))
     sandbox = client.create(name)
     assert int(output(sandbox, "df -m --output=avail / | tail -1")) >= 20_000
-    snapshot = sandbox.create_snapshot(f"{name}-saved", memory=False)
+    snapshot = sandbox.create_snapshot(f"{name}-saved", mode="filesystem")
 
     info = Template.get_info(name, **client.sdk)
     assert (info.build_count, info.spawn_count, info.build_status) == (3, 1, "error")
@@ -96,14 +96,14 @@ def test_a_build_is_registered_once_for_an_idempotency_key(client, name):
 def test_a_snapshot_goes_by_its_tags_and_with_the_last(client):
     name, sandbox = uuid.uuid4().hex, client.create(memory_mb=256)
     sandbox.files.write("/tmp/mark", "one")
-    sandbox.create_snapshot(f"{name}:latest", memory=False)
+    sandbox.create_snapshot(f"{name}:latest", mode="filesystem")
     Template.assign_tags(f"{name}:latest", "kept", **client.sdk)
     sandbox.files.write("/tmp/mark", "two")
-    sandbox.create_snapshot(f"{name}:latest", memory=False)
+    sandbox.create_snapshot(f"{name}:latest", mode="filesystem")
 
     listed = succeeded(client.http.get("/snapshots", params={"name": name}))
     assert [each["snapshotID"] for each in listed] == [f"{name}:latest", f"{name}:kept"]
-    assert succeeded(client.http.get(f"/snapshots/{name}:kept")) == listed[1]
+    assert succeeded(client.http.get(f"/snapshots/{name}:kept")) == listed[1] | {"hasMemory": False}
     assert (listed[1]["memoryMB"], listed[1]["sandboxID"]) == (256, sandbox.sandbox_id)
     assert client.create(f"{name}:kept").files.read("/tmp/mark") == "one"
 

@@ -65,6 +65,11 @@ def test_each_kind_of_verifier_grades_the_end_states_as_it_is_now(tasks):
     assert "beside: the verifier's image has changed" in regraded.warnings
     assert regraded.status == 0
 
+    script(tasks / "unsavable/tests/test.sh", grading("pgrep python3"))
+    doubted = {row["episode"]: row for row in run_tasks("regrade", tasks / "unsavable").rows}
+    assert (doubted["solution"]["rewards"], doubted["empty"]["rewards"]) == ([], [0])
+    assert "its reward of 0 may be false" in doubted["solution"]["error"]
+
 
 def test_a_flaky_verifier_and_bad_snapshots_have_their_exit_statuses(tasks):
     task = write_task(tasks / "flaky", SMALL)

@@ -39,6 +39,7 @@ class EndState:
 
     snapshot: str
     step: Step
+    has_memory: bool
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,13 @@ class Episode:
         async with AsyncExitStack() as agents_life:
             agent = await agents_life.enter_async_context(opening)
             self.sandboxes.append(agent.environment.sandbox)
-            return await self._grade(agent, state.step, agents_life, timed_out=False)
+            if lacks_memory := not state.has_memory:
+                words = f"{state.snapshot} has no memory, so it is graded without its processes"
+                self.job_log.warn(words)
+            grade = await self._grade(agent, state.step, agents_life, timed_out=False)
+        if lacks_memory and self.is_solved and grade.score.reward < 1 and not self._forfeit:
+            raise TaskError(f"{words}, and its reward of {grade.score.reward:g} may be false")
+        return grade
 
     @property
     def _agents_environment(self) -> BuiltEnvironment:

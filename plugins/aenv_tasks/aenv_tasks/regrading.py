@@ -62,7 +62,8 @@ async def regrade(built: BuiltTask, snapshot: str, times: int, reference: Refere
     """Each grading has a new copy of the end state."""
     try:
         found = await find_end_state(built.api, snapshot)
-        state = EndState(found["snapshotID"], _step_of(built.task, found["snapshotID"]))
+        step = _step_of(built.task, found["snapshotID"])
+        state = EndState(found["snapshotID"], step, found["hasMemory"])
         result = Regrade(state.snapshot, state.step.name, await _episode_of(built, found))
     except Exception as error:
         return Regrade(snapshot, errors=[describe(error)])

@@ -149,8 +149,6 @@ async def open_end_state(
     sandbox = environment.sandbox
     async with sandbox.ending_on_failure():
         await sandbox.check_record()
-        if sandbox.record and sandbox.record.started_by == "boot":
-            job_log.warn(f"{snapshot} has no memory, so it is graded without its processes")
         workdir = built.source.config.workdir or await _dockerfiles_workdir(built.source)
         yield Workspace(environment, built.source, workdir)
     await sandbox.end()

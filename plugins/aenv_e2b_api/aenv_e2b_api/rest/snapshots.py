@@ -34,6 +34,10 @@ class SnapshotInfo(TypedDict):
     updatedAt: Time
 
 
+class SnapshotDetail(SnapshotInfo):
+    hasMemory: bool
+
+
 @route("POST /sandboxes/{sandboxID}/snapshots", 201)
 async def create_snapshot(call: ApiCall, sandbox_id: str, body: NewSnapshot) -> SnapshotInfo:
     """Save a sandbox's disk and memory as a template. The sandbox stays as it is."""
@@ -56,12 +60,13 @@ async def list_snapshots(call: ApiCall, query: SnapshotQuery) -> list[SnapshotIn
 
 
 @route("GET /snapshots/{snapshotID}")
-async def get_snapshot(call: ApiCall, reference: str) -> SnapshotInfo:
+async def get_snapshot(call: ApiCall, reference: str) -> SnapshotDetail:
     """Describe a snapshot."""
     name, _, tag = reference.partition(":")
     for build in (await call.templates.overview(call.owner, name)).builds:
         if build.sandbox_id and (tag or DEFAULT_TAG) in build.tags:
-            return _view(build)
+            has_memory = await call.templates.has_memory(call.owner, build.id)
+            return {**_view(build), "hasMemory": has_memory}
     raise NotFoundError(f"snapshot {reference!r} was not found")
 
 

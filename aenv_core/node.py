@@ -252,7 +252,7 @@ async def open_node(
             settings.snapshots.collect_seconds,
         )
         guard_disk(volume, reserved_mb, instances.live, background, peers)
-        collector = Collector(catalog, snapshots, backends.store, name, interval, peers)
+        collector = Collector(catalog, snapshots, backends.store, name, interval, peers, reader)
         if isinstance(snapshots, SnapshotsOnMain):
             await snapshots.release_lost()
             background.spawn(collector.keep_waking_main())

@@ -3,8 +3,19 @@
 import time
 from collections.abc import Collection, Sequence
 from enum import IntEnum
+from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Connection, delete, exists, func, insert, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Select,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+)
 
 from aenv_core.catalog.keys import chunk_key, hint_keys, index_key, pages_key
 from aenv_core.catalog.schema import chunks, file_chunks, files, garbage, holds, snapshot_files
@@ -12,7 +23,7 @@ from aenv_core.catalog.stored import lock
 
 CACHE_SECONDS = 3600
 # Starts wait behind each transaction.
-_FILES_AT_ONCE, _BLOBS_AT_ONCE = 16, 256
+FILES_AT_ONCE, _BLOBS_AT_ONCE = 16, 256
 
 
 class DeletionOrder(IntEnum):
@@ -32,15 +43,23 @@ def discard(db: Connection, turn: DeletionOrder, keys: Collection[str]) -> None:
         db.execute(insert(garbage), [{"turn": turn.value, "key": key} for key in keys])
 
 
-def remove_files(db: Connection) -> Sequence[str]:
-    """Remove some files that no snapshot has, and the chunks only they use. Returns their ids."""
-    lock(db)
-    unused = select(files.c.id).where(
+def _unused_files() -> Select[Any]:
+    return select(files.c.id).where(
         ~exists().where(snapshot_files.c.file_id == files.c.id),
         files.c.image_key.is_(None) | (files.c.used_at < time.time() - CACHE_SECONDS),
         ~is_held(files.c.id),
     )
-    ids: Sequence[str] = db.scalars(unused.limit(_FILES_AT_ONCE).with_for_update()).all()
+
+
+def unused_file_ids(db: Connection) -> Sequence[str]:
+    return db.scalars(_unused_files()).all()
+
+
+def remove_files(db: Connection, suspects: Sequence[str]) -> Sequence[str]:
+    """Remove those files that no snapshot has, and the chunks only they use. Returns their ids."""
+    lock(db)
+    unused = _unused_files().where(files.c.id.in_(suspects))
+    ids: Sequence[str] = db.scalars(unused.with_for_update()).all()
     if not ids:
         return ids
     link, other = file_chunks.c, file_chunks.alias().c

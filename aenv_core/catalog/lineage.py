@@ -19,6 +19,11 @@ def with_ancestors(seeds: ColumnElement[bool], until: ColumnElement[bool]) -> CT
     return line.union(parents.where(~until, snapshots.c.parent_id.is_not(None)))
 
 
+def with_descendants(seeds: ColumnElement[bool]) -> CTE:
+    line = select(snapshots.c.id).where(seeds).cte(recursive=True)
+    return line.union(select(snapshots.c.id).join(line, line.c.id == snapshots.c.parent_id))
+
+
 def _ancestry(db: Connection, seeds: ColumnElement[bool], until: ColumnElement[bool]) -> _Rows:
     this, child = snapshots.c, snapshots.alias().c
     children = select(func.count()).where(child.parent_id == this.id).scalar_subquery()

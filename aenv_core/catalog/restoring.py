@@ -20,7 +20,7 @@ from aenv_core.catalog.schema import (
     templates,
 )
 from aenv_core.catalog.stored import mark_stored
-from aenv_core.catalog.templates import remove_untagged_snapshots
+from aenv_core.catalog.templates import label_snapshot, remove_untagged_snapshots
 from aenv_core.model.sandbox import Pause, Sandbox, SandboxState, Tier
 from aenv_core.model.snapshot import StoredFile
 from aenv_core.model.template import Build, BuildState, Tag, Template
@@ -131,6 +131,7 @@ def _add_build(db: Connection, node: str, build: Build, manifest: Manifest) -> N
             finished_at=(build.finished_at or build.created_at).timestamp(),
         )
     )
+    label_snapshot(db, build.id, build.labels, build.expires_at)
 
 
 def _add_sandbox(db: Connection, node: str, sandbox: Sandbox, snapshot_id: str) -> None:

@@ -15,6 +15,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -131,8 +132,12 @@ templates = Table(
     Column("created_at", Double, nullable=False),
     Column("starts", BigInteger, nullable=False),
     Column("last_started_at", Double),
+    Column("only_snapshots", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("owner", "name"),
+    Index("ix_templates_listed", "owner", "only_snapshots", "created_at", "id"),
 )
+
+_EXPIRES, _IS_SNAPSHOT = text("expires_at IS NOT NULL"), text("sandbox_id IS NOT NULL")
 
 builds = Table(
     "builds",
@@ -146,19 +151,46 @@ builds = Table(
     Column("recipe_digest", Text),
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), index=True),
     Column("failure", JSON(none_as_null=True)),
-    Column("sandbox_id", Text),
+    Column("sandbox_id", Text, index=True),
     Column("published", Boolean, nullable=False),
     Column("revision", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
+    Column("labels", JSON(none_as_null=True)),
+    Column("expires_at", Double),
+    Index("ix_builds_expiring", "expires_at", sqlite_where=_EXPIRES, postgresql_where=_EXPIRES),
+    Index(
+        "ix_builds_listed",
+        "created_at",
+        "id",
+        sqlite_where=_IS_SNAPSHOT,
+        postgresql_where=_IS_SNAPSHOT,
+    ),
+    Index("ix_builds_pending", "state", "published"),
 )
+
+build_labels = Table(
+    "build_labels",
+    metadata,
+    Column("build_id", Text, ForeignKey("builds.id", ondelete="CASCADE"), primary_key=True),
+    Column("digest", Text, primary_key=True, index=True),
+)
+
+prefetches = Table(
+    "prefetches",
+    metadata,
+    Column("build_id", Text, ForeignKey("builds.id", ondelete="CASCADE"), primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("expires_at", Double, nullable=False, index=True),
+)
+"""The nodes that gateways prefer for a build's sandboxes."""
 
 tags = Table(
     "tags",
     metadata,
     Column("template_id", Text, ForeignKey("templates.id"), primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("build_id", Text, ForeignKey("builds.id"), nullable=False),
+    Column("build_id", Text, ForeignKey("builds.id"), nullable=False, index=True),
     Column("created_at", Double, nullable=False),
 )
 

@@ -3,15 +3,21 @@
 A node *holds* the snapshots that it is working with. Holds live in the node's memory, and reach the
 catalog only with its lease. So an unused snapshot is first *condemned* in a numbered round, and is
 removed only once every node with a lease has seen that round and does not hold the snapshot.
+
+Starts wait behind a round. So the search through all rows only reads, and gives *suspects*, which
+are all that a round then judges.
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from sqlalchemy import (
     Column,
     ColumnElement,
     Connection,
+    and_,
     bindparam,
     case,
     delete,
@@ -25,7 +31,7 @@ from sqlalchemy import (
 
 from aenv_core.catalog.database import DELETED_SECRETS
 from aenv_core.catalog.garbage import CACHE_SECONDS, DeletionOrder, discard, is_held
-from aenv_core.catalog.lineage import needed_ancestors, with_ancestors
+from aenv_core.catalog.lineage import needed_ancestors, with_ancestors, with_descendants
 from aenv_core.catalog.schema import (
     builds,
     holds,
@@ -44,11 +50,19 @@ _MEMORY_CACHE_SECONDS = 60
 _FOUND_STEP_SECONDS = 60
 # Starts wait behind each transaction.
 _REMOVALS_AT_ONCE = 32
+_SUSPECTS_AT_ONCE = 1000
 _THIS = snapshots.c.id == bindparam("snapshot")
 _GRANDPARENT = select(snapshots.c.parent_id).where(_THIS)
 _REPARENT = update(snapshots).filter_by(parent_id=bindparam("snapshot"))
 _UNLINK = delete(snapshot_files).filter_by(snapshot_id=bindparam("snapshot"))
 _DELETE = delete(snapshots).where(_THIS)
+_UNCACHED = (
+    ~exists().where(step_cache.c.snapshot_id == snapshots.c.id),
+    ~exists().where(manifests.c.snapshot_id == snapshots.c.id),
+)
+_STEP_HAS_MEMORY = exists().where(
+    snapshots.c.id == step_cache.c.snapshot_id, snapshots.c.has_memory
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,29 @@ class SweepResult:
     gone: set[str]
 
 
+@dataclass(frozen=True)
+class Suspects:
+    manifest_keys: Sequence[str] = ()
+    snapshot_ids: Sequence[str] = ()
+    due_steps: Sequence[str] = ()
+    """The snapshots of cached steps that have had their time, and that no template is built on."""
+    kept_steps: Sequence[str] = ()
+    """Those of such steps that a template is built on."""
+
+
+def find_suspects(db: Connection) -> list[Suspects]:
+    """What may be garbage, held or not, in parts for a round each. There is at least one part."""
+    this = manifests.c
+    keys = db.scalars(select(this.key).where(~is_state_of(this.subject_id, this.snapshot_id))).all()
+    unneeded = select(snapshots.c.id).where(~_is_needed(snapshots.c.id), *_UNCACHED)
+    found = keys, db.scalars(unneeded).all(), *_due_steps(db)
+    parts = (
+        [ids[at : at + _SUSPECTS_AT_ONCE] for at in range(0, len(ids), _SUSPECTS_AT_ONCE)]
+        for ids in found
+    )
+    return [Suspects(*part) for part in zip_longest(*parts, fillvalue=())] or [Suspects()]
+
+
 def renew(db: Connection, lease: HoldLease) -> None:
     values = {"heeded_round": lease.heeded_round, "expires_at": time.time() + lease.seconds}
     if not db.execute(update(leases).filter_by(node=lease.node).values(values)).rowcount:
@@ -82,16 +119,17 @@ def renew(db: Connection, lease: HoldLease) -> None:
         db.execute(insert(holds), taken)
 
 
-def mark_and_sweep(db: Connection, lease: HoldLease, watched: set[str]) -> SweepResult:
+def mark_and_sweep(
+    db: Connection, lease: HoldLease, watched: set[str], suspects: Suspects
+) -> SweepResult:
     """Run one round: renew the lease, condemn what is unused, and remove what is safe to."""
     db.execute(update(identity).values(round=identity.c.round + 1))
     this_round = db.execute(select(identity.c.round)).scalar_one()
     db.execute(delete(leases).where(leases.c.expires_at < time.time()))
     renew(db, lease)
-    _drop_manifests(db, lease.node)
-    _expire_steps(db)
+    freed = *_drop_manifests(db, lease.node, suspects.manifest_keys), *_expire_steps(db, suspects)
 
-    unused = _unused(db, lease.node)
+    unused = _unused(db, lease.node, [*suspects.snapshot_ids, *freed])
     marked = select(snapshots.c.id, snapshots.c.condemned_in)
     rounds = {row[0]: row[1] for row in db.execute(marked.where(snapshots.c.condemned_in > 0))}
     changes: dict[str, int | None] = dict.fromkeys(rounds.keys() - unused.keys())
@@ -116,31 +154,50 @@ def _is_ours(maker: Column[str], node: str) -> ColumnElement[bool]:
 
 
 def _is_used(snapshot: Column[str]) -> ColumnElement[bool]:
+    return _is_needed(snapshot) | is_held(snapshot)
+
+
+def _is_needed(snapshot: Column[str]) -> ColumnElement[bool]:
     as_build = exists().where(builds.c.snapshot_id == snapshot)
     as_state = exists().where(sandboxes.c.snapshot_id == snapshot)
     as_origin = exists().where(sandboxes.c.origin_id == snapshot)
-    return as_build | as_state | as_origin | is_held(snapshot)
+    return as_build | as_state | as_origin
 
 
-def _drop_manifests(db: Connection, node: str) -> None:
+def _drop_manifests(db: Connection, node: str, keys: Sequence[str]) -> Sequence[str]:
+    """Returns the snapshots of those that are dropped."""
     this = manifests.c
-    stale = ~is_state_of(this.subject_id, this.snapshot_id), ~is_held(this.key)
-    drop = delete(manifests).where(*stale, _is_ours(this.node, node)).returning(this.key)
-    discard(db, DeletionOrder.MANIFEST, db.scalars(drop).all())
+    stale = this.key.in_(keys), ~is_state_of(this.subject_id, this.snapshot_id), ~is_held(this.key)
+    drop = delete(manifests).where(*stale, _is_ours(this.node, node))
+    dropped = db.execute(drop.returning(this.key, this.snapshot_id)).all()
+    discard(db, DeletionOrder.MANIFEST, [key for key, _ in dropped])
+    return [snapshot_id for _, snapshot_id in dropped]
 
 
-def _expire_steps(db: Connection) -> None:
-    now, step = time.time(), step_cache.c.snapshot_id
-    has_memory = exists().where(snapshots.c.id == step, snapshots.c.has_memory)
-    age = case((has_memory, _MEMORY_CACHE_SECONDS), else_=CACHE_SECONDS)
-    is_due = (step_cache.c.used_at < now - age) & ~_is_used(step)
-    if not db.scalar(select(step).where(is_due).limit(1)):
-        return
+def _is_old_step() -> ColumnElement[bool]:
+    age = case((_STEP_HAS_MEMORY, _MEMORY_CACHE_SECONDS), else_=CACHE_SECONDS)
+    return step_cache.c.used_at < time.time() - age
+
+
+def _due_steps(db: Connection) -> tuple[Sequence[str], Sequence[str]]:
+    step = step_cache.c.snapshot_id
+    due = db.execute(select(step, _STEP_HAS_MEMORY).where(~_is_needed(step), _is_old_step())).all()
+    if not due:
+        return (), ()
     of_templates = select(builds.c.snapshot_id).where(builds.c.sandbox_id.is_(None))
-    built_on = with_ancestors(snapshots.c.id.in_(of_templates), false())
-    db.execute(delete(step_cache).where(is_due, has_memory | step.not_in(select(built_on.c.id))))
+    built_on = set(db.scalars(select(with_ancestors(snapshots.c.id.in_(of_templates), false()))))
+    kept = {each for each, has_memory in due if each in built_on and not has_memory}
+    return [each for each, _ in due if each not in kept], list(kept)
+
+
+def _expire_steps(db: Connection, suspects: Suspects) -> Sequence[str]:
+    """Returns the snapshots of the steps that are dropped."""
+    step = step_cache.c.snapshot_id
     # The steps that stay are not traced again until they are next due.
-    db.execute(update(step_cache).where(is_due).values(used_at=now))
+    kept = update(step_cache).where(step.in_(suspects.kept_steps), _is_old_step())
+    db.execute(kept.values(used_at=time.time()))
+    due = step.in_(suspects.due_steps), _is_old_step(), ~_is_used(step)
+    return db.scalars(delete(step_cache).where(*due).returning(step)).all()
 
 
 def _was_just_found() -> ColumnElement[bool]:
@@ -161,16 +218,15 @@ def forget_steps(db: Connection, file_id: str) -> None:
     db.execute(delete(step_cache).where(step_cache.c.snapshot_id.in_(having), ~_was_just_found()))
 
 
-def _unused(db: Connection, node: str) -> dict[str, bool]:
-    """The ids of the unused snapshots, each with whether `node` may condemn it."""
+def _unused(db: Connection, node: str, suspects: Sequence[str]) -> dict[str, bool]:
+    """The suspects and condemned snapshots that are unused, and whether `node` may condemn."""
     this = snapshots.c
-    query = select(this.id, _is_ours(this.node, node)).where(
-        ~exists().where(step_cache.c.snapshot_id == this.id),
-        ~exists().where(manifests.c.snapshot_id == this.id),
-        ~_is_used(this.id),
+    is_unused = and_(
+        this.id.in_(suspects) | (this.condemned_in > 0), *_UNCACHED, ~_is_used(this.id)
     )
-    found = db.execute(query).all()
-    needed = needed_ancestors(db, _is_used(this.id)) if found else set()
+    found = db.execute(select(this.id, _is_ours(this.node, node)).where(is_unused)).all()
+    descends = this.id.in_(select(with_descendants(is_unused).c.id))
+    needed = needed_ancestors(db, descends & _is_used(this.id)) if found else set()
     return {snapshot_id: is_ours for snapshot_id, is_ours in found if snapshot_id not in needed}
 
 

@@ -3,16 +3,32 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Update, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Update,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    union_all,
+    update,
+)
 
 from aenv_core.catalog import receipts
 from aenv_core.catalog.garbage import DeletionOrder, discard
 from aenv_core.catalog.quotas import require_room_for_template
+from aenv_core.catalog.record_columns import label_digest
 from aenv_core.catalog.schema import (
+    build_labels,
     build_logs,
     builds,
     manifests,
@@ -26,14 +42,27 @@ from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
 from aenv_core.model.machine import Resources
 from aenv_core.model.sandbox import RequestKey, Sandbox
-from aenv_core.model.template import Build, BuildFailure, BuildState, LogLine, Tag, Template
+from aenv_core.model.template import (
+    Build,
+    BuildFailure,
+    BuildState,
+    LogLine,
+    SnapshotTerms,
+    Tag,
+    Template,
+)
 
 _BUILDS = select(
     builds, templates.c.owner, templates.c.name, templates.c.created_at.label("template_at")
 ).join(templates)
 _MAX_LOG_OFFSET = 1 << 30
 _IS_SNAPSHOT = builds.c.sandbox_id.is_not(None)
-_IS_TAGGED = builds.c.id.in_(select(tags.c.build_id))
+_IS_TAGGED = exists().where(tags.c.build_id == builds.c.id)
+_OWN = select(templates).where(templates.c.owner == bindparam("owner"))
+_WANTED = bindparam("template", type_=templates.c.id.type)
+# With OR in place of the union, SQLite reads all of the owner's templates.
+NAMED = union_all(_OWN.where(templates.c.id == _WANTED), _OWN.where(templates.c.name == _WANTED))
+"""The template of the parameters `owner` and `template`, which is an id or a name."""
 
 
 def _build(row: Row[Any]) -> Build:
@@ -48,12 +77,13 @@ def _build(row: Row[Any]) -> Build:
         row.failure and BuildFailure(**row.failure),
         row.sandbox_id,
         row.finished_at and to_datetime(row.finished_at),
+        row.labels or {},
+        row.expires_at and to_datetime(row.expires_at),
     )
 
 
 def get_template(db: Connection, owner: str, template: str) -> Template:
-    named = (templates.c.id == template) | (templates.c.name == template)
-    row = db.execute(select(templates).where(templates.c.owner == owner, named)).first()
+    row = db.execute(NAMED, {"owner": owner, "template": template}).first()
     if not row:
         raise NotFoundError(f"template {template!r} was not found")
     return Template(row.id, row.owner, row.name, to_datetime(row.created_at))
@@ -103,16 +133,20 @@ def add_build(
     lock(db)
     try:
         template_id = get_template(db, owner, name).id
+        if not sandbox_id:
+            db.execute(update(templates).filter_by(id=template_id).values(only_snapshots=False))
     except NotFoundError:
         require_room_for_template(db, owner, name)
         template_id = new_id()
         values = {"id": template_id, "owner": owner, "name": name or template_id}
-        db.execute(insert(templates).values(**values, created_at=time.time(), starts=0))
+        first = {"created_at": time.time(), "starts": 0, "only_snapshots": bool(sandbox_id)}
+        db.execute(insert(templates).values(**values, **first))
     existing = select(builds.c.id).filter_by(template_id=template_id)
     if sandbox_id and db.scalar(existing.where(~_IS_SNAPSHOT)):
         raise ConflictError(f"{name!r} is a built template: give the snapshot another name")
     # A build that took a snapshot's tag would remove the snapshot, which nothing can make again.
-    holders = select(tags.c.build_id).where(tags.c.name.in_(names))
+    holders = select(tags.c.build_id).filter_by(template_id=template_id)
+    holders = holders.where(tags.c.name.in_(names))
     if not sandbox_id and db.scalar(existing.where(_IS_SNAPSHOT, builds.c.id.in_(holders))):
         raise ConflictError(f"{name!r} is a snapshot: give the build another name, or delete it")
     build_id = str(uuid.uuid4())
@@ -191,12 +225,28 @@ def add_snapshot_build(
     tag: str,
     snapshot_id: str,
     key: RequestKey | None = None,
+    terms: SnapshotTerms | None = None,
 ) -> tuple[Build, list[Build]]:
     """Returns the new build, and any earlier snapshot under that tag, which is removed."""
     owner = sandbox.owner
     build = add_build(db, owner, sandbox.node, name, [tag], sandbox.resources, None, sandbox.id)
+    terms = terms or SnapshotTerms()
+    seconds = terms.lifetime_seconds
+    expires_at = None if seconds is None else to_datetime(time.time() + seconds)
+    label_snapshot(db, build.id, {**sandbox.labels, **terms.labels}, expires_at)
     replaced = finish_build(db, build, snapshot_id)
     return _with_receipt(db, get_build(db, owner, build.id), key), replaced
+
+
+def label_snapshot(
+    db: Connection, build_id: str, labels: Mapping[str, str], expires_at: datetime | None
+) -> None:
+    """Once, when the snapshot's build is added."""
+    if labels or expires_at:
+        values = {"labels": dict(labels), "expires_at": expires_at and expires_at.timestamp()}
+        db.execute(update(builds).filter_by(id=build_id).values(values))
+    if rows := [{"build_id": build_id, "digest": label_digest(*each)} for each in labels.items()]:
+        db.execute(insert(build_labels), rows)
 
 
 def listed_builds(db: Connection, *only: ColumnElement[bool]) -> list[Build]:
@@ -208,11 +258,6 @@ def listed_builds(db: Connection, *only: ColumnElement[bool]) -> list[Build]:
         leading[build_id].append(name)
     rows = db.execute(_BUILDS.where(*only).order_by(builds.c.created_at.desc()))
     return [replace(_build(row), tags=tuple(leading[row.id])) for row in rows]
-
-
-def snapshot_builds(db: Connection, owner: str) -> list[Build]:
-    found = listed_builds(db, templates.c.owner == owner, _IS_SNAPSHOT)
-    return [build for build in found if build.tags]
 
 
 def add_tags(
@@ -233,9 +278,13 @@ def remove_tags(db: Connection, owner: str, name: str, names: Sequence[str]) -> 
     db.execute(delete(tags).where(tags.c.template_id == template.id, tags.c.name.in_(names)))
     _outdate_manifests(db, template)
     removed = remove_untagged_snapshots(db, template)
-    if not db.execute(select(builds.c.id).filter_by(template_id=template.id)).first():
-        db.execute(delete(templates).filter_by(id=template.id))
+    _remove_if_empty(db, template)
     return removed
+
+
+def _remove_if_empty(db: Connection, template: Template) -> None:
+    if not db.execute(select(builds.c.id).filter_by(template_id=template.id).limit(1)).first():
+        db.execute(delete(templates).filter_by(id=template.id))
 
 
 def _outdate_manifests(db: Connection, template: Template) -> None:
@@ -260,6 +309,30 @@ def _remove_builds(db: Connection, template: Template, *only: ColumnElement[bool
 
 def remove_untagged_snapshots(db: Connection, template: Template) -> list[Build]:
     return _remove_builds(db, template, _IS_SNAPSHOT, ~_IS_TAGGED)
+
+
+def remove_superseded(db: Connection, template: Template) -> list[Build]:
+    """Remove the builds that have ended and have no tag, and the template if none is left."""
+    lock(db)
+    removed = _remove_builds(db, template, builds.c.finished_at.is_not(None), ~_IS_TAGGED)
+    _remove_if_empty(db, template)
+    return removed
+
+
+def remove_snapshots(db: Connection, build_ids: Sequence[str]) -> list[Build]:
+    """Returns those of the snapshots that still existed."""
+    lock(db)
+    removed = []
+    for row in db.execute(_BUILDS.where(builds.c.id.in_(build_ids))).all():
+        template = _build(row).template
+        removed += _remove_builds(db, template, builds.c.id == row.id)
+        _remove_if_empty(db, template)
+    return removed
+
+
+def expired_snapshots(db: Connection, limit: int) -> Sequence[str]:
+    due = select(builds.c.id).where(builds.c.expires_at <= time.time())
+    return db.scalars(due.limit(limit)).all()
 
 
 def remove_template(db: Connection, owner: str, name: str, tag: str | None) -> list[Build]:

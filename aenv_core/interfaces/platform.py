@@ -42,7 +42,18 @@ from aenv_core.model.sandbox import (
     Tier,
 )
 from aenv_core.model.snapshot import ImageCommand
-from aenv_core.model.template import Build, LogLine, Overview, Tag, Template
+from aenv_core.model.template import (
+    Build,
+    LogLine,
+    Overview,
+    Prefetch,
+    Pull,
+    PullRequest,
+    SnapshotFilter,
+    SnapshotTerms,
+    Tag,
+    Template,
+)
 
 
 class RunningSandbox(Protocol):
@@ -171,6 +182,7 @@ class Sandboxes(Protocol):
         *,
         memory: bool = True,
         key: RequestKey | None = None,
+        terms: SnapshotTerms | None = None,
     ) -> Build:
         """Save the sandbox, which stays as it is, as a ready build of `name` or `name:tag`.
 
@@ -234,8 +246,27 @@ class Templates(Protocol):
     async def get(self, owner: str, template: str) -> Template:
         """Look a template up."""
 
-    async def list(self, owner: str) -> Sequence[Overview]:
+    async def list(self, owner: str, page: SandboxPage | None = None) -> Sequence[Overview]:
         """The owner's templates, newest first, without those that hold snapshots of sandboxes."""
+
+    async def count(self, owner: str) -> int:
+        """How many templates `list` has on all its pages."""
+
+    async def pull(self, owner: str, request: PullRequest, wait_seconds: float | None) -> Pull:
+        """Make the owner's template of an image, unless that exists. Safe to repeat.
+
+        The pull goes on after `wait_seconds`, and if the caller leaves. Raises NotFoundError for
+        an unknown image, and ImageError for one that cannot be fetched.
+        """
+
+    async def find_or_pull(self, owner: str, name: str) -> str:
+        """`name` if it refers to a template, or else the template of that image, once pulled."""
+
+    async def prefetch(self, owner: str, names: Sequence[str], copies: int) -> Sequence[Prefetch]:
+        """Have each template or image fetched to `copies` nodes, which creates then prefer.
+
+        Returns at once, with the state of each name. A repeat tells how far they have come.
+        """
 
     async def overview(self, owner: str, template: str) -> Overview:
         """One template, with its builds and its count of starts."""
@@ -249,8 +280,13 @@ class Templates(Protocol):
     async def tags(self, owner: str, template: str) -> Sequence[Tag]:
         """The template's tags. A tag moves to a build once that is ready; a new tag, at once."""
 
-    async def snapshots(self, owner: str) -> Sequence[Build]:
+    async def snapshots(
+        self, owner: str, wanted: SnapshotFilter | None = None, page: SandboxPage | None = None
+    ) -> Sequence[Build]:
         """The builds that are snapshots of sandboxes, newest first."""
+
+    async def delete_snapshots(self, owner: str, labels: Mapping[str, str]) -> int:
+        """Delete the snapshots that have all these labels, and return their number."""
 
     async def delete(self, owner: str, template: str) -> None:
         """Delete a template, or with `template:tag` one tag. The last tag takes the template along.

@@ -1,7 +1,7 @@
 """Templates and their builds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
@@ -11,6 +11,8 @@ from aenv_core.model.machine import Resources
 DEFAULT_TAG = "default"
 BASE_TEMPLATE = "base"
 """The name of the default template. aenv builds a separate one for each key."""
+IMAGE_LABEL = "aenv.image"
+"""Names a template or an image, which takes the place of the default template."""
 
 
 class BuildState(StrEnum):
@@ -51,6 +53,57 @@ class Build:
     sandbox_id: str | None = None
     """If the build is a snapshot of a sandbox, that sandbox's id."""
     finished_at: datetime | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """A snapshot's labels. The builds that `snapshot` and `add_tags` return are without them."""
+    expires_at: datetime | None = None
+    """When a snapshot is deleted."""
+
+
+@dataclass(frozen=True)
+class SnapshotTerms:
+    """What a request adds to a snapshot."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The snapshot has these on top of its sandbox's labels."""
+    lifetime_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class SnapshotFilter:
+    """A snapshot must match all that is given."""
+
+    template: str = ""
+    """A template's name or id."""
+    tag: str = ""
+    sandbox_id: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PullRequest:
+    image: str
+    cpus: int | None = None
+    """With None, a template that exists keeps its size."""
+    memory_mb: int | None = None
+    follows_tag: bool = False
+    """Whether a template that exists is made anew if the image's tag has moved."""
+
+
+@dataclass(frozen=True)
+class Pull:
+    template: str
+    """The name of the image's template."""
+    state: Literal["pending", "pulled", "reused"]
+    problem: str | None = None
+    """The registry's refusal, if the pull waits for a rate limit."""
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    name: str
+    state: Literal["pending", "ready", "failed"]
+    nodes: tuple[str, ...]
+    problem: str | None = None
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ from aenv_core.model.sandbox import (
     egress_in_force,
 )
 from aenv_core.model.snapshot import Snapshot
-from aenv_core.model.template import Build
+from aenv_core.model.template import Build, SnapshotTerms
 from aenv_core.packages.service import PackageService
 from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.access import GuestAccess
@@ -402,8 +402,10 @@ class SandboxService:
         *,
         memory: bool = True,
         key: RequestKey | None = None,
+        terms: SnapshotTerms | None = None,
     ) -> Build:
         name_and_tag = split_snapshot_name(name)
+        _check_labels(terms.labels if terms else {})
         sandbox = await self._find(sandbox_id, owner)
 
         async def take_and_keep() -> Build:
@@ -411,7 +413,7 @@ class SandboxService:
                 taken = await self._forking.take_snapshot(
                     sandbox, held, memory=memory, durable=True
                 )
-                return await self._templates.keep_snapshot(*name_and_tag, *taken, key=key)
+                return await self._templates.keep_snapshot(*name_and_tag, *taken, key, terms)
 
         return await self._lifecycle.operations.finish(take_and_keep())
 

@@ -53,6 +53,7 @@ class SnapshotSettings(Section):
 
 class TemplateSettings(Section):
     base_image: str = "localhost/aenv-base"
+    image_check_seconds: NonNegativeFloat = 60
     max_parallel_builds: PositiveInt = 4
     build_timeout_seconds: PositiveFloat = 7200
     ready_timeout_seconds: PositiveFloat = 600

@@ -51,8 +51,11 @@ class Collector:
     _seconds: float
     _peers: Peers = field(default_factory=Peers)
     """Only the main worker collects. The node's holds are those of all workers."""
+    _reader: Catalog | None = None
+    """Another connection to the catalog, for searches through all rows."""
 
     def __post_init__(self) -> None:
+        self._search = (self._reader or self._catalog).run
         self._acknowledged_round = 0
         self._refused: set[str] = set()
         self._peers.offer("holds.held", self._snapshots.held)
@@ -100,9 +103,12 @@ class Collector:
     async def collect(self) -> None:
         """Runs one pass. Raises only AenvError, and the next pass does what is left."""
         with explaining_os_errors("cannot delete a file"):
-            await self._remove_snapshots()
-            while file_ids := await self._catalog.run(garbage.remove_files):
-                await self._unlink(file_ids)
+            for suspects in await self._search(sweep.find_suspects):
+                await self._remove_snapshots(suspects)
+            for batch in batches(
+                await self._search(garbage.unused_file_ids), garbage.FILES_AT_ONCE
+            ):
+                await self._unlink(await self._catalog.run(garbage.remove_files, batch))
             await require_own_store(self._catalog, self._store)
             await self._remove_strays()
             await self._delete_blobs()
@@ -111,10 +117,11 @@ class Collector:
         seconds = max(_MIN_LEASE_SECONDS, 5 * self._seconds)
         return sweep.HoldLease(self._node, seconds, await self._held(), self._acknowledged_round)
 
-    async def _remove_snapshots(self) -> None:
+    async def _remove_snapshots(self, suspects: sweep.Suspects) -> None:
         while True:
             watched = self._refused
-            verdict = await self._catalog.run(sweep.mark_and_sweep, await self._lease(), watched)
+            lease = await self._lease()
+            verdict = await self._catalog.run(sweep.mark_and_sweep, lease, watched, suspects)
             # What one worker holds, such as a snapshot that it has just made, no other may refuse.
             unheld = verdict.condemned - await self._held() if verdict.condemned else set()
             refusals = await self._peers.ask_all("holds.refuse", unheld, verdict.gone)
@@ -137,7 +144,7 @@ class Collector:
         """Removes files that a crash left unrecorded, or that another node has collected."""
         names = await asyncio.to_thread(os.listdir, self._snapshots.volume.files)
         # A new file is held from before it appears until it has a row.
-        kept = await self._held() | await self._catalog.run(snapshots.file_ids)
+        kept = await self._held() | await self._search(snapshots.file_ids)
         self._snapshots.uses.keep_only(kept)
         # Block storage's work on a file is named `.ID.something`.
         if strays := [name for name in names if name.lstrip(".").partition(".")[0] not in kept]:

@@ -1,8 +1,10 @@
 """What templates and tags may be called."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 
+from aenv_core.images.reference import parse_reference
 from aenv_core.model.errors import InvalidRequestError
 from aenv_core.model.template import DEFAULT_TAG
 
@@ -46,3 +48,20 @@ def split_snapshot_name(name: str | None) -> tuple[str, str]:
         return "", DEFAULT_TAG
     template, tag = split_reference(name)
     return check_name(template), check_tag(tag)
+
+
+def is_reference(text: str) -> bool:
+    template, colon, tag = text.partition(":")
+    return bool(_NAME.fullmatch(template) and (not colon or _TAG.fullmatch(tag)))
+
+
+def image_template_name(image: str) -> str:
+    """As in `image/docker.io/library/ubuntu/24.04`. No two images have the same name."""
+    parsed = parse_reference(image)
+    # No registry has an underscore, and no tag begins with a hyphen.
+    version = f"-{parsed.digest.replace(':', '-')}" if parsed.digest else parsed.tag
+    name = f"image/{parsed.registry.replace(':', '_')}/{parsed.repository}/{version}"
+    if _NAME.fullmatch(name):
+        return name
+    shortened = re.sub(r"[\[\]]", "", name)[:200]
+    return f"{shortened}/-{hashlib.sha256(name.encode()).hexdigest()[:32]}"

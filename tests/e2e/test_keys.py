@@ -140,6 +140,7 @@ LISTINGS = {
     "GET /v2/sandboxes",
     "GET /sandboxes/metrics",
     "GET /snapshots",
+    "DELETE /snapshots",
     "GET /templates",
     "GET /v2/templates",
     "GET /aenv/v1/keys",
@@ -153,6 +154,7 @@ LISTINGS = {
 }
 NAMING_NOTHING = {"GET /openapi.json", "POST /sandboxes-cold", "POST /v3/templates"}
 NAMING_NOTHING |= {"POST /secrets", "PUT /aenv/v1/recordings/{name}/archive"}
+NAMING_NOTHING |= {"POST /aenv/v1/templates/pull", "POST /aenv/v1/templates/prefetch"}
 SIGNED = {"PUT /templates/{templateID}/files/{hash}"}
 
 

@@ -33,6 +33,8 @@ _RETRY_SECONDS = 0.25
 _SHORTLIST = 12
 _HOLDERS = 4
 _SHORTLIST_USES = 128
+# A node that has fetched a template ahead takes its sandboxes, unless it is far fuller.
+_UNEVEN_SHARE, _UNEVEN_COUNT = 1.25, 32
 
 
 def placement_of(snapshot: Snapshot, sizes: Sequence[Resources]) -> Placement:
@@ -87,8 +89,22 @@ class Placer:
         ranked = self.rank(placement, (node for node in nodes.values() if node.name not in tried))
         return ranked[0] if ranked else None
 
+    def _best_or_preferred(
+        self, placement: Placement, tried: Collection[str], preferred: Collection[str]
+    ) -> RemoteNode | None:
+        if not (best := self._best(placement, tried)) or not preferred:
+            return best
+        nodes, most = self._monitor.nodes, best.report.sandboxes * _UNEVEN_SHARE + _UNEVEN_COUNT
+        among = (nodes[name] for name in preferred if name in nodes and name not in tried)
+        ranked = self.rank(placement, (node for node in among if node.report.sandboxes < most))
+        return ranked[0] if ranked else best
+
     async def place_or_wait(
-        self, owner: str, placement: Placement, start: Callable[[RemoteNode], Awaitable[T]]
+        self,
+        owner: str,
+        placement: Placement,
+        start: Callable[[RemoteNode], Awaitable[T]],
+        preferred: Collection[str] = (),
     ) -> T:
         """`place`, but the request waits in the queue for a while if no node has room."""
 
@@ -102,7 +118,7 @@ class Placer:
         while True:
             await self._waiting.admit(owner, require_room, deadline)
             try:
-                return await self.place(placement, start)
+                return await self.place(placement, start, preferred)
             except QuotaError:
                 raise
             except CapacityError:  # the nodes know better than their reports
@@ -114,12 +130,17 @@ class Placer:
         """Whether `node` has room, and no earlier request waits in the queue."""
         return len(self._waiting) == 0 and bool(self.rank(placement, [node]))
 
-    async def place(self, placement: Placement, start: Callable[[RemoteNode], Awaitable[T]]) -> T:
+    async def place(
+        self,
+        placement: Placement,
+        start: Callable[[RemoteNode], Awaitable[T]],
+        preferred: Collection[str] = (),
+    ) -> T:
         tried: set[str] = set()
         refusal: AenvError | None = None
         await self._monitor.require_up()
         for _ in range(_MAX_TRIES):
-            if not (node := self._best(placement, tried)):
+            if not (node := self._best_or_preferred(placement, tried, preferred)):
                 break
             tried.add(node.name)
             try:

@@ -30,7 +30,7 @@ from aenv_core.model.node import Placement
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.record import Record
 from aenv_core.model.sandbox import RequestKey, Resumption, Sandbox, SandboxRequest, Tier
-from aenv_core.model.template import Build
+from aenv_core.model.template import Build, SnapshotTerms
 from aenv_core.sandboxes.log import log_of
 
 P = ParamSpec("P")
@@ -89,7 +89,7 @@ class ClusterSandboxes(SandboxReads):
             except REFUSALS:
                 pass
         await self._resolver.store(resolved)
-        return await self._placer.place_or_wait(owner, placement, start)
+        return await self._placer.place_or_wait(owner, placement, start, resolved.preferred)
 
     async def _on_its_node(
         self,
@@ -231,9 +231,11 @@ class ClusterSandboxes(SandboxReads):
         *,
         memory: bool = True,
         key: RequestKey | None = None,
+        terms: SnapshotTerms | None = None,
     ) -> Build:
-        method = Sandboxes.snapshot
-        return await self._on_its_node(method, owner, sandbox_id, name, memory=memory, key=key)
+        return await self._on_its_node(
+            Sandboxes.snapshot, owner, sandbox_id, name, memory=memory, key=key, terms=terms
+        )
 
     async def find(self, sandbox_id: str) -> Sandbox:
         return await self._router.run_on_node(

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -12,6 +12,7 @@ from aenv_core.cluster.calls import NodeControl
 from aenv_core.cluster.gateway.link import NotSentError
 from aenv_core.cluster.gateway.monitor import NodeMonitor
 from aenv_core.cluster.gateway.placing import Placer
+from aenv_core.cluster.gateway.prefetching import nodes_for, prefetch_on_nodes
 from aenv_core.cluster.gateway.remote import RemoteNode
 from aenv_core.cluster.gateway.resolver import TemplateResolver
 from aenv_core.host.retries import retry
@@ -20,7 +21,8 @@ from aenv_core.model.errors import CapacityError, DiskFullError, NotFoundError, 
 from aenv_core.model.node import Placement
 from aenv_core.model.recipe import Copy, FromDockerfile, FromTemplate, Recipe
 from aenv_core.model.sandbox import RequestKey
-from aenv_core.model.template import Build
+from aenv_core.model.template import Build, Prefetch, Pull, PullRequest
+from aenv_core.templates.labelled import find_or_pull
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +63,26 @@ class ClusterTemplates(TemplateReads):
 
     async def delete(self, owner: str, template: str) -> None:
         await self._on_any_node(Templates.delete, owner, template)
+
+    async def delete_snapshots(self, owner: str, labels: Mapping[str, str]) -> int:
+        return await self._on_any_node(Templates.delete_snapshots, owner, labels)
+
+    async def pull(self, owner: str, request: PullRequest, wait_seconds: float | None) -> Pull:
+        """All gateways ask one node for an image, so that keys share its download too."""
+        nodes = await self._monitor.available()
+        fitting = [node for node in nodes if node.traits.memory_mb >= (request.memory_mb or 0)]
+        *first, last = nodes_for(request.image, fitting or nodes)[:_TRIES]
+        for node in first:
+            with suppress(NotSentError, DiskFullError):
+                return await node.call(Templates.pull, owner, request, wait_seconds)
+        return await last.call(Templates.pull, owner, request, wait_seconds)
+
+    async def find_or_pull(self, owner: str, name: str) -> str:
+        return await find_or_pull(self._catalog, self.pull, owner, name)
+
+    async def prefetch(self, owner: str, names: Sequence[str], copies: int) -> Sequence[Prefetch]:
+        nodes = await self._monitor.available()
+        return await prefetch_on_nodes(self._resolver, nodes, owner, names, copies)
 
     async def register_build(
         self,

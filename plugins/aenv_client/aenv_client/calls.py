@@ -1,7 +1,7 @@
 """Every call of the Python client, written once. `Client` and `AsyncClient` both run these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack
 
@@ -11,12 +11,14 @@ from aenv_client.results import (
     EventPage,
     Fault,
     Phase,
+    Prefetched,
     Recording,
     RecordPage,
     RunChange,
     RunCounts,
     SandboxInfo,
     SandboxRecord,
+    SnapshotInfo,
     State,
     TaskCounts,
     Tier,
@@ -44,6 +46,7 @@ _RECORDS = "/aenv/v1/records"
 _RECORDINGS = "/aenv/v1/recordings"
 _ALL_TASKS = 2**31
 _CHANGES_PAGE = 50_000
+_PREFETCH_WAIT_SECONDS = 2
 
 
 class HasSandboxId(Protocol):
@@ -132,6 +135,58 @@ class Calls(ABC):
         """List the running and paused sandboxes that have all these labels, the newest first."""
         query: Json = {"metadata": label_query(labels), "state": state, "limit": PAGE}
         return list(map(SandboxInfo, await self._pages("/v2/sandboxes", **query)))
+
+    async def prefetch(
+        self, names: Iterable[str], *, copies: int = 1, wait: bool = False
+    ) -> list[Prefetched]:
+        """Have images or templates fetched ahead, each to `copies` of the nodes that will run it.
+
+        A name that fails raises nothing. With `wait`, none of the results is `pending`.
+        """
+        wanted = [] if isinstance(names, str) else list(names)
+        if isinstance(names, str) or not all(isinstance(name, str) for name in wanted):
+            raise InvalidRequestError(f"names must be a list of strings, and not {names!r:.80}")
+        found: dict[str, Prefetched] = {}
+        pending, seconds = list(dict.fromkeys(wanted)), 0
+        while pending:
+            for at in range(0, len(pending), PAGE):
+                body = {"names": pending[at : at + PAGE], "copies": copies, "waitSeconds": seconds}
+                reply = await self._send("POST", "/aenv/v1/templates/prefetch", body, None)
+                found |= {each["name"]: Prefetched(each) for each in reply.json}
+            pending = [name for name in pending if wait and found[name].status == "pending"]
+            seconds = _PREFETCH_WAIT_SECONDS
+        return [found[name] for name in wanted]
+
+    async def snapshot(
+        self,
+        sandbox: str | HasSandboxId,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        retention_seconds: int | None = None,
+        memory: bool = True,
+    ) -> SnapshotInfo:
+        """Take a snapshot that has `labels` on top of its sandbox's, and that may expire."""
+        body = {
+            "name": name,
+            "metadata": None if labels is None else checked_labels(labels),
+            "retentionSeconds": retention_seconds,
+            "memory": memory,
+        }
+        path = f"/sandboxes/{_id_in_path(sandbox)}/snapshots"
+        return SnapshotInfo((await self._send("POST", path, without_none(body), None)).json)
+
+    async def snapshots(
+        self, name: str | None = None, *, labels: Mapping[str, str] | None = None
+    ) -> list[SnapshotInfo]:
+        """List the snapshots of this name, under any tag, with these labels. The newest first."""
+        query: Json = {"name": name, "metadata": label_query(labels), "limit": PAGE}
+        return list(map(SnapshotInfo, await self._pages("/snapshots", **query)))
+
+    async def delete_snapshots(self, labels: Mapping[str, str]) -> int:
+        """Delete the snapshots that have all these labels, and return their number."""
+        reply = await self._send("DELETE", "/snapshots", {"metadata": checked_labels(labels)}, None)
+        return int(reply.json["deleted"])
 
     async def rollback(
         self, sandbox: str | HasSandboxId, snapshot: str | HasSnapshotId

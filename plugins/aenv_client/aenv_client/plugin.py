@@ -13,7 +13,7 @@ from aenv_core.interfaces.provider import CliCommand
 def aenv_commands() -> Sequence[CliCommand]:
     return [
         _command("builds:build", "Make a template from a Dockerfile."),
-        _command("builds:pull", "Make a template of an OCI image."),
+        _command("builds:pull", "Make a template of an OCI image, or of each in a list."),
         _command("compose:compose", "Run Compose files as groups of sandboxes."),
         _command("diff:diff", "List the files that a sandbox has changed."),
         _command("download:download", "Copy a file or a folder out of a sandbox."),
@@ -31,7 +31,7 @@ def aenv_commands() -> Sequence[CliCommand]:
         _command("sandboxes:resume", "Resume a paused sandbox."),
         _command("sandboxes:rollback", "Put a sandbox back to a snapshot."),
         _command("sandboxes:timeout", "Set when a sandbox expires."),
-        _command("snapshots:snapshot", "Take and list snapshots.", "snap"),
+        _command("snapshots:snapshot", "Take, list and delete snapshots.", "snap"),
         _command("start:connect", "Open a shell in a sandbox.", "cn"),
         _command("start:start", "Start a sandbox, and open a shell in it."),
         _command("templates:template", "List, watch and delete templates.", "templates"),

@@ -267,6 +267,24 @@ class RunChange(View):
     """None if the change was made."""
 
 
+class SnapshotInfo(View):
+    snapshot_id = _Field[str]("snapshotID")
+    names = _Field[list[str]]("names")
+    sandbox_id = _Field[str]("sandboxID")
+    labels = _Field[dict[str, str]]("metadata")
+    created_at = _Field("createdAt", datetime.fromisoformat)
+    expires_at = _Field("expiresAt", _time_or_none)
+
+
+class Prefetched(View):
+    """How far one template or image of a batch has been fetched."""
+
+    name = _Field[str]("name")
+    status = _Field[Literal["pending", "ready", "failed"]]("status")
+    nodes = _Field[list[str]]("nodes")
+    problem = _Field[str | None]("problem")
+
+
 class SandboxEvent(View):
     """A sandbox's change of state. Only `sandbox.ended` has an ending, a fault and a verdict."""
 

@@ -143,10 +143,10 @@ class ConsoleApi:
         return {"nodes": [shapes.of_node(node) for node in await self._platform.nodes.list(owner)]}
 
     async def _templates(self, owner: str, query: PageQuery) -> Json:
-        found = await self._platform.templates.list(owner)
-        page = found[query.offset : query.offset + _TEMPLATES]
+        templates = self._platform.templates
+        page = await templates.list(owner, SandboxPage(_TEMPLATES, offset=query.offset))
         rows = [shapes.of_template(overview, 1) for overview in page]
-        return {"templates": rows, "total": len(found), "page_size": _TEMPLATES}
+        return {"templates": rows, "total": await templates.count(owner), "page_size": _TEMPLATES}
 
     async def _template(self, template: str, owner: str, query: PageQuery) -> Json:
         return shapes.of_template(await self._platform.templates.overview(owner, template), _BUILDS)

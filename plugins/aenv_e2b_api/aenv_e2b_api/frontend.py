@@ -32,7 +32,10 @@ class E2BFrontend:
     def __init__(self, settings: E2BSettings, platform: Platform, watchers: Watchers) -> None:
         self._platform = platform
         self._addressing = Addressing(platform.proxy_domains)
-        self._rest = RestApi(ApiState(platform, self._addressing, settings.max_message_bytes))
+        state = ApiState(
+            platform, self._addressing, settings.max_message_bytes, settings.image_labels
+        )
+        self._rest = RestApi(state)
         self._envd = EnvdApi(settings, platform.sandboxes, watchers)
 
     def for_sandbox(self, scope: Scope) -> ASGIApp | SandboxCall | PortTarget | None:

@@ -9,6 +9,8 @@ class E2BSettings(BaseModel):
     max_message_mb: PositiveInt = 16
     """The largest JSON body or RPC message. Files are streamed, and not bound by this."""
     max_watchers_per_sandbox: PositiveInt = 64
+    image_labels: list[str] = []
+    """Further labels that act as `aenv.image` does."""
 
     @property
     def max_message_bytes(self) -> int:

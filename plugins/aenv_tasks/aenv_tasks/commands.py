@@ -4,12 +4,13 @@ import asyncio
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
 from aenv_client import Client
 from aenv_client.cli.cancelling import until_signalled
+from aenv_client.cli.lists import bad_line, read_list
 from aenv_client.environments.api import Api
 from aenv_client.errors import UnauthenticatedError
 from aenv_core.host.terminal import output_option
@@ -22,7 +23,7 @@ from aenv_tasks.checking import check_task
 from aenv_tasks.hacks import all_hacks
 from aenv_tasks.jobs import BuiltTask
 from aenv_tasks.miles import Miles
-from aenv_tasks.progress import ProgressDisplay
+from aenv_tasks.progress import LONG_LIST, ProgressDisplay
 from aenv_tasks.regrading import Regrade, regrade_task
 from aenv_tasks.report import print_builds, print_checks, print_regrades, print_warnings
 from aenv_tasks.results import TaskResult
@@ -90,6 +91,13 @@ def tasks() -> None:
     metavar="PYTHON",
     help="The Python that has Miles' e2b and tbench2_env.  [default: python3]",
 )
+@click.option(
+    "--list",
+    "listed",
+    type=click.File("rb"),
+    metavar="FILE",
+    help="Build only the task on each line, named by its path in DIR. - is standard input.",
+)
 def build(output: str, miles: Path | None, miles_python: str | None, **options: Any) -> None:
     """Build the template of every task in DIR."""
     if miles_python and not miles:
@@ -97,7 +105,10 @@ def build(output: str, miles: Path | None, miles_python: str | None, **options: 
     trainer = Miles(miles, miles_python or "python3") if miles else None
     results = _run(**options, work=None, miles=trainer)
     print_builds(results, output)
-    if any(result.error for result in results):
+    if failed := sum(bool(result.error) for result in results):
+        if len(results) > LONG_LIST:
+            again = "The same command builds only those again."
+            click.echo(f"{failed} of {len(results)} tasks failed. {again}", err=True)
         sys.exit(_EXIT_ERROR)
 
 
@@ -215,10 +226,13 @@ def _run(
     work: Work | None,
     harbor: bool = False,
     miles: Miles | None = None,
+    listed: BinaryIO | None = None,
 ) -> list[TaskResult]:
     found = find_tasks(folder)
     if not found:
         raise click.ClickException(f"{folder} holds no task: no task.toml is in or under it")
+    if listed:
+        found = _only_listed(found, folder, listed)
     server = click.get_current_context().obj()
     _require_server(server)
     if logs:
@@ -228,13 +242,22 @@ def _run(
 
     async def run_all() -> list[TaskResult]:
         async with Api(server.url, server.key) as api:
-            runner = Runner(api, progress, asyncio.Semaphore(jobs), rebuild, harbor, logs)
+            runner = Runner(api, progress, jobs, rebuild, harbor, logs)
             return await (runner.build_named(recipes) if recipes else runner.run(found, work))
 
     with progress.shown():
         results = asyncio.run(until_signalled(run_all()))
     print_warnings(results)
     return results
+
+
+def _only_listed(found: dict[str, Path], folder: Path, listed: BinaryIO) -> dict[str, Path]:
+    chosen = {}
+    for line, number in read_list(listed).items():
+        if (name := Path(line.replace("\\", "/")).as_posix()) not in found:
+            raise bad_line(listed, number, line, f"is no task in {folder}")
+        chosen[name] = found[name]
+    return chosen
 
 
 def _require_server(server: ServerAccess) -> None:

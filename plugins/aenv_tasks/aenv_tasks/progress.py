@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from aenv_client.cli.lists import Tally
 from aenv_core.host.terminal import one_line
 from aenv_tasks.task import Warn
+
+LONG_LIST = 20
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,18 @@ def _write(path: Path, text: str) -> None:
 
 
 class ProgressDisplay:
-    """The jobs that are under way, shown on standard error if that is a terminal."""
+    """The jobs that are under way, shown on a terminal. A log gets a long list's count."""
 
     def __init__(self, total: int) -> None:
-        self._total = total
-        self._done = 0
+        self._tally = Tally(total, "tasks")
+        self._is_logged = False
         self._rows: dict[str, str] = {}
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
         console = Console(stderr=True)
         if not console.is_terminal:
+            self._is_logged = True
             yield
             return
         with Live(
@@ -66,15 +71,22 @@ class ProgressDisplay:
         finally:
             del self._rows[title]
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, *, has_failed: bool) -> None:
+        self._tally.add(has_failed=has_failed)
+        if self._is_logged and self._tally.total > LONG_LIST:
+            self._tally.report()
+
+    def say(self, line: str) -> None:
+        """For a log. A terminal shows the same in the job's row."""
+        if self._is_logged:
+            click.echo(one_line(line), err=True)
 
     def _render(self) -> RenderableType:
         grid = Table.grid(padding=(0, 2), expand=True)
         grid.add_column(no_wrap=True)
         grid.add_column(no_wrap=True, ratio=1)
-        bar = ProgressBar(total=self._total, completed=self._done, width=40)
-        grid.add_row(f"{self._done}/{self._total} tasks", bar)
+        bar = ProgressBar(total=self._tally.total, completed=self._tally.done, width=40)
+        grid.add_row(str(self._tally), bar)
         # A copy, because rich draws from a thread of its own.
         for title, text in self._rows.copy().items():
             grid.add_row(Text(one_line(title)), Text(one_line(text), style="dim"))

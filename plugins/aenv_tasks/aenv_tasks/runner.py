@@ -5,11 +5,14 @@ import contextlib
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from aenv_client.environments.api import Api
 from aenv_client.environments.packages import TaskPackages
 from aenv_client.errors import AenvError
+from aenv_core.host.rate_limits import RateLimiter
 from aenv_tasks.building import (
     Buildable,
     BuiltEnvironment,
@@ -23,13 +26,15 @@ from aenv_tasks.harbor import differences
 from aenv_tasks.jobs import BuiltTask, Jobs
 from aenv_tasks.miles import BUILD_SECONDS
 from aenv_tasks.prebuilding import NamedRecipe, build_for_harbor, build_named
-from aenv_tasks.progress import ProgressDisplay
+from aenv_tasks.progress import JobLog, ProgressDisplay
 from aenv_tasks.results import BuiltTemplate, TaskResult
 from aenv_tasks.task import Task, load_task
 
+T = TypeVar("T")
 Work = Callable[[BuiltTask], Awaitable[object]]
 
 _KILL_SECONDS = 15
+_RATE_LIMIT_SECONDS = 7200
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,33 @@ class Runner:
 
     api: Api
     progress: ProgressDisplay
-    slots: asyncio.Semaphore
-    """Limits how many jobs run at once."""
+    at_once: int
+    """How many jobs run at once."""
     rebuild: bool
     harbor: bool
     logs: Path | None
     _run_label: Mapping[str, str] = field(default_factory=lambda: {"aenv.check": uuid.uuid4().hex})
+    _limiter: RateLimiter = field(default_factory=RateLimiter)
+
+    @cached_property
+    def _slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.at_once)
 
     async def run(self, folders: Mapping[str, Path], work: Work | None) -> list[TaskResult]:
         """Build each task, and then give it to `work`."""
         results = [TaskResult(name) for name in folders]
+        remaining = iter(results)
+
+        async def work_through() -> None:
+            for result in remaining:
+                await self._run_task(folders[result.task], result, work)
+
         try:
             # Unlike `gather`, a cancelled task group waits for every episode's clean-up.
             async with asyncio.TaskGroup() as group:
-                for result in results:
-                    group.create_task(self._run_task(folders[result.task], result, work))
+                # Enough tasks to keep all slots busy. The others are not read before their turn.
+                for _ in range(min(2 * self.at_once, len(results))):
+                    group.create_task(work_through())
         except asyncio.CancelledError:
             # An episode that was cancelled during its own create or kill leaves a sandbox.
             with contextlib.suppress(AenvError, TimeoutError):
@@ -72,13 +89,10 @@ class Runner:
         if isinstance(recipe, TaskError):
             result.errors.append(describe(recipe))
         else:
-            async with (
-                self._jobs(result).job("build") as job_log,
-                saved_build_log(job_log) as log,
-                time_limit(BUILD_SECONDS, "Miles' own limit"),
-            ):
-                result.built = await build_named(self.api, recipe, self.rebuild, log, job_log)
-        self.progress.advance()
+            async with self._jobs(result).job("build") as job_log, saved_build_log(job_log) as log:
+                build = partial(build_named, self.api, recipe, self.rebuild, log, job_log)
+                result.built = await self._paced(build, job_log, BUILD_SECONDS, "Miles' own limit")
+        self.progress.advance(has_failed=bool(result.errors))
 
     async def _run_task(self, folder: Path, result: TaskResult, work: Work | None) -> None:
         try:
@@ -93,7 +107,7 @@ class Runner:
                         group.create_task(_noting_errors(working, result))
                     if self.harbor:
                         group.create_task(self._prebuild_for_harbor(task, built, result))
-        self.progress.advance()
+        self.progress.advance(has_failed=bool(result.errors))
 
     async def _work_on(
         self, task: Task, built: Sequence[BuiltEnvironment], result: TaskResult, work: Work
@@ -105,7 +119,22 @@ class Runner:
         )
 
     def _jobs(self, result: TaskResult) -> Jobs:
-        return Jobs(result, self.progress, self.slots, self.logs)
+        return Jobs(result, self.progress, self._slots, self.logs)
+
+    async def _paced(
+        self, build: Callable[[], Awaitable[T]], job_log: JobLog, seconds: float, *name: str
+    ) -> T:
+        """Repeats a build that a registry's rate limit has failed. Each try has `seconds`."""
+
+        async def attempt() -> T:
+            async with time_limit(seconds, *name):
+                return await build()
+
+        def say(line: str) -> None:
+            job_log.show(line)
+            self.progress.say(line)
+
+        return await self._limiter.run(attempt, _RATE_LIMIT_SECONDS, say)
 
     async def _build(
         self, task: Task, wanted: Sequence[Buildable], result: TaskResult
@@ -114,10 +143,9 @@ class Runner:
         built = []
         async with self._jobs(result).job("build") as job_log, saved_build_log(job_log) as log:
             for each in wanted:
-                async with time_limit(task.config.environment.build_timeout_sec):
-                    built.append(
-                        await build_environment(self.api, each, self.rebuild, log, job_log)
-                    )
+                build = partial(build_environment, self.api, each, self.rebuild, log, job_log)
+                seconds = task.config.environment.build_timeout_sec
+                built.append(await self._paced(build, job_log, seconds))
             plan = built[0].plan
             reused = all(one.is_reused for each in built for one in each.plan.templates.values())
             result.built = BuiltTemplate(plan.templates[plan.main].name, reused)
@@ -129,8 +157,8 @@ class Runner:
         async with self._jobs(result).job("harbor") as job_log, saved_build_log(job_log) as log:
             for each in built:
                 try:
-                    async with time_limit(task.config.environment.build_timeout_sec):
-                        await build_for_harbor(self.api, each.source, self.rebuild, log)
+                    build = partial(build_for_harbor, self.api, each.source, self.rebuild, log)
+                    await self._paced(build, job_log, task.config.environment.build_timeout_sec)
                 except Exception as error:
                     cause = each.prefix + describe(error)
                     job_log.warn(f"Harbor's E2B environment cannot build it: {cause}")

@@ -38,7 +38,7 @@ async def test_a_sandbox_whose_create_was_cancelled_is_killed_by_its_label(write
         return image if path.endswith("/command") else {"status": "ready", "logEntries": []}
 
     api = AsyncMock(call=call)
-    runner = Runner(api, ProgressDisplay(1), asyncio.Semaphore(), False, False, None)
+    runner = Runner(api, ProgressDisplay(1), 1, False, False, None)
     folders = {"task": write_task({"tests/test.sh": ""})}
     running = asyncio.create_task(runner.run(folders, lambda built: check_task(built, None)))
     labels = (await creates.get())["metadata"]

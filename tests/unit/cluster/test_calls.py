@@ -29,6 +29,7 @@ def test_calls_have_their_released_names_and_arguments():
     today = {name: parameters(method) for method, name in calls.WIRE_NAMES.items()}
     # Gateways send a later keyword only when a request uses it.
     today["Sandboxes.fork"].remove("labels=")
+    today["Sandboxes.snapshot"].remove("terms=")
     assert today.items() >= released("call").items()
 
 

@@ -101,3 +101,25 @@ async def test_in_a_large_cluster_the_scheduler_sees_few_nodes_and_the_holders(m
 async def test_no_node_is_no_shortage(make_placer):
     with pytest.raises(UnavailableError):
         await (await make_placer([])).place(SMALL, name_of)
+
+
+async def test_a_node_that_has_fetched_ahead_is_preferred_until_it_is_far_fuller(make_placer):
+    placer = await make_placer([replace(USUAL, max_sandboxes=1000)] * 30)
+    chosen, release = [], asyncio.Event()
+
+    async def hold(node):
+        chosen.append(node.name)
+        await release.wait()
+
+    held = [asyncio.create_task(placer.place(SMALL, hold, {"025", "gone"})) for _ in range(40)]
+    await asyncio.sleep(0)
+    release.set()
+    await asyncio.gather(*held)
+    assert (chosen[:32], chosen.count("025")) == (["025"] * 32, 32)
+
+    async def refuse_there(node):
+        if node.name == "025":
+            raise CapacityError("full")
+        return node.name
+
+    assert await placer.place(SMALL, refuse_there, {"025"}) != "025"

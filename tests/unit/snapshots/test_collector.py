@@ -253,3 +253,15 @@ async def test_a_node_does_not_condemn_what_another_has_just_made(depot, other):
         await other.publisher.publish(snapshot, await other.name(snapshot))
     with depot.snapshots.hold(snapshot):
         assert await depot.read(snapshot) == {HEAP: b"state"}
+
+
+async def test_one_pass_takes_more_garbage_than_a_round_judges(depot, monkeypatch):
+    monkeypatch.setattr(sweep, "_SUSPECTS_AT_ONCE", 2)
+    kept, _ = await depot.keep({HEAP: b"kept"})
+    for number in range(5):
+        await depot.add({HEAP: b"unnamed %d" % number}, kept)
+        _, build = await depot.keep({HEAP: b"deleted %d" % number}, kept)
+        await depot.delete(build)
+    await depot.collector.collect()
+    assert await depot.count("snapshots") == 1
+    assert (await depot.read_from_store(kept))[HEAP] == b"kept"

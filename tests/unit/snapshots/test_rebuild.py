@@ -9,10 +9,12 @@ import pytest
 
 from aenv_core.builtin.filesystem.backend import FilesystemStore
 from aenv_core.catalog import sandboxes, templates
+from aenv_core.catalog.overviews import TemplateReads
 from aenv_core.clock import Clock
 from aenv_core.model.errors import AenvError, ConflictError, NotFoundError, SetupError
 from aenv_core.model.network import Egress
 from aenv_core.model.sandbox import Pause, Tier
+from aenv_core.model.template import SnapshotFilter, SnapshotTerms
 from aenv_core.peers.calls import Peers
 from aenv_core.restarts.handover import Restart
 from aenv_core.sandboxes.lease import Lease
@@ -97,6 +99,20 @@ async def test_names_tags_and_owners_come_back(depot, rebuilt):
     async with rebuilt() as newer:
         with pytest.raises(NotFoundError):
             await read(newer, "app", "old")
+
+
+async def test_a_snapshots_labels_and_expiry_come_back(depot, rebuilt):
+    snapshot = await depot.add({HEAP: b"saved"})
+    sandbox, terms = await depot.place(snapshot), SnapshotTerms({"step": "7"}, 3600)
+    taken, _ = await depot.catalog.run(
+        templates.add_snapshot_build, sandbox, "taken", "default", snapshot.id, None, terms
+    )
+    await publish_all(depot)
+    async with rebuilt() as new:
+        wanted = SnapshotFilter(labels=terms.labels)
+        (found,) = await TemplateReads(new.catalog).snapshots(OWNER, wanted)
+    assert taken.expires_at
+    assert (found.id, found.expires_at) == (taken.id, taken.expires_at)
 
 
 async def test_collection_spares_what_is_in_use_and_takes_the_rest(depot, rebuilt, randomness):

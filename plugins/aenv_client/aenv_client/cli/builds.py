@@ -6,16 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import urlsplit
 
 import click
+from click.core import ParameterSource
 
 from aenv_client.cli.api import Api
 from aenv_client.cli.build_log import watch_build
 from aenv_client.cli.options import POSITIVE, assignments, cpu_option, memory_option, option_group
 from aenv_client.cli.progress import progress_bar
 from aenv_client.wire import Json
+from aenv_core.host.terminal import output_option
 from aenv_core.model.errors import AenvError
 
 if TYPE_CHECKING:
@@ -99,13 +101,55 @@ def default_name(image: str) -> str:
 
 
 @click.command()
-@click.argument("image")
+@click.argument("image", required=False)
 @click.option("--name", help="The template's name.  [default: the image's, as in `ubuntu`]")
 @_build_options
-def pull(image: str, name: str | None, **options: Any) -> None:
-    """Make a template of an OCI image."""
-    shared = _BuildOptions(default_name(image) if name is None else name, **options)
-    shared.build(Api.chosen(), "/v2", {"fromImage": image})
+@click.option(
+    "--list",
+    "listed",
+    type=click.File("rb"),
+    metavar="FILE",
+    help="Pull the image on each line, for the label aenv.image. - is standard input.",
+)
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 256),
+    default=4,
+    show_default=True,
+    help="How many images of the list are pulled at once.",
+)
+@output_option
+def pull(
+    image: str | None,
+    name: str | None,
+    listed: BinaryIO | None,
+    jobs: int,
+    output: str,
+    **options: Any,
+) -> None:
+    """Make a template of an OCI image, or of each image in a list."""
+    if listed and image is None:
+        from aenv_client.cli.pulling import pull_list
+
+        _refuse_options({"name", *options} - {"cpus", "memory"}, "is for one IMAGE, not a list")
+        pull_list(
+            listed, jobs, {"cpuCount": options["cpus"], "memoryMB": options["memory"]}, output
+        )
+    elif image is not None and not listed:
+        _refuse_options({"jobs", "output"}, "needs --list")
+        shared = _BuildOptions(default_name(image) if name is None else name, **options)
+        shared.build(Api.chosen(), "/v2", {"fromImage": image})
+    else:
+        raise click.UsageError("Give either IMAGE or --list.")
+
+
+def _refuse_options(names: set[str], reason: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        name = option.name or ""
+        if name in names and context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 
 @click.command()

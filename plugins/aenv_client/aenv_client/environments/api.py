@@ -64,10 +64,6 @@ class Api(AsyncClient):
         headers = {"Idempotency-Key": key} if key else {}
         return await patiently(lambda: self.exchange(method, path, headers, content))
 
-    async def snapshots(self, name: str) -> list[wire.Json]:
-        """All that have this name, under any tag."""
-        return await self._pages("/snapshots", name=name)
-
     async def exchange(
         self, method: str, target: str, headers: Mapping[str, str], content: Content
     ) -> Any:

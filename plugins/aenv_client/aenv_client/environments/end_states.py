@@ -53,7 +53,7 @@ async def keep_end_state(sandbox: TrialSandbox, task: str, step: str) -> str:
 async def list_end_states(api: Api, task: str) -> list[str]:
     """The names and tags of all the task's end states, the oldest first."""
     found = await patiently(lambda: api.snapshots(end_states_name(task)))
-    return [each["snapshotID"] for each in sorted(found, key=lambda each: each["createdAt"])]
+    return [each.snapshot_id for each in reversed(found)]
 
 
 async def find_end_state(api: Api, snapshot: str) -> Json:

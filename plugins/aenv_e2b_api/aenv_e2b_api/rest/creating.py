@@ -1,6 +1,6 @@
 """New sandboxes: from a template, from an image, and by a fork."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from aenv_core.model.errors import (
 from aenv_core.model.receipt import Receipt
 from aenv_core.model.recipe import FromImage
 from aenv_core.model.sandbox import MAX_FORKS, Lifecycle, RequestKey, Sandbox, SandboxRequest
+from aenv_core.model.template import BASE_TEMPLATE, IMAGE_LABEL
 from aenv_e2b_api.errors import Error, api_failure
 from aenv_e2b_api.exchange import ClientGoneError
 from aenv_e2b_api.rest import views
@@ -170,12 +171,30 @@ async def _from_template(call: ApiCall, body: NewSandbox) -> views.Connection:
     if body.mcp:
         # Callers know this failure by the SDK's words for it.
         raise UnsupportedError("Failed to start MCP gateway: the field 'mcp' is not supported")
-    return views.connection(await create(call, body.request(body.template)), call.domain)
+    # For a create that names no template, the SDK sends the default's name.
+    labelled = _labelled_name(call, body.metadata) if body.template == BASE_TEMPLATE else None
+    return views.connection(await create(call, body.request(body.template), labelled), call.domain)
 
 
-async def create(call: ApiCall, request: SandboxRequest) -> Sandbox:
+def _labelled_name(call: ApiCall, labels: Mapping[str, str]) -> str | None:
+    """The template or image that the labels ask for."""
+    given = {key: labels[key] for key in (IMAGE_LABEL, *call.state.image_labels) if key in labels}
+    if len({*given.values()}) > 1:
+        raise InvalidRequestError(f"the labels {' and '.join(given)} name different images")
+    if "" in given.values():  # as from an unset variable, which must not give the default
+        raise InvalidRequestError(f"the label {min(given)} is empty: name a template or an image")
+    return next(iter(given.values()), None)
+
+
+async def create(call: ApiCall, request: SandboxRequest, labelled: str | None = None) -> Sandbox:
+    """`labelled` names a template or an image, which takes the place of the request's."""
+
     async def start(key: RequestKey | None) -> StartResults:
-        return [await call.sandboxes.create(call.owner, replace(request, key=key))]
+        template = request.template
+        if labelled:
+            template = await call.templates.find_or_pull(call.owner, labelled)
+        wanted = replace(request, template=template, key=key)
+        return [await call.sandboxes.create(call.owner, wanted)]
 
     async def recall(receipt: Receipt) -> StartResults | None:
         made = await _recall(call, receipt)

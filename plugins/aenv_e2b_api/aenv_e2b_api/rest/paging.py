@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeVar
 
 from aenv_core.model.errors import InvalidRequestError
+from aenv_core.model.sandbox import SandboxPage
 from aenv_e2b_api.rest.routing import ApiCall
 from aenv_e2b_api.schema import Query, QueryCount
 
@@ -16,6 +17,7 @@ Position = tuple[datetime, str]
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_MOST = 1 << 62
 _TOKEN = re.compile(r"([0-9]{1,19})-([a-z0-9-]+)")
 
 
@@ -33,6 +35,11 @@ class Paging(Query):
             with suppress(OverflowError):
                 return EPOCH + int(parts[1]) * _MICROSECOND, parts[2]
         raise InvalidRequestError("nextToken is not one that this server gave")
+
+    def to_read(self) -> SandboxPage:
+        """The items for `first_page`: one more than the limit, to tell whether a page follows."""
+        one_more = self.limit and min(self.limit, _MOST) + 1
+        return SandboxPage(one_more, self.last_position(), oldest_first=self.order == "asc")
 
     def page(self, call: ApiCall, items: Iterable[T], position: Callable[[T], Position]) -> list[T]:
         """Select one page of `items`. If more follow, add X-Next-Token to the reply."""

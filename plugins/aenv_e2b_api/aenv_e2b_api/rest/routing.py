@@ -35,6 +35,7 @@ class ApiState:
     platform: Platform
     addressing: Addressing
     max_body: int
+    image_labels: Iterable[str] = ()
     idempotency: Idempotency = field(default_factory=Idempotency)
     event_streams: Counter[str] = field(default_factory=Counter)
     """How many streams each API key has open."""

@@ -77,8 +77,8 @@ async def list_templates_v1(call: ApiCall, query: UnlimitedTemplateQuery) -> lis
 
 
 async def _list(call: ApiCall, query: Paging) -> list[TemplateInfo]:
-    found = await call.templates.list(call.owner)
-    page = query.page(call, found, lambda each: (each.template.created_at, each.template.id))
+    found = await call.templates.list(call.owner, query.to_read())
+    page = query.first_page(call, found, lambda each: (each.template.created_at, each.template.id))
     return list(map(template_view, page))
 
 

@@ -37,7 +37,9 @@ class BaseImage:
                 if not self.is_built():
                     await self._build(log)
         key = self._key.read_text()
-        return Image(key, {"PATH": SYSTEM_PATH}, "user", "/home/user", self, is_built_in=True)
+        # No WORKDIR, as in E2B's base: each user's commands then start in that user's home, where
+        # the file calls also resolve a relative path.
+        return Image(key, {"PATH": SYSTEM_PATH}, "user", None, self, is_built_in=True)
 
     async def write_disk(self, destination: Path, log: Log) -> None:
         copied = await run_program(

@@ -69,6 +69,13 @@ def test_user_and_working_directory(sandbox):
         where(user="stranger")
 
 
+@pytest.mark.parametrize("user", ["user", "root"])
+def test_commands_and_file_calls_agree_on_a_relative_path_in_base(sandbox, user):
+    sandbox.files.write("written", user, user=user)
+    sandbox.commands.run("mv written moved", user=user)
+    assert sandbox.files.read("moved", user=user) == user
+
+
 def test_e2b_variables_are_set_unless_the_caller_sets_them(server):
     with Sandbox.create(envs={"E2B_SANDBOX": "mine"}) as sandbox:
         result = sandbox.commands.run("echo $E2B_SANDBOX $E2B_SANDBOX_ID $E2B_TEMPLATE_ID")

@@ -57,7 +57,7 @@ def test_it_holds_nothing_of_the_host(root):
 
 async def test_its_defaults_and_its_only_name(home, root):
     image = await home.resolve(f"{BASE}:latest")
-    assert (image.user, image.workdir) == ("user", "/home/user")
+    assert (image.user, image.workdir) == ("user", None)
     assert [finding.level for finding in probe_images(ImageSettings(), home.host)] == ["ok"]
     with pytest.raises(ImageError, match="takes no tag"):
         await home.resolve(f"{BASE}:2")

@@ -14,7 +14,7 @@ _SECONDS = 5
 settings = Sources.read(Path(sys.argv[1]) if sys.argv[1:] else None).settings()
 host, port = split_address(settings.listen)
 host = _LOOPBACK.get(host, host)
-if settings.tls.key:
+if settings.tls.is_on:
     # The certificate is for a public name, and nothing secret is sent.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
-from aenv_core.cli.credentials import checked_key, checked_url, read_credentials
+from aenv_core.cli.credentials import checked_key, checked_url, read_authority, read_credentials
 from aenv_core.interfaces.provider import ServerAccess
 from aenv_core.model.errors import SetupError
 
@@ -16,6 +17,15 @@ _LOOPBACK = "127.0.0.1"
 
 def find_server(url: str | None = None, key: str | None = None) -> ServerAccess:
     """From the arguments, else the variables, the saved credentials or this machine's home."""
+    server = _find_url_and_key(url, key)
+    if urlsplit(server.url).scheme != "https":
+        return server
+    from aenv_core.cli.local import local_authority
+
+    return replace(server, authority=read_authority(server.url) or local_authority(server.url))
+
+
+def _find_url_and_key(url: str | None, key: str | None) -> ServerAccess:
     if url is not None and key is not None:
         source = "the argument api_key"
         return ServerAccess(checked_url(url, "the url"), checked_key(key, source), source)

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from aenv_core.interfaces.provider import ServerAccess
 from aenv_core.model.errors import SetupError
@@ -49,6 +49,38 @@ def save_credentials(url: str, key: str) -> None:
     # For ASCII, JSON's strings are TOML's.
     text = f"url = {json.dumps(url)}\napi_key = {json.dumps(key)}\n"
     write_file(path, text.encode(), replace=True, mode=0o600)
+
+
+def _authority_path(url: str) -> Path:
+    """A file apart from the credentials, in which an unknown key is an error."""
+    parts = urlsplit(url)
+    name = f"{quote(parts.hostname or '', safe='')}_{parts.port or 443}.pem"
+    return credentials_path().with_name("authorities") / name
+
+
+def read_authority(url: str) -> str | None:
+    path = _authority_path(url)
+    return checked_authority(path) if os.path.lexists(path) else None
+
+
+def save_authority(url: str, authority: str) -> None:
+    from aenv_core.durable import make_folder, write_file
+
+    path = _authority_path(url)
+    make_folder(path.parent, 0o700)
+    write_file(path, authority.encode(), replace=True)
+
+
+def checked_authority(path: Path) -> str:
+    from aenv_core.network.certificates import read_certificates
+
+    try:
+        return read_certificates(path).decode()
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"cannot use {path} ({getattr(error, 'strerror', None) or error}); "
+            "give `aenv auth --authority` the output of `aenv authority` on the server"
+        ) from None
 
 
 def checked_url(text: str, name: str) -> str:

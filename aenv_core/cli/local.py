@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from aenv_core.cli.credentials import checked_key
 from aenv_core.interfaces.provider import ServerAccess
@@ -34,12 +35,23 @@ def local_url() -> str:
     """The running server's URL or, if the user may not read the home, the configured URL."""
     if url := _served_url(_unchecked_home()):
         return url
-    from aenv_core.server.listener import url_of
+    from aenv_core.server.listener import client_url
     from aenv_core.settings.sources import Sources
     from aenv_core.settings.values import split_address
 
     settings = Sources.read().settings()
-    return url_of(*split_address(settings.listen), tls=bool(settings.tls.key))
+    return client_url(*split_address(settings.listen), settings.tls)
+
+
+def local_authority(url: str) -> str | None:
+    """The authority of this machine's server, if that server has one and serves at `url`'s port."""
+    with suppress(OSError, ValueError, SetupError):
+        home = _unchecked_home()
+        if (served := _served_url(home)) and urlsplit(served).port == (urlsplit(url).port or 443):
+            from aenv_core.server.lock import AUTHORITY_FILE
+
+            return (home / AUTHORITY_FILE).read_text()
+    return None
 
 
 def _unchecked_home() -> Path:

@@ -42,6 +42,7 @@ _BUILT_INS = {
     command.name: command
     for command in (
         _built_in("auth", "Save a server's URL and API key."),
+        _built_in("authority", "Print the server's own certificate authority.", linux=True),
         _built_in("catalog", "Rebuild a lost catalog from the snapshot store.", linux=True),
         _built_in("completion", "Print a shell's completion script."),
         _built_in("config", "Show the settings, and where each came from."),

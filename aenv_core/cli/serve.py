@@ -8,8 +8,9 @@ import click
 from aenv_core.cli.home import config_option, listen_option, make_folders, prepare_as_root
 from aenv_core.restarts.earlier_workers import free_address
 from aenv_core.restarts.keeper import SocketKeeper
-from aenv_core.server.listener import listen_on, listens_on, url_of
+from aenv_core.server.listener import client_url, listen_on, listens_on
 from aenv_core.server.lock import lock_home
+from aenv_core.server.tls import node_context
 
 
 @click.command()
@@ -28,8 +29,10 @@ def serve(listen: str | None, config: Path | None) -> None:
         if not kept.listener:
             free_address(host)
         with kept.listener or listen_on(settings.listen) as listener:
-            lock.announce(url_of(*listener.getsockname()[:2], tls=bool(settings.tls.key)))
+            tls = node_context(settings, host.home)
+            address, port = listener.getsockname()[:2]
+            lock.announce(client_url(address, port, settings.tls))
             # Imported late, so that every mistake above is reported at once.
             from aenv_core.server.service import run_service
 
-            run_service(settings, host, selection, listener, keeper, kept)
+            run_service(settings, host, selection, listener, keeper, kept, tls)

@@ -91,6 +91,8 @@ class ServerAccess:
     key: str = field(repr=False)
     source: str
     """Where the key came from, for messages."""
+    authority: str | None = field(default=None, repr=False)
+    """In PEM: a certificate authority to trust for this server, besides the system's."""
 
 
 class Services(Protocol):

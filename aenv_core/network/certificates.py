@@ -1,5 +1,6 @@
-"""Certificate authorities that sandboxes must trust besides the public ones."""
+"""Files of certificate authorities: the host's, and those to trust besides the public ones."""
 
+import codecs
 import contextlib
 import re
 import ssl
@@ -24,7 +25,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTI
 
 def read_required(path: Path) -> bytes:
     try:
-        return _read(path)
+        return read_certificates(path)
     except (OSError, ValueError) as error:
         raise SetupError(
             f"network.extra_ca_certificates: cannot use {path} ({error}): name a PEM file"
@@ -37,7 +38,7 @@ def added_locally(root: Path) -> dict[Path, bytes]:
         for path in sorted(root.glob(pattern)):
             # The host's own tools also skip files that are not certificates.
             with contextlib.suppress(OSError, ValueError):
-                found[path] = _read(path)
+                found[path] = read_certificates(path)
     return found
 
 
@@ -54,8 +55,11 @@ def join(files: Iterable[bytes]) -> bytes:
     return b"".join(dict.fromkeys(block.replace(b"\r", b"") + b"\n" for block in blocks))
 
 
-def _read(path: Path) -> bytes:
-    pem = join([path.read_bytes()])
+def read_certificates(path: Path) -> bytes:
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
+        content = content.decode("utf-16", errors="replace").encode()
+    pem = join([content])
     if not pem:
         raise ValueError("it holds no certificate")
     # One damaged certificate would make clients refuse the whole bundle.

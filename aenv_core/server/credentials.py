@@ -1,4 +1,4 @@
-"""The home's API key and signing secret, made at the first start."""
+"""The home's API key and secrets, made at the first start."""
 
 import logging
 import re
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _API_KEY = "secrets/api-key"
 _SIGNING_SECRET = "secrets/signing-secret"
+_TLS_SECRET = "secrets/tls-secret"
 
 
 def ensure_api_key(settings: Settings, home: Path) -> str:
@@ -26,8 +27,16 @@ def ensure_api_key(settings: Settings, home: Path) -> str:
 
 
 def ensure_signing_secret(home: Path) -> bytes:
-    _create(home / _SIGNING_SECRET, secrets.token_hex(32))
-    return bytes.fromhex(_read(home / _SIGNING_SECRET, rb"[0-9a-f]{64}"))
+    return _ensure_secret(home / _SIGNING_SECRET)
+
+
+def ensure_tls_secret(home: Path) -> bytes:
+    return _ensure_secret(home / _TLS_SECRET)
+
+
+def _ensure_secret(path: Path) -> bytes:
+    _create(path, secrets.token_hex(32))
+    return bytes.fromhex(_read(path, rb"[0-9a-f]{64}"))
 
 
 def stored_api_key(home: Path) -> str:

@@ -19,7 +19,7 @@ from aenv_core.server.http import HttpServer
 from aenv_core.server.process import raise_open_files_limit, serve_until_signal
 from aenv_core.server.proxy.port_proxy import PortProxy
 from aenv_core.server.relay import spawn_relay
-from aenv_core.server.tls import server_context
+from aenv_core.server.tls import gateway_context
 from aenv_core.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def run_gateway(
     settings: Settings, host: Host, selection: GatewaySelection, listener: socket.socket
 ) -> None:
     """Returns after SIGTERM or SIGINT."""
-    tls = server_context(settings.tls)
+    tls = gateway_context(settings)
 
     async def open_server(stack: AsyncExitStack) -> HttpServer:
         enter = stack.enter_async_context

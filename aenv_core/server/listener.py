@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 from aenv_core.model.errors import SetupError
+from aenv_core.settings.cluster import LOOPBACK_NAMES, TlsSettings
 from aenv_core.settings.values import split_address
 
 BACKLOG = 65535
@@ -51,3 +52,10 @@ def url_of(name: str, port: int, *, tls: bool = False) -> str:
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
     scheme = "https" if tls else "http"
     return f"{scheme}://[{name}]:{port}" if ":" in name else f"{scheme}://{name}:{port}"
+
+
+def client_url(name: str, port: int, tls: TlsSettings) -> str:
+    """`url_of`, with another name if the server's own certificate does not cover this one."""
+    if tls.names and name not in ("0.0.0.0", "::", *LOOPBACK_NAMES, *tls.names):
+        name = tls.names[0]
+    return url_of(name, port, tls=tls.is_on)

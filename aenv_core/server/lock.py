@@ -10,6 +10,9 @@ from pathlib import Path
 from aenv_core.host.descriptors import closing_fd
 from aenv_core.model.errors import SetupError
 
+AUTHORITY_FILE = "authority.pem"
+"""In the home: the server's own authority, if it has one. Clients must trust it at the URL."""
+
 _NAME = "lock"
 
 

@@ -29,7 +29,6 @@ from aenv_core.server.node_server import NodeServer
 from aenv_core.server.process import raise_open_files_limit, serve_beside_main, serve_until_signal
 from aenv_core.server.proxy.port_proxy import PortProxy
 from aenv_core.server.relay import prepare_relays_cgroup, spawn_relay
-from aenv_core.server.tls import server_context
 from aenv_core.settings.schema import Settings
 from aenv_core.workers.cutting import cuttable
 from aenv_core.workers.forwarding import CLIENTS, Forwarder
@@ -49,9 +48,9 @@ def run_service(
     listener: socket.socket,
     keeper: SocketKeeper,
     kept: KeptSockets,
+    tls: ssl.SSLContext | None,
 ) -> None:
     """Returns after SIGTERM or SIGINT."""
-    tls = server_context(settings.tls)
     raise_open_files_limit()
     findings = list(probe_node(settings, host))
     for offer in selection.besides_vmms:

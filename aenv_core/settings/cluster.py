@@ -12,9 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from aenv_core.settings.values import File, ListenAddress, Section, split_address
+from aenv_core.settings.values import File, HostName, ListenAddress, Section, split_address
 
 NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+"""A certificate of the server's own covers these besides `tls.names`."""
 _MIN_SECRET_LENGTH = 32
 _MIN_MISSED_HEARTBEATS = 8
 
@@ -73,11 +75,19 @@ class ClusterSettings(Section):
 
 
 class TlsSettings(Section):
+    names: list[HostName] = []
+    """With these, the server makes a certificate of its own."""
     certificate: File | None = None
     key: File | None = None
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self.names or self.key)
+
     @model_validator(mode="after")
     def _whole(self) -> Self:
+        if self.names and (self.certificate or self.key):
+            raise ValueError("set either names, or certificate and key")
         if (self.certificate is None) != (self.key is None):
             raise ValueError("set both certificate and key, or neither")
         return self

@@ -11,7 +11,7 @@ from aenv_core.settings.images import ImageSettings
 from aenv_core.settings.network import NetworkSettings
 from aenv_core.settings.operations import HistorySettings, WebhookSettings
 from aenv_core.settings.packages import PackageSettings
-from aenv_core.settings.values import ApiKey, Domain, Folder, ListenAddress, Section
+from aenv_core.settings.values import ApiKey, Domain, Folder, ListenAddress, Section, domain_host
 from aenv_core.settings.workloads import (
     PauseSettings,
     PoolSettings,
@@ -59,6 +59,16 @@ class Settings(Section):
     images: ImageSettings = ImageSettings()
     plugins: dict[str, dict[str, Any]] = {}
     """The `[plugins.NAME]` tables, unchecked. Each plugin's own class validates its table."""
+
+    @model_validator(mode="after")
+    def _wildcards_can_be_certified(self) -> Self:
+        for domain in self.sandbox_proxy_domains if self.tls.names else ():
+            if "@" not in domain and "." not in (host := domain_host(domain)):
+                raise ValueError(
+                    f"clients accept no certificate for *.{host}: "
+                    f"in sandbox_proxy_domains, write a name with a dot, such as aenv.{domain}"
+                )
+        return self
 
     @model_validator(mode="after")
     def _drains_into_a_cluster(self) -> Self:

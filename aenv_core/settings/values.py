@@ -1,10 +1,13 @@
 """The base of every table of settings, and the values that need more checking than a type."""
 
+import ipaddress
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, SecretStr
 
@@ -15,6 +18,7 @@ _NAME = rf"{_LABEL}(?:\.{_LABEL})*"
 _CARRIED = rf"[a-z0-9-]+:[a-z0-9-]+@(?:{_NAME}|\[[0-9a-f:.]+\])"
 _DOMAIN = re.compile(rf"(?:{_NAME}|{_CARRIED})(?::(?P<port>[0-9]{{1,5}}))?")
 _MAX_PORT = 65535
+_MAX_NAME = 253
 
 
 class Section(BaseModel):
@@ -41,6 +45,25 @@ def _domain(domain: str) -> str:
             "or aenv:port@HOST:8000"
         )
     return match[0]
+
+
+def domain_host(domain: str) -> str:
+    """A proxy domain without its credentials and its port."""
+    return urlsplit(f"//{domain}").hostname or ""
+
+
+def _host(host: str) -> str:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+        if not address.is_unspecified and "%" not in host:
+            return str(address)
+    name = host.lower().removesuffix(".")
+    if not re.fullmatch(_NAME, name) or name.rpartition(".")[2].isdigit() or len(name) > _MAX_NAME:
+        raise ValueError(
+            "write a name or an address that clients call, with no port and no *, "
+            "such as aenv.example.com or 10.0.0.5"
+        )
+    return name
 
 
 def _api_key(key: SecretStr) -> SecretStr:
@@ -70,4 +93,5 @@ ApiKey = Annotated[SecretStr, AfterValidator(_api_key)]
 Domain = Annotated[str, AfterValidator(_domain)]
 File = Annotated[Path, BeforeValidator(partial(_not_blank, "file")), AfterValidator(_absolute)]
 Folder = Annotated[Path, BeforeValidator(partial(_not_blank, "folder")), AfterValidator(_absolute)]
+HostName = Annotated[str, AfterValidator(_host)]
 ListenAddress = Annotated[str, AfterValidator(_address)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import socket
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -26,13 +27,19 @@ from tests.support.client import (
     succeeded,
     websocket,
 )
+from tests.support.cluster import Gateway
 from tests.support.console import SIZE, console_terminal, terminal_path
 from tests.support.envd import wait_until
 from tests.support.groups import create_group, expect_pair, member, members_of, start_pair, upload
 from tests.support.packets import captured
 from tests.support.restarts import away, expect_every_byte, problems, restart
+from tests.support.tls import TlsServer
 
 SLOTS = 4
+
+
+class TlsGateway(TlsServer, Gateway):
+    pass
 
 
 @pytest.fixture(scope="module")
@@ -412,6 +419,18 @@ def test_a_key_and_its_limits_hold_on_all_gateways_and_nodes(cluster, one, other
         other.http.delete(f"/sandboxes/{sandbox_id}", headers=headers).raise_for_status()
     one.http.post("/aenv/v1/keys/team/revoke").raise_for_status()
     cluster.wait_until(lambda: other.http.get("/sandboxes", headers=headers).status_code == 401)
+
+
+def test_a_gateway_with_a_certificate_of_its_own(cluster, one):
+    sandbox = one.create()
+    start_web(sandbox)
+    with TlsGateway(cluster.settings | {"AENV_TLS__NAMES": "localhost"}) as gateway:
+        trust = ssl.create_default_context(cadata=gateway.aenv("authority").stdout)
+        with httpx.Client(verify=trust, trust_env=False, timeout=60) as https:
+            url = f"https://127.0.0.1:{gateway.port}/sandboxes/{sandbox.sandbox_id}"
+            domain = succeeded(https.get(url, headers={"x-api-key": cluster.api_key}))["domain"]
+            page = https.get(f"https://{WEB_PORT}-{sandbox.sandbox_id}.{domain}/page")
+            assert page.json()["path"] == "/page"
 
 
 def test_nodes_and_gateways_need_the_same_secret(cluster, one):

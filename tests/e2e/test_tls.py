@@ -19,7 +19,7 @@ from tests.support.cli import aenv, error_of, failure, run
 from tests.support.client import NO_POOL, WEB_PORT, succeeded
 from tests.support.envd import wait_until
 from tests.support.python_client import KINDS, opened
-from tests.support.server import Server
+from tests.support.tls import TlsServer
 
 ROOT = Path(__file__).parents[2]
 DOMAIN = "aenv.test"
@@ -44,15 +44,6 @@ class Authority:
         files = f"-CA ca.pem -CAkey ca.key -keyout {name}.key -out {name}.pem"
         openssl(self.folder, f"{self._NEW} {names} {files}")
         return self.folder / f"{name}.pem", self.folder / f"{name}.key"
-
-
-class TlsServer(Server):
-    def _is_healthy(self):
-        try:
-            url = f"https://127.0.0.1:{self.port}/health"
-            return httpx.get(url, verify=False, trust_env=False).is_success
-        except httpx.TransportError:
-            return False
 
 
 @pytest.fixture(scope="module")

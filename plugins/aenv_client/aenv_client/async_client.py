@@ -1,7 +1,6 @@
 """The client for asyncio, on httpx."""
 
 import socket
-import ssl
 from typing import Self
 
 import httpx
@@ -22,7 +21,7 @@ class AsyncClient(Calls):
         self._server = find_server(url, api_key)
         # With a transport of our own, httpx uses no proxy.
         transport = httpx.AsyncHTTPTransport(
-            verify=ssl.create_default_context(),
+            verify=wire.tls_context(self._server),
             # No limit on connections, or calls that wait for a tier would hold up all others.
             limits=httpx.Limits(max_keepalive_connections=20, keepalive_expiry=wire.REUSE_SECONDS),
             socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],

@@ -29,6 +29,7 @@ class Transport:
         self.server = server
         self.read_seconds = read_seconds
         self._url = urlsplit(server.url)
+        self._tls = wire.tls_context(server) if self._url.scheme == "https" else None
         self._idle: list[tuple[http.client.HTTPConnection, float]] = []
 
     def close(self) -> None:
@@ -97,9 +98,11 @@ class Transport:
             if time.monotonic() - since < wire.REUSE_SECONDS:
                 return connection
             connection.close()
-        is_tls = self._url.scheme == "https"
-        kind = http.client.HTTPSConnection if is_tls else http.client.HTTPConnection
-        connection = kind(self._url.netloc, timeout=min(wire.CONNECT_SECONDS, self.read_seconds))
+        place, seconds = self._url.netloc, min(wire.CONNECT_SECONDS, self.read_seconds)
+        if self._tls:
+            connection = http.client.HTTPSConnection(place, timeout=seconds, context=self._tls)
+        else:
+            connection = http.client.HTTPConnection(place, timeout=seconds)
         try:
             connection.connect()
         except (OSError, UnicodeError) as error:

@@ -1,6 +1,7 @@
 """How requests are written and replies are read, by the blocking and the async client alike."""
 
 import json
+import ssl
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
@@ -108,12 +109,20 @@ def key_refusal(server: ServerAccess) -> UnauthenticatedError:
     return UnauthenticatedError(f"{server.url} refused the key in {server.source}", 401)
 
 
+def tls_context(server: ServerAccess) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if server.authority:
+        context.load_verify_locations(cadata=server.authority)
+    return context
+
+
 def connect_failure(server: ServerAccess, error: BaseException) -> AenvError:
     """The error for a connection that could not be made."""
     if problem := getattr(error, "verify_message", None):
         return AenvError(
             f"the certificate of {server.url} is refused ({problem}): "
-            "set E2B_API_URL to a name that it covers, or SSL_CERT_FILE to its authority"
+            "set E2B_API_URL to a name that it covers, or give its authority "
+            "to `aenv auth --authority` or in SSL_CERT_FILE"
         )
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return UnreachableError(

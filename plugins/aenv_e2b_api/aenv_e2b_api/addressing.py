@@ -50,12 +50,13 @@ class Addressing:
             else:
                 self._hosts.add(_without_port(host).lower())
 
-    def domain(self, api_host: str) -> str:
+    def domain(self, api_host: str, *, is_tls: bool = False) -> str:
         """What `get_host` appends to `<port>-<id>.`, for a client that called `api_host`."""
         if self._advertised:
             return self._advertised
         name = _without_port(api_host)
-        if name.lower() in _THIS_MACHINE:
+        # Clients accept no certificate for *.localhost.
+        if name.lower() in _THIS_MACHINE and not is_tls:
             return "localhost" + api_host[len(name) :]
         return f"{_URL_CREDENTIALS}@{api_host}"
 

@@ -62,3 +62,4 @@ def test_the_domain_is_the_operators_or_else_follows_the_request():
     assert Addressing(["a.test", "b.test"]).domain("127.0.0.1:8000") == "a.test"
     assert Addressing([]).domain("127.0.0.1:8000") == "localhost:8000"
     assert Addressing([]).domain("[::1]") == "localhost"
+    assert Addressing([]).domain("localhost:8000", is_tls=True) == "aenv:port@localhost:8000"

@@ -62,7 +62,8 @@ class ApiCall:
 
     @property
     def domain(self) -> str:
-        return self.state.addressing.domain(self.exchange.host)
+        is_tls = self.exchange.scope["scheme"] == "https"
+        return self.state.addressing.domain(self.exchange.host, is_tls=is_tls)
 
     async def once(self, kind: str, work: KeyedWork[T], recall: Recall[T]) -> T:
         """Run `work` once for each Idempotency-Key. `recall` rebuilds the result for a repeat."""

@@ -4,18 +4,21 @@ import time
 from collections.abc import Iterable, Sequence
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
 from aenv_core.catalog.schema import files, snapshot_files, snapshots, step_cache
 from aenv_core.catalog.stored import lock
 from aenv_core.model.errors import NotFoundError
-from aenv_core.model.snapshot import Snapshot, StoredFile
+from aenv_core.model.snapshot import EXT4_LAYER, Snapshot, StoredFile
 
 _SNAPSHOT = TypeAdapter(Snapshot)
 # Built once, since they are on the path of every pause, snapshot and fork.
 _ADD_FILE, _ADD_SNAPSHOT, _LINK = insert(files), insert(snapshots), insert(snapshot_files)
 _OWN = select(snapshots.c.id).filter_by(id=bindparam("id"), owner=bindparam("owner"))
 _STORED_LINKS = select(snapshot_files.c.file_id).join(snapshots).where(snapshots.c.stored)
+_IS_LINKED = exists().where(snapshot_files.c.file_id == files.c.id)
+# Longer than a build takes from finding an image to holding it.
+_FOUND_IMAGE_SECONDS = 60
 
 
 def add_files(
@@ -40,6 +43,18 @@ def has_file(db: Connection, file_id: str) -> bool:
 def stored_file_ids(db: Connection) -> set[str]:
     """The ids of the files of the snapshots that are wholly in the store."""
     return set(db.scalars(_STORED_LINKS).all())
+
+
+def stored_layer_ids(db: Connection) -> set[str]:
+    query = select(files.c.id).filter_by(format=EXT4_LAYER).where(files.c.id.in_(_STORED_LINKS))
+    return set(db.scalars(query).all())
+
+
+def forget_unused_images(db: Connection, node: str) -> None:
+    """Lets collection take the node's image disks that no snapshot has, as after a failed build."""
+    is_cold = files.c.used_at < time.time() - _FOUND_IMAGE_SECONDS
+    unused = update(files).filter_by(image_node=node).where(is_cold, ~_IS_LINKED)
+    db.execute(unused.values(image_key=None))
 
 
 def find_image(db: Connection, key: str, node: str) -> StoredFile | None:

@@ -38,6 +38,7 @@ class Changeset:
         """Folders in which nothing of a lower layer is left."""
         self._folder_times: dict[str, float] = {}
         self._real_folders: dict[str, str] = {}
+        self._linked_paths: dict[tuple[int, int], list[str]] | None = None
 
     def apply(self) -> None:
         for entry in self._stream.entries():
@@ -134,11 +135,26 @@ class Changeset:
             self._remove(path)
         self._written.add(path)
         if entry.islnk():
-            os.link(target, path, follow_symlinks=False)
+            self._link(target, path)
             return
         if not merges:
             self._create(entry, path)
         self._set_metadata(path, entry)
+
+    def _link(self, target: str, path: str) -> None:
+        """On overlayfs, a link to a lower file copies it. Its other names must follow the copy."""
+        old = os.lstat(target)
+        os.link(target, path, follow_symlinks=False)
+        if old.st_nlink == 1 or os.path.samestat(old, os.lstat(target)):
+            return
+        if self._linked_paths is None:
+            self._linked_paths = _linked_paths()
+        for other in self._linked_paths.get((old.st_dev, old.st_ino), ()):
+            if os.path.lexists(other) and os.path.samestat(old, os.lstat(other)):
+                folder = os.path.dirname(other)
+                self._folder_times.setdefault(folder, os.lstat(folder).st_mtime)
+                os.unlink(other)
+                os.link(target, other, follow_symlinks=False)
 
     def _create(self, entry: tarfile.TarInfo, path: str) -> None:
         if entry.isdir():
@@ -166,7 +182,7 @@ class Changeset:
         self._set_xattrs(path, entry)
         if not entry.issym():
             os.chmod(path, stat.S_IMODE(entry.mode))
-        time = min(max(entry.mtime, 0), MAX_TIME)
+        time = int(min(max(entry.mtime, 0), MAX_TIME))
         os.utime(path, (time, time), follow_symlinks=False)
         if entry.isdir():
             self._folder_times[path] = time
@@ -190,6 +206,17 @@ class Changeset:
                     raise
                 cause = "it is too large" if error.errno == errno.ENOSPC else error.strerror
                 raise ValueError(f"cannot set the attribute {name}: {cause}") from error
+
+
+def _linked_paths() -> dict[tuple[int, int], list[str]]:
+    """The paths of each file that has several, by its device and inode."""
+    found: dict[tuple[int, int], list[str]] = {}
+    for folder, folders, files in os.walk("/"):
+        for path in (os.path.join(folder, name) for name in folders + files):
+            status = os.lstat(path)
+            if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+                found.setdefault((status.st_dev, status.st_ino), []).append(path)
+    return found
 
 
 def _absolute(name: str) -> str:

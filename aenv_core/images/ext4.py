@@ -18,12 +18,15 @@ FEATURES = (
     "sparse_super,uninit_bg"
 )
 ACTION = "write the image's disk"
+_SET_ASIDE = ".wh.lost+found"  # no unpacked file has a whiteout's name
 
 
-async def write_ext4(root: Path, destination: Path) -> None:
+async def write_ext4(
+    root: Path, destination: Path, *, spare_bytes: int = 0, spare_inodes: int = 0
+) -> None:
     blocks, inodes = await to_completion(asyncio.to_thread(_measure, root))
     # Unused blocks are holes, so a generous margin costs nothing.
-    inodes += 1024
+    blocks, inodes = blocks + spare_bytes // BLOCK, inodes + spare_inodes + 1024
     blocks = (blocks + inodes * INODE // BLOCK) * 11 // 10 + 4096
     await to_completion(asyncio.to_thread(_create, destination, blocks * BLOCK))
     fixes = _root_fixes(root)
@@ -54,7 +57,13 @@ def _create(destination: Path, size: int) -> None:
 def _root_fixes(root: Path) -> str:
     """Commands for debugfs: mke2fs drops the root's mode, owner and time, and adds lost+found."""
     status = root.stat()
-    commands = [] if os.path.lexists(root / "lost+found") else ["rmdir lost+found"]
+    own = root / "lost+found"
+    commands = [] if own.is_dir() and not own.is_symlink() else ["rmdir lost+found"]
+    if commands and os.path.lexists(
+        own
+    ):  # such as a whiteout, which mke2fs would add beside its own
+        own.rename(root / _SET_ASIDE)
+        commands += [f"link {_SET_ASIDE} lost+found", f"unlink {_SET_ASIDE}"]
     commands += [
         f"set_inode_field / mode 0{status.st_mode:o}",
         f"set_inode_field / uid {status.st_uid}",

@@ -86,6 +86,9 @@ class ImportedImages:
         except FileNotFoundError:
             raise ImageError("the imported image was replaced or removed: build again") from None
 
+    async def require(self, layer: Layer) -> None:
+        """An import has checked the layer, and all keys may use it."""
+
     def _record_path(self, name: str) -> Path:
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
 

@@ -132,6 +132,22 @@ class RegistryClient:
             await self.download(Blob(layer.digest, layer.size), file)
         self._log(f"Downloaded layer {short(layer.digest)} ({layer.size / (1 << 20):.1f} MiB)")
 
+    async def require(self, layer: Layer) -> None:
+        """Raises unless the repository gives this login the layer. Does not download it."""
+        url = self.session.url(f"blobs/{layer.digest}")
+
+        async def ask() -> None:
+            try:
+                async with self.session.request(url, {}, "HEAD") as response:
+                    await read_body(response, 0, "the answer to a HEAD")  # frees the connection
+            except (AbsentError, BusyError):
+                raise
+            except ImageError:  # as from a redirect's target that is signed for GET alone
+                async with self.session.request(url, {"Range": "bytes=0-0"}):
+                    pass
+
+        await self.retry(ask)
+
     async def download(self, blob: Blob, file: BinaryIO) -> None:
         await self.retry(partial(self._download, _Download(blob, file)))
 

@@ -3,6 +3,7 @@
 A folder's owner holds a lock on it, so a folder that can be locked was left by a crash.
 """
 
+import asyncio
 import contextlib
 import errno
 import fcntl
@@ -46,6 +47,17 @@ async def remove_tree(folder: Path) -> None:
     # Unlike shutil.rmtree, rm copes with any depth and takes no time from the interpreter.
     result = await to_completion(run_program("rm", "-rf", "--one-file-system", "--", folder))
     result.check("remove a working folder")
+
+
+@contextlib.asynccontextmanager
+async def private_folder(path: Path) -> AsyncIterator[Path]:
+    """A working folder in a place that its caller clears after a crash."""
+    try:
+        await to_completion(asyncio.to_thread(path.mkdir, mode=0o700))
+        _clear_inherited_modes(path)
+        yield path
+    finally:
+        await remove_tree(path)
 
 
 class ScratchFolders:

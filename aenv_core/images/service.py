@@ -13,7 +13,7 @@ from aenv_core.images.credentials import read_docker_config
 from aenv_core.images.failures import as_image_error, attempting
 from aenv_core.images.image import Image, Log
 from aenv_core.images.imported import ImportedImages
-from aenv_core.images.layered import Layers, LayerSource
+from aenv_core.images.layered import Layers
 from aenv_core.images.login_cipher import LoginCipher
 from aenv_core.images.manifest import Layer
 from aenv_core.images.manifest_cache import ManifestCache
@@ -21,6 +21,7 @@ from aenv_core.images.ready_made import ReadyMadeImages
 from aenv_core.images.reference import Reference, parse_reference, rewrite
 from aenv_core.images.registry import RemoteImage
 from aenv_core.images.transport import AllowedHosts
+from aenv_core.images.unpacking import LayerSource
 from aenv_core.interfaces.images import ImageFormat
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import ImageError
@@ -52,7 +53,8 @@ class Images:
         self._base = BaseImage(host.cache, settings.debian_mirror)
         self._imported = ImportedImages(host.home, settings)
         self._allowed_hosts = AllowedHosts(settings, allowed_private)
-        self._manifests = ManifestCache(host.home / "images" / "manifests")
+        self.folder = host.home / "images"
+        self._manifests = ManifestCache(self.folder / "manifests")
         self.scratch = self._imported.scratch
         self.ready_made: ReadyMadeImages | None = None
         if served:
@@ -68,7 +70,7 @@ class Images:
     async def resolve(self, reference: str, login: RegistryLogin | None, log: Log) -> Image:
         """Fetches no layer. A registry is asked every time, with this caller's login."""
         if reference == "scratch":
-            return self._layers([], self._imported).image("scratch", None)
+            return self._layers([], self._imported, "scratch").image(None)
         named = parse_reference(reference)
         with attempting(f"get the image {reference}"):
             if image := await self._resolve_local(named, log):
@@ -95,7 +97,7 @@ class Images:
             return await self._base.resolve(log)
         if record := await asyncio.to_thread(self._imported.find, reference):
             log(f"Using the imported image {record.name}")
-            image = self._layers(record.layers, self._imported).image("imported", record.defaults)
+            image = self._layers(record.layers, self._imported, "imported").image(record.defaults)
             has_cmd = not record.defaults or "cmd" in record.defaults.model_fields_set
             return image if has_cmd else replace(image, cmd=None)
         return None
@@ -110,14 +112,14 @@ class Images:
             if ready_made and (image := await ready_made.find(remote, client, found, log)):
                 return image
         found.manifest.require_plain()
-        image = self._layers(found.layers, remote).image(reference.name, found.config.config)
+        image = self._layers(found.layers, remote, reference.name).image(found.config.config)
         return replace(image, description=found)
 
     def remote(self, reference: Reference, login: RegistryLogin | None) -> RemoteImage:
         return RemoteImage(reference, login, self._settings, self._allowed_hosts, self._manifests)
 
-    def _layers(self, layers: Sequence[Layer], source: LayerSource) -> Layers:
-        return Layers(layers, source, self._imported.scratch, self._settings)
+    def _layers(self, layers: Sequence[Layer], source: LayerSource, origin: str) -> Layers:
+        return Layers(layers, source, self._imported.scratch, self._settings, origin)
 
 
 def probe_images(settings: ImageSettings, host: Host) -> list[Finding]:

@@ -14,6 +14,7 @@ from aenv_core.images.push import check_access, push
 from aenv_core.images.reference import Reference, parse_reference
 from aenv_core.images.registry import RegistryClient
 from aenv_core.images.service import Images
+from aenv_core.images.steps import ImageSteps
 from aenv_core.interfaces.images import Unpacked
 from aenv_core.model.errors import ImageError
 
@@ -23,19 +24,18 @@ logger = logging.getLogger(__name__)
 class PluginImageTools:
     def __init__(self, images: Images) -> None:
         self._images = images
+        self.folder = images.folder / "converted"
 
     async def unpack(self, reference: str, disk: Path, log: Log) -> Unpacked:
         image = await self._images.resolve(reference, None, log)
         await self._images.write_disk(image, disk, log)
-        if not (found := image.description):
-            return Unpacked(_config_of(image), None)
-        descriptor = {
-            "mediaType": json.loads(found.manifest_data).get("mediaType", MANIFEST_TYPES[1]),
-            "digest": found.digest,
-            "size": len(found.manifest_data),
-        }
-        is_as_named = found.repository == parse_reference(reference).name
-        return Unpacked(json.loads(found.config_data), descriptor if is_as_named else None)
+        return _unpacked(image, reference)
+
+    async def steps(self, reference: str, log: Log) -> ImageSteps:
+        image = await self._images.resolve(reference, None, log)
+        steps = ImageSteps(_unpacked(image, reference), image, log)
+        await steps.require()
+        return steps
 
     async def check_target(self, reference: str) -> None:
         async with self._pushing(_tagged(reference), logger.debug) as client:
@@ -53,6 +53,18 @@ class PluginImageTools:
         with attempting(f"push to {named.name}"):
             async with self._images.remote(named, None).open(log, "pull,push") as client:
                 yield client
+
+
+def _unpacked(image: Image, reference: str) -> Unpacked:
+    if not (found := image.description):
+        return Unpacked(_config_of(image), None)
+    descriptor = {
+        "mediaType": json.loads(found.manifest_data).get("mediaType", MANIFEST_TYPES[1]),
+        "digest": found.digest,
+        "size": len(found.manifest_data),
+    }
+    is_as_named = found.repository == parse_reference(reference).name
+    return Unpacked(json.loads(found.config_data), descriptor if is_as_named else None)
 
 
 def _tagged(reference: str) -> Reference:

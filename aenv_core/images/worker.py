@@ -1,6 +1,6 @@
 """The process that unpacks layers, chrooted so that no path or link leads out of the image.
 
-    python -m aenv_core.images.worker ROOT BLOBS MAX_BYTES
+    python -m aenv_core.images.worker ROOT BLOBS MAX_BYTES MAX_ENTRIES
 
 The worker reads a line per layer (its digest and diff id), and answers each with a `WorkerReply`.
 """
@@ -12,7 +12,7 @@ import resource
 import sys
 from typing import Literal, TypedDict
 
-from aenv_core.images.changeset import MAX_ENTRIES, Changeset
+from aenv_core.images.changeset import Changeset
 from aenv_core.images.digests import short
 from aenv_core.images.failures import one_line
 from aenv_core.images.tarstream import DAMAGE, TarStream
@@ -27,10 +27,10 @@ class WorkerReply(TypedDict):
 
 
 class Unpacker:
-    def __init__(self, blobs: int, max_bytes: int) -> None:
+    def __init__(self, blobs: int, max_bytes: int, max_entries: int) -> None:
         self._blobs = blobs
         self._bytes_left = max_bytes
-        self._entries_left = MAX_ENTRIES
+        self._entries_left = max_entries
 
     def unpack(self, digest: str, diff_id: str) -> WorkerReply:
         subject = f"layer {short(digest)}"
@@ -71,8 +71,10 @@ def _confine(root: str) -> None:
     sys.path.clear()
 
 
-def main(root: str, blobs: str, max_bytes: str) -> None:
-    unpacker = Unpacker(os.open(blobs, os.O_RDONLY | os.O_DIRECTORY), int(max_bytes))
+def main(root: str, blobs: str, max_bytes: str, max_entries: str) -> None:
+    unpacker = Unpacker(
+        os.open(blobs, os.O_RDONLY | os.O_DIRECTORY), int(max_bytes), int(max_entries)
+    )
     _confine(root)
     try:
         for line in sys.stdin:

@@ -71,6 +71,24 @@ class Unpacked:
     """The manifest's descriptor, or None unless the image came from the registry in its name."""
 
 
+class UnpackingSteps(Protocol):
+    """A plain image as a few steps, each of which applies some layers to one ext4."""
+
+    @property
+    def unpacked(self) -> Unpacked:
+        """What `ImageTools.unpack` would return."""
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """One for each step. Images whose first keys are equal have equal files up to that step."""
+
+    async def apply(self, step: int, disk: Path) -> None:
+        """Step 0 writes the sparse file `disk`. Any other changes what the step before it left.
+
+        The host's kernel mounts `disk`, so its bytes must have come from this host's own steps.
+        """
+
+
 class ImageTools(Protocol):
     """Pulls and pushes images for a plugin's command, with this host's image settings and logins.
 
@@ -79,6 +97,16 @@ class ImageTools(Protocol):
 
     async def unpack(self, reference: str, disk: Path, log: Callable[[str], None]) -> Unpacked:
         """Write a plain image to the file `disk`, as a sparse ext4. Needs root."""
+
+    async def steps(self, reference: str, log: Callable[[str], None]) -> UnpackingSteps:
+        """`unpack` in steps, whose results a caller may keep by key, and use for other images.
+
+        Downloads no layer, but checks that the image's repository would supply each.
+        """
+
+    @property
+    def folder(self) -> Path:
+        """A folder in the home for what commands keep. The operator may delete it."""
 
     async def check_target(self, reference: str) -> None:
         """Raise now, before any long work, if an image cannot be pushed as `reference`."""

@@ -167,7 +167,7 @@ class LayeredMachine(Protocol):
     """A `Machine` whose changed files can be listed. Without this, no shared verifier can grade."""
 
     async def read_layers(self, request: bytes) -> bytes:
-        """Run `AGENT changes PRIVATE/upper TEMPLATE/upper IMAGE` where the guest cannot reach it.
+        """Run `AGENT changes PRIVATE/upper TEMPLATE/upper IMAGE...` out of the guest's reach.
 
         Gives it `request` as input, and returns its output. The machine runs, and the call overlaps
         no other that `Machine` lists. Raises CapacityError for the status EOVERFLOW, or AenvError.
@@ -230,7 +230,7 @@ class Vmm(Protocol):
 class BlankMachine(Protocol):
     """What `BlankVmm.start_blank` returns, besides a `Machine`."""
 
-    async def give_disks(self, image: Path, template: Path) -> None:
+    async def give_disks(self, image: Path, template: Path, *below_image: Path) -> None:
         """Make this the machine that a boot from these disks gives. Raises as `Vmm.start` does.
 
         Before this call, the core calls only `wait`, `console`, `has_lost_writes` and `stop`.

@@ -49,6 +49,8 @@ from aenv_core.model.snapshot import (
     Snapshot,
     StartSettings,
     StoredFile,
+    image_role,
+    role_kind,
 )
 from aenv_core.network.interface import Network
 from aenv_core.peers.calls import Peers
@@ -94,6 +96,11 @@ class StartingDisks:
     held: AsyncExitStack
     turns: asyncio.Semaphore
     attached_at: float
+
+
+def _below_image(paths: dict[str, Path]) -> tuple[Path, ...]:
+    count = sum(role_kind(role) == IMAGE for role in paths)
+    return tuple(paths[image_role(depth)] for depth in range(1, count))
 
 
 @dataclass(eq=False, repr=False)
@@ -234,7 +241,7 @@ class Instances:
         return await self.repairing(snapshot, start_and_greet)
 
     def suits_blank(self, snapshot: Snapshot) -> bool:
-        return bool(self._blank_vmm) and snapshot.files.keys() == {IMAGE, TEMPLATE}
+        return bool(self._blank_vmm) and {*map(role_kind, snapshot.files)} == {IMAGE, TEMPLATE}
 
     async def _start_blank(self, resources: Resources) -> Instance:
         assert self._blank_vmm
@@ -258,7 +265,8 @@ class Instances:
         try:
             async with AsyncExitStack() as attached:
                 paths, began = await self._attach(snapshot, attached, False), time.monotonic()
-                await cast(BlankMachine, blank.machine).give_disks(paths[IMAGE], paths[TEMPLATE])
+                disks = paths[IMAGE], paths[TEMPLATE], *_below_image(paths)
+                await cast(BlankMachine, blank.machine).give_disks(*disks)
                 held.push_async_exit(attached.pop_all())
         except BaseException as error:
             self.end(blank)
@@ -376,7 +384,7 @@ class Instances:
                 ready.machine_id,
                 ready.resources,
                 self._settings.sandboxes.max_processes,
-                Disks(paths[IMAGE], paths.get(TEMPLATE), ready.private),
+                Disks(paths[IMAGE], paths.get(TEMPLATE), ready.private, _below_image(paths)),
                 slot,
                 {name: paths[MEMORY + name] for name in snapshot.memory},
                 membership,
@@ -411,7 +419,7 @@ class Instances:
 
     def files_in_use(self, snapshot: Snapshot) -> list[StoredFile]:
         """The files that a machine goes on reading after its start."""
-        disks = [file for role, file in snapshot.files.items() if role in (IMAGE, TEMPLATE)]
+        disks = snapshot.files_of(IMAGE, TEMPLATE).values()
         return [*disks, *(snapshot.memory.values() if self.capabilities.maps_memory else ())]
 
     def hold_disk(self, machine_id: str, held: AsyncExitStack) -> Path:

@@ -72,17 +72,19 @@ class NetworkSlot:
 
 @dataclass(frozen=True)
 class Disks:
-    """The three ext4 disks, files or block devices, that overlayfs joins into a guest's root.
+    """The ext4 disks, files or block devices, that overlayfs joins into a guest's root.
 
-    The image disk has its files at its root. The other two have theirs under `/upper`, beside
-    `/work`. On an unused private disk, `/upper` has a modification time of 0. The VMM must then
-    give `/upper` the owner and mode of the layer below, since these become the root folder's.
+    An image's disks have their files at their roots. The other two have theirs under `/upper`,
+    beside `/work`. On an unused private disk, `/upper` has a modification time of 0. The VMM must
+    then give `/upper` the owner and mode of the layer below, since these become the root folder's.
     """
 
     image: Path
     template: Path | None
     """None in a build. There, the private disk's `/upper` must stay valid as a lower layer."""
     private: Path
+    below_image: tuple[Path, ...] = ()
+    """The image's other disks, from the top down. See `Capabilities.max_image_disks`."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,8 @@ class Capabilities:
     The value is the format that `Machine.save` gives one of its files, for a machine that boots on
     this host now. The core boots and saves a template again for each other size or format.
     """
+    max_image_disks: int = 1
+    """How many disks of one image the VMM can stack. Images share only whole disks."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Snapshots: the one stored form of templates, cached steps, paused sandboxes and fork points.
 
 Each file of a snapshot has a *role*: `IMAGE`, `TEMPLATE`, `PRIVATE`, `STARTED` or `MEMORY` + name.
+An image may be a stack of disks: `IMAGE` is then the top one, and `image/1` lies right below it.
 A group's snapshot also has its sidecars' files, whose roles start with the member's number and `/`.
 """
 
@@ -21,7 +22,9 @@ STARTED = "started"
 MEMORY = "memory/"
 """The prefix of the role of each memory file that the VMM saved."""
 EXT4 = "ext4"
-"""The format of every disk but a ready-made image."""
+"""The format of every disk but a ready-made image and an `EXT4_LAYER`."""
+EXT4_LAYER = "ext4-layer"
+"""An ext4 with an image's changes to the disks below. Releases that stack no disks refuse it."""
 
 _MEMBER_PREFIX = re.compile(r"[0-9]+/")
 
@@ -33,6 +36,17 @@ def member_role(index: int, role: str) -> str:
 def plain_role(role: str) -> str:
     """The role that the file has for its own member."""
     return role.partition("/")[2] if _MEMBER_PREFIX.match(role) else role
+
+
+def image_role(depth: int) -> str:
+    """The role of the image's disk that has `depth` of the image's disks above it."""
+    return f"{IMAGE}/{depth}" if depth else IMAGE
+
+
+def role_kind(role: str) -> str:
+    """`plain_role`, but `IMAGE` for each of an image's disks."""
+    plain = plain_role(role)
+    return IMAGE if plain.startswith(f"{IMAGE}/") else plain
 
 
 @dataclass(frozen=True)
@@ -149,8 +163,8 @@ class Snapshot:
         )
 
     def files_of(self, *roles: str) -> dict[str, StoredFile]:
-        """The files with these roles, of all members."""
-        return {role: file for role, file in self.files.items() if plain_role(role) in roles}
+        """The files with these roles, of all members. `IMAGE` stands for all an image's disks."""
+        return {role: file for role, file in self.files.items() if role_kind(role) in roles}
 
     def parts(self) -> list["Snapshot"]:
         """For each member, a snapshot with this id and only that member's files."""

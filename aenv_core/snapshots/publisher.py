@@ -12,7 +12,7 @@ from aenv_core.flights import SingleFlight
 from aenv_core.host.tasks import to_completion, wait_at_most
 from aenv_core.model.errors import AenvError, NotFoundError
 from aenv_core.model.sandbox import Sandbox
-from aenv_core.model.snapshot import IMAGE, Snapshot, StoredFile, plain_role
+from aenv_core.model.snapshot import IMAGE, Snapshot, StoredFile, role_kind
 from aenv_core.model.template import Build
 from aenv_core.snapshots.pages import KnownPages
 from aenv_core.snapshots.service import SnapshotService
@@ -132,9 +132,10 @@ class Publisher:
             async with self._upload_slots:
                 known = await self._writer.pages_of(await self._replaced_files(snapshot))
                 for role, file in missing.items():
-                    storing = partial(self._store_file, plain_role(role), file, known)
+                    storing = partial(self._store_file, role_kind(role), file, known)
                     await self._flights.join(file, storing)
         await self._catalog.run(stored.mark_stored, snapshot.id)
+        self._snapshots.uses.changed.set()
 
     async def _replaced_files(self, snapshot: Snapshot) -> set[StoredFile]:
         ancestors = await self._catalog.run(lineage.stored_ancestors, snapshot)

@@ -17,7 +17,7 @@ from aenv_core.host.tasks import to_completion
 from aenv_core.ids import new_id
 from aenv_core.interfaces.storage import BlockStorage, Hint, SnapshotStore
 from aenv_core.model.errors import AenvError, CorruptDataError, NotFoundError, UnsupportedError
-from aenv_core.model.snapshot import EXT4, IMAGE, MEMORY, Snapshot, StoredFile
+from aenv_core.model.snapshot import EXT4, EXT4_LAYER, IMAGE, MEMORY, Snapshot, StoredFile
 from aenv_core.snapshots.eviction import FileUses
 from aenv_core.snapshots.hints import Hints
 from aenv_core.snapshots.holds import Holds
@@ -86,9 +86,8 @@ class SnapshotService:
 
     def hold(self, snapshot: Snapshot) -> AbstractContextManager[None]:
         """Keeps the snapshot from being collected. Raises NotFoundError if that has begun."""
-        # A bare image has no row to keep its file.
-        image = snapshot.files.get(IMAGE)
-        return self.holds.keep(snapshot.id, image.id if image else snapshot.id)
+        # A bare image has no row to keep its files.
+        return self.holds.keep(snapshot.id, *(f.id for f in snapshot.files_of(IMAGE).values()))
 
     async def local_memory(self, snapshot: Snapshot, held: AsyncExitStack) -> dict[str, Path]:
         """The snapshot's memory files that are on this node. They stay until `held` closes."""
@@ -114,6 +113,7 @@ class SnapshotService:
         async def record(files: dict[str, StoredFile], flush: Awaitable[object]) -> StoredFile:
             await flush  # first, since the row lets others find the file
             await self.catalog.run(queries.add_files, files.values(), image_key, self.node)
+            self.uses.changed.set()
             return files[IMAGE]
 
         return await self._adopt_drafts({IMAGE: draft}, record, durable=True)
@@ -181,9 +181,9 @@ class SnapshotService:
 
     async def repair(self, snapshot: Snapshot) -> bool:
         """Replaces local files that differ from the store's. Returns whether any did."""
-        return any([await self._repair(file) for file in snapshot.files.values()])
+        return any([await self.repair_file(file) for file in snapshot.files.values()])
 
-    async def _repair(self, file: StoredFile) -> bool:
+    async def repair_file(self, file: StoredFile) -> bool:
         with explaining_os_errors(f"cannot repair file {file.id}"):
             return await self._repairs.join(file.id, partial(self._replace_if_damaged, file))
 
@@ -228,17 +228,21 @@ class SnapshotService:
         """Makes the file readable until `held` closes. With `whole`, the path can be cloned."""
         held.enter_context(self.uses.of(file.id))
         with explaining_os_errors(f"cannot read file {file.id}"):
-            if self._local_size(file) not in (None, file.size) and not await self._repair(file):
+            size = self._local_size(file)
+            if size not in (None, file.size) and not await self.repair_file(file):
                 raise lost_file(file, "the local one has the wrong size")
             if whole:
-                return await self.source.whole_copy(file)
-            with reporting_loss(file):
-                path = await self._block_storage.attach(file, self.source, hint)
-        held.push_async_callback(self._block_storage.release, file)
+                path = await self.source.whole_copy(file)
+            else:
+                with reporting_loss(file):
+                    path = await self._block_storage.attach(file, self.source, hint)
+                held.push_async_callback(self._block_storage.release, file)
+        if size is None and path == self.source.local_path(file):
+            self.uses.changed.set()
         return path
 
     def require_served(self, image: StoredFile) -> None:
-        if image.format not in (EXT4, self.served_format):
+        if image.format not in (EXT4, EXT4_LAYER, self.served_format):
             raise UnsupportedError(
                 f"the template's image needs the block storage {image.format}: "
                 "set backends.block_storage, or build the template from a plain image"

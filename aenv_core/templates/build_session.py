@@ -12,7 +12,7 @@ from aenv_core.guest.scripts import Log
 from aenv_core.images.image import Image
 from aenv_core.model.machine import Resources
 from aenv_core.model.recipe import FromImage
-from aenv_core.model.snapshot import IMAGE, Snapshot, StartSettings
+from aenv_core.model.snapshot import Snapshot, StartSettings, image_role
 from aenv_core.templates.copying.placing import ensure_folder
 from aenv_core.templates.engine import BuildEngine, cache_key
 from aenv_core.templates.logs import BuildLog
@@ -59,9 +59,11 @@ class BuildSession:
         return await self.engine.images.resolve(base.reference, base.login, self.log.say)
 
     async def start_from(self, image: Image) -> Snapshot:
-        disk = await self.engine.image_disk(image, self.log.say)
+        disks = await self.engine.image_disks.stack(image, self.log.say, self.held)
+        disks = disks or [await self.engine.image_disk(image, self.log.say)]
+        files = {image_role(depth): disk for depth, disk in enumerate(disks)}
         start = StartSettings(image.user or "root", image.workdir, dict(sorted(image.env.items())))
-        bare = Snapshot(disk.id, {IMAGE: disk}, start, self.engine.vmm)
+        bare = Snapshot(disks[0].id, files, start, self.engine.vmm)
 
         async def prepare(guest: Guest) -> None:
             await ensure_folder(guest, start.workdir or "/", "0")

@@ -256,6 +256,32 @@ class VmmSuite(BasicVmmSuite):
             machine, "heap = b'x' * (20 << 20); print('ready'); __import__('signal').pause()"
         )
 
+    @pytest.mark.usefixtures("saves_memory")
+    async def test_an_images_disks_stack_in_order(self, rig: Rig, template: Path) -> None:
+        if (most := rig.vmm.capabilities.max_image_disks) < 3:
+            pytest.skip("this VMM stacks too few disks")
+        scripts = [f"echo {n} > top; echo {n} > own-{n}" for n in range(most - 2)]
+        scripts.append("mkdir etc; mknod etc/debian_version c 0 0")
+        look = "cat /top /own-0 /opt/from-template; test ! -e /etc/debian_version"
+        wanted = f"{most - 3}\n0\nbuilt\n"
+        machine = await rig.start(spec := await rig.stacked(await rig.spec(template), scripts))
+        copy = await rig.start(await rig.copy_of(await rig.save(machine, spec)))
+        assert await run(copy, look) == wanted
+        if isinstance(copy, LayeredMachine):
+            await run(copy, "echo changed | tee /own-0 /etc/debian_version /etc/shells")
+            found = changes.changes_in(await copy.read_layers(changes.to_list(0)))
+            types = {each.path: each.type for each in found}
+            paths = "/own-0", "/etc/shells", "/etc/debian_version"
+            assert [types[path] for path in paths] == ["modified", "modified", "added"]
+        building = await rig.spec()
+        stack = replace(spec.disks, template=None, private=building.disks.private)
+        assert await run(await rig.start(replace(building, disks=stack)), "cat /own-0") == "0\n"
+        if isinstance(rig.vmm, BlankVmm):
+            blank = await rig.start_blank(await rig.spec())
+            assert isinstance(blank, BlankMachine)
+            await blank.give_disks(stack.image, template, *stack.below_image)
+            assert await run(blank, look) == wanted
+
     async def test_a_kept_disk_is_a_valid_lower_layer(self, rig: Rig) -> None:
         template = await rig.template(
             "rm /etc/debian_version; mv /usr/share/doc /doc; chmod 600 /etc/passwd;"

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -22,6 +22,8 @@ from aenv_core.guest.binary import agent_path
 from aenv_core.guest.client import Guest
 from aenv_core.guest.session import Connector
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.images.ext4 import write_ext4
+from aenv_core.images.programs import run_program
 from aenv_core.images.service import Images
 from aenv_core.interfaces.guest import ProcessReader
 from aenv_core.interfaces.provider import Host, Provider
@@ -109,6 +111,16 @@ class Rig:
         await machine.stop(keep_disk=True)
         return spec.disks.private
 
+    async def stacked(self, spec: MachineSpec, scripts: Sequence[str]) -> MachineSpec:
+        """Puts disks on the spec's image. The host runs each script in its disk's empty folder."""
+        disks = [self.image]
+        for script in scripts:
+            (folder := self.volume.private / secrets.token_hex(8)).mkdir(0o755)
+            (await run_program("sh", "-ec", f"cd {folder}; {script}")).check("make a layer")
+            disks.insert(0, folder.with_suffix(".ext4"))
+            await write_ext4(folder, disks[0])
+        return replace(spec, disks=replace(spec.disks, image=disks[0], below_image=(*disks[1:],)))
+
     async def save(self, machine: Machine, spec: MachineSpec, *, memory: bool = True) -> Saved:
         """Freeze and save a machine. The machine stays frozen."""
         folder = self.volume.private / secrets.token_hex(8)
@@ -130,7 +142,8 @@ class Rig:
     async def copy_of(self, saved: Saved, sharing_key: str | None = "rig") -> MachineSpec:
         new = await self.spec(saved.of.disks.template, saved.disk)
         kept = replace(saved.of, memory=saved.memory, sharing_key=sharing_key)
-        return replace(kept, id=new.id, disks=new.disks, network=new.network)
+        disks = replace(saved.of.disks, private=new.disks.private)
+        return replace(kept, id=new.id, disks=disks, network=new.network)
 
     def traces(self, spec: MachineSpec) -> list[str]:
         """The cgroups and loop devices that are named after a machine."""

@@ -132,6 +132,7 @@ def unpacker(root, blobs):
         root,
         blobs,
         "9" * 9,
+        "9" * 9,
     ]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -1,6 +1,8 @@
 """`aenv overlaybd convert`, and sandboxes from what it pushes."""
 
 import json
+import os
+from dataclasses import replace
 
 import pytest
 from e2b import Template
@@ -71,9 +73,34 @@ def test_a_sandbox_runs_from_a_converted_image(server, registry):
     config = json.loads(registry.stored(manifest["config"]["digest"]).read_bytes())
     assert config["config"] == IMAGE.config
     assert config["rootfs"]["diff_ids"] == [each["digest"] for each in manifest["layers"]]
-    assert sum(not step.get("empty_layer") for step in config["history"]) == 1
+    assert sum(not step.get("empty_layer") for step in config["history"]) == 2
     check_sandbox(server, printed, "converted")
     assert "overlaybd blocks" in refusal(server, target)
+
+
+def test_converted_images_share_their_lower_layers(server, registry):
+    def converted(name):
+        own = layer(whiteout("large"), file(name, contents := os.urandom(1 << 20)))
+        image = replace(IMAGE, layers=[*IMAGE.layers, shared, own])
+        target = convert(server, registry.push(name, image), f"{registry.host}/{name}-converted")
+        return target, contents, registry.manifest(f"{name}-converted", "latest")["layers"]
+
+    shared = layer(file("large", os.urandom(4 << 20)))
+    *_, first = converted("first")
+    target, contents, second = converted("second")
+    assert first[:3] == second[:3]
+    assert second[3]["size"] < 1.3 * len(contents)
+    check_sandbox(server, target, "second")
+    sandbox = Client(server).create("second")
+    assert sandbox.files.read("/second", "bytes") == contents
+    assert not sandbox.files.exists("/large")
+    assert not sandbox.files.exists("/first")
+    sandbox.kill()
+    (kept,) = server.home.glob(f"images/converted/*/*.{first[2]['digest'][7:]}")
+    kept.write_bytes(kept.read_bytes()[:-1] + b"!")
+    target, _, third = converted("third")
+    assert (third[:2], third[2] == first[2]) == (first[:2], False)
+    check_sandbox(server, target, "third")
 
 
 def test_without_a_target_the_plain_name_comes_to_load_on_demand(server, registry):

@@ -5,13 +5,14 @@
 #include <sys/resource.h>
 #include <sys/xattr.h>
 
-enum { MAX_LOWER = 2, MAX_DEPTH = 200, MAX_ENTRIES = 2000000, MAX_ORIGINAL = 1 << 20 };
+enum { MAX_LOWER = 32, MAX_DEPTH = 200, MAX_ENTRIES = 2000000, MAX_ORIGINAL = 1 << 20 };
 enum { MAX_WRITE = 30 << 10 };  // Firecracker before 1.14 can repeat bytes of a larger write to a vsock
 
 // The folders of one path in the lower layers, the top one first. -1 where a layer has none.
 struct lower { int folders[MAX_LOWER]; };
 
-static const struct lower NO_LOWER = {{-1, -1}};
+static const struct lower NO_LOWER = {{[0 ... MAX_LOWER - 1] = -1}};
+static int lower_count;
 static struct buffer output;
 static char path[PATH_MAX];
 static uint64_t since;
@@ -48,7 +49,7 @@ static bool is_opaque(int folder) {
 
 // Returns the lower folder that has the name, or -1.
 static int find_below(const struct lower *lower, const char *name, struct stat *status) {
-    for (int nth = 0; nth < MAX_LOWER; nth++)
+    for (int nth = 0; nth < lower_count; nth++)
         if (lower->folders[nth] >= 0 && !fstatat(lower->folders[nth], name, status, AT_SYMLINK_NOFOLLOW))
             return is_whiteout(status) ? -1 : lower->folders[nth];
     return -1;
@@ -56,7 +57,7 @@ static int find_below(const struct lower *lower, const char *name, struct stat *
 
 static struct lower descend(const struct lower *lower, const char *name) {
     struct lower inside = NO_LOWER;
-    for (int nth = 0; nth < MAX_LOWER; nth++) {
+    for (int nth = 0; nth < lower_count; nth++) {
         if (lower->folders[nth] < 0) continue;
         int folder = inside.folders[nth] = open_in(lower->folders[nth], name, O_DIRECTORY);
         if (folder < 0 ? errno != ENOENT : is_opaque(folder)) break;
@@ -65,7 +66,7 @@ static struct lower descend(const struct lower *lower, const char *name) {
 }
 
 static void close_lower(const struct lower *lower) {
-    for (int nth = 0; nth < MAX_LOWER; nth++) close(lower->folders[nth]);
+    for (int nth = 0; nth < lower_count; nth++) close(lower->folders[nth]);
 }
 
 // A change of owner or mode leaves size and time as they were. Only then are the bytes compared.
@@ -88,7 +89,7 @@ static bool enter_path(size_t length, const char *name) {
 // An opaque folder took the place of a removed one, so what it lacks has been deleted.
 static void list_hidden(int folder, const struct stat *own, const struct lower *lower) {
     size_t length = strlen(path);
-    for (int nth = 0; nth < MAX_LOWER; nth++) {
+    for (int nth = 0; nth < lower_count; nth++) {
         DIR *names = fdopendir(open_in(lower->folders[nth], ".", O_DIRECTORY));
         for (struct dirent *entry; names && (entry = readdir(names));) {
             struct stat old, unused;
@@ -138,7 +139,7 @@ static void list_folder(int folder, const struct lower *lower, bool hides_lower,
 static void write_original(struct lower lower, char *rest) {
     static char content[MAX_ORIGINAL];
     char *name = strsep(&rest, "/");
-    for (int nth = 0; nth < MAX_LOWER; nth++) lower.folders[nth] = dup(lower.folders[nth]);
+    for (int nth = 0; nth < lower_count; nth++) lower.folders[nth] = dup(lower.folders[nth]);
     for (; rest; name = strsep(&rest, "/")) {
         if (!*name) continue;
         struct lower inside = strcmp(name, "..") ? descend(&lower, name) : NO_LOWER;
@@ -168,8 +169,10 @@ int changes_main(char **layers) {
     int upper = *layers ? open(*layers, O_RDONLY | O_DIRECTORY | O_NOFOLLOW) : -1;
     if (upper < 0) return ENOENT;
     struct lower lower = NO_LOWER;
-    for (int nth = 0; nth < MAX_LOWER && *++layers; nth++)
-        if ((lower.folders[nth] = open(*layers, O_RDONLY | O_DIRECTORY | O_NOFOLLOW)) < 0) return errno;
+    while (*++layers) {
+        if (lower_count == MAX_LOWER) return E2BIG;
+        if ((lower.folders[lower_count++] = open(*layers, O_RDONLY | O_DIRECTORY | O_NOFOLLOW)) < 0) return errno;
+    }
     uint64_t size;
     read_request(&since, sizeof since);
     read_request(&size, sizeof size);

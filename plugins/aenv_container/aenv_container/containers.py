@@ -21,7 +21,7 @@ from aenv_container.criu.worker import Criu
 from aenv_container.guest_network import disable_mptcp, network_of
 from aenv_container.kills import KillCounter
 from aenv_container.launch import Launcher, give_disks, run_launcher
-from aenv_container.layers import read_layers
+from aenv_container.layers import read_layers, shared_files
 from aenv_container.members import Member, MemberRecord
 from aenv_container.peaks import PeakMeter
 from aenv_container.private_disks import PrivateDisks
@@ -86,8 +86,7 @@ class Containers:
             (merging.join if merge_memory else merging.leave)(host)
 
     def start(self, spec: MachineSpec) -> Container:
-        roles = {"image": spec.disks.image, "template": spec.disks.template}
-        files = {role: file for role, file in roles.items() if file}
+        files = shared_files(spec.disks.image, spec.disks.template, spec.disks.below_image)
         with ExitStack() as held, ExitStack() as cleanup:
             share = self.disks.device_of
             devices = {role: held.enter_context(share(file)) for role, file in files.items()}

@@ -1,9 +1,9 @@
-"""Reads a container's disks from the host, whose kernel has mounted them already."""
+"""Names a container's disks, and reads them from the host, whose kernel has mounted them."""
 
 import errno
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,7 +11,16 @@ from aenv_core.host.changes import READ_SECONDS
 from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.mounts import mount_detached
 
-_LAYERS = {"private": "upper", "template": "upper", "image": "."}
+MAX_IMAGE_DISKS = 16
+"""Each disk adds a mount to every start, and a place to look to every lookup of a missing file."""
+_BELOW_IMAGE = [f"image{depth}" for depth in range(1, MAX_IMAGE_DISKS)]
+_LAYERS = {"private": "upper", "template": "upper"} | dict.fromkeys(["image", *_BELOW_IMAGE], ".")
+
+
+def shared_files(image: Path, template: Path | None, below: Sequence[Path]) -> dict[str, Path]:
+    """The read-only disks, by the names that the launcher knows them by."""
+    files = {"image": image} | {_BELOW_IMAGE[nth]: disk for nth, disk in enumerate(below)}
+    return files | ({"template": template} if template else {})
 
 
 def read_layers(agent: Path, devices: Mapping[str, Path], request: bytes) -> bytes:

@@ -13,6 +13,7 @@ from typing import Any
 from aenv_container.container import Container
 from aenv_container.containers import Containers
 from aenv_container.criu.self_test import working_criu
+from aenv_container.layers import MAX_IMAGE_DISKS, shared_files
 from aenv_container.pids import PidBudget, host_pids
 from aenv_container.settings import ContainerSettings
 from aenv_core.host.cgroups import Cgroup
@@ -52,10 +53,10 @@ class ContainerMachine(ThreadedMachine[Container]):
         async with self._trimming:  # after the stop, the device may serve another sandbox's disk
             await super().stop(keep_disk=keep_disk)
 
-    async def give_disks(self, image: Path, template: Path) -> None:
+    async def give_disks(self, image: Path, template: Path, *below_image: Path) -> None:
         give = self.blocking.give_disks
         assert give
-        await self._do("start", lambda: give({"image": image, "template": template}))
+        await self._do("start", lambda: give(shared_files(image, template, below_image)))
 
     async def save_changes(
         self, disk: Path, memory: Path, earlier: Mapping[str, Path]
@@ -96,7 +97,9 @@ class ContainerVmm:
             criu, no_memory = None, f"{found.message}; {found.cure}"
         else:
             criu, no_memory = found, None
-        self.capabilities = Capabilities(no_memory, resizes=True, rewinds_clocks=True)
+        self.capabilities = Capabilities(
+            no_memory, resizes=True, rewinds_clocks=True, max_image_disks=MAX_IMAGE_DISKS
+        )
         self._fleet = Fleet(ContainerMachine)
         self.containers = Containers(host, criu, merge_memory=settings.merge_memory)
         home = Cgroup.of_home(host.instance)

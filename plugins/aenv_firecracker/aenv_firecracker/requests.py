@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from aenv_core.model.machine import MachineSpec
@@ -13,6 +14,8 @@ API_SOCKET, VSOCK = "api.sock", "vsock.sock"
 KERNEL, INITRAMFS = "kernel", "initramfs"
 IMAGE, TEMPLATE, PRIVATE = "image", "template", "private"
 STATE, PAGES, NEXT_PAGES = "state", "pages", "next-pages"
+MAX_IMAGE_DISKS = 8
+"""Each drive takes an interrupt line, of which x86 has 19 for all of a microVM's devices."""
 
 # ACPI stays on, since Debian's kernels take no virtio devices from the command line. Huge pages in
 # the guest would make each clone copy 2 MiB where it writes a byte.
@@ -28,6 +31,11 @@ class Request(NamedTuple):
     method: str
     path: str
     body: Mapping[str, object] | None = None
+
+
+def below_image(spec: MachineSpec) -> dict[str, Path]:
+    """The image's other disks by name, from the top down. They follow the private disk."""
+    return {f"{IMAGE}{depth}": disk for depth, disk in enumerate(spec.disks.below_image, 1)}
 
 
 def to_boot(
@@ -48,7 +56,7 @@ def to_boot(
         Request("PUT", "/machine-config", size | {"track_dirty_pages": tracked}),
         *cpu,
         Request("PUT", "/boot-source", source),
-        *map(_drive, drives),
+        *map(_drive, [*drives, *below_image(spec)]),
         Request("PUT", "/network-interfaces/eth0", link),
         Request("PUT", "/vsock", {"guest_cid": _GUEST_CID, "uds_path": VSOCK}),
         Request("PUT", "/balloon", balloon),

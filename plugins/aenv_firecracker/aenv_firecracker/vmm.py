@@ -17,6 +17,7 @@ from aenv_core.model.machine import Capabilities, MachineSpec
 from aenv_firecracker import members, trimming
 from aenv_firecracker.assets import find_assets
 from aenv_firecracker.balloon import CAN_RECLAIM, Reclaimer
+from aenv_firecracker.requests import MAX_IMAGE_DISKS
 from aenv_firecracker.settings import FirecrackerSettings
 from aenv_firecracker.stopped_guests import CHECK_SECONDS, StoppedGuestCheck
 from aenv_firecracker.vm import Vm
@@ -70,7 +71,10 @@ class FirecrackerVmm:
         self._vms = vms
         self.fleet = Fleet(VmMachine)
         self.capabilities = Capabilities(
-            maps_memory=True, mounts_disks=False, template_format=vms.state_format
+            maps_memory=True,
+            mounts_disks=False,
+            template_format=vms.state_format,
+            max_image_disks=MAX_IMAGE_DISKS,
         )
 
     async def start(self, spec: MachineSpec) -> Machine:

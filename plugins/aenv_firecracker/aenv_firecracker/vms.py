@@ -100,7 +100,7 @@ class Vms:
         cgroup.create(favoured=True)  # or a start on a busy host would have one sandbox's share
         cgroup.limit_memory(memory_limit(size.memory_mb))
         cgroup.limit(cpus=size.cores + 1, processes=size.cores + _SPARE_THREADS)
-        readable = {**files, requests.IMAGE: disks.image}
+        readable = {**files, requests.IMAGE: disks.image, **requests.below_image(spec)}
         if disks.template:
             readable[requests.TEMPLATE] = disks.template
         # This file is beside the disk, where it can be cloned. The jail's mount outlasts its name.
@@ -120,6 +120,7 @@ class Vms:
             for_init = [f"name={HOSTNAME}", f"processes={spec.max_processes}"]
             for_init += link_arguments(spec.network, in_guest=True)
             for_init += [] if spec.disks.template else ["building=1"]
+            for_init += [f"below_image={len(spec.disks.below_image)}"]
             for_init += self._settings.kernel_arguments.split()
             boot = requests.to_boot(spec, version, for_init, tracked=tracked, reporting=reporting)
             vm.jail.send(*boot)

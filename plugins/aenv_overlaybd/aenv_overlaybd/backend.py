@@ -15,7 +15,7 @@ from aenv_core.host.tasks import Tasks, keep_repeating, to_completion
 from aenv_core.interfaces.provider import Host
 from aenv_core.interfaces.storage import FileSource, Hint
 from aenv_core.model.errors import AenvError
-from aenv_core.model.snapshot import EXT4, Chunk, StoredFile
+from aenv_core.model.snapshot import EXT4, EXT4_LAYER, Chunk, StoredFile
 from aenv_overlaybd.daemon import start_server, stop_server
 from aenv_overlaybd.fetching import ChunkDownloader, StallError
 from aenv_overlaybd.formats.image import FORMAT
@@ -152,7 +152,7 @@ class OverlaybdStorage:
     async def _serve(self, file: StoredFile, source: FileSource) -> _Device:
         downloader = self._downloader(file, source)
         # Memory is mapped and has any length, which suits a file better than a device.
-        kind = self._settings.devices if file.format in (EXT4, FORMAT.name) else "fuse"
+        kind = self._settings.devices if file.format in (EXT4, EXT4_LAYER, FORMAT.name) else "fuse"
         try:
             size, index = await downloader.chunk_source.describe()
             layout = await asyncio.to_thread(pack_layout, index)

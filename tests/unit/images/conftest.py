@@ -35,14 +35,14 @@ class Home:
         return ImportedImages(self.host.home, ImageSettings(**self.settings))
 
     @asynccontextmanager
-    async def open(self):
+    async def open(self, is_alone=True):
         settings = ImageSettings(**self.settings)
         images = Images(settings, self.host, self.allowed_private)
         await images.clear_old_folders()
         try:
             yield images
         finally:
-            assert list(self.scratch.glob("*")) == []
+            assert not is_alone or list(self.scratch.glob("*")) == []
 
     async def resolve(self, reference, login=None):
         async with self.open() as images:
@@ -55,7 +55,7 @@ class Home:
         async with self.open() as images:
             image = await images.resolve(reference, login, self.log.append)
             await images.write_disk(image, self.disk, self.log.append)
-        return self._mount_checked(self.disk)
+        return self.mount_checked(self.disk, self.disk.with_suffix(".root"))
 
     def mount(self, target: Path, *arguments: str | Path) -> Path:
         target.mkdir(parents=True, exist_ok=True)
@@ -63,13 +63,13 @@ class Home:
         self._stack.callback(subprocess.run, ["umount", target], check=True)
         return target
 
-    def _mount_checked(self, disk: Path) -> Path:
+    def mount_checked(self, disk: Path, target: Path) -> Path:
         checked = subprocess.run(["e2fsck", "-fn", disk], capture_output=True, text=True)
         # Some versions miss lost+found, which is left out on purpose.
         questions = [line for line in checked.stdout.splitlines() if line.endswith("? no")]
         assert "Pass 5" in checked.stdout, checked
         assert all("/lost+found not found" in line for line in questions), checked.stdout
-        return self.mount(disk.with_suffix(".root"), "-o", "loop,ro", disk)
+        return self.mount(target, "-o", "loop,ro", disk)
 
 
 def pytest_asyncio_loop_factories():

@@ -1,19 +1,26 @@
 import asyncio
 import os
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
 from aenv_core.catalog import snapshots
+from aenv_core.host.tasks import cancel_and_wait, poll_until
 from aenv_core.model.errors import AenvError
-from aenv_core.model.snapshot import TEMPLATE
-from aenv_core.snapshots.eviction import Evictor
-from tests.unit.snapshots.depot import HEAP, MIB, OWNER
+from aenv_core.model.snapshot import EXT4_LAYER, IMAGE, TEMPLATE
+from aenv_core.snapshots import eviction
+from aenv_core.snapshots.eviction import DiskBudget, Evictor
+from tests.unit.snapshots.depot import EMPTY, HEAP, MIB, OWNER
 
 
-def evict(depot, limit_mb=0):
+def evictor(depot, limit_mb=0, free_mb=0, has_store=False):
     parts = depot.catalog, depot.store, depot.volume.files, depot.snapshots.uses
-    return Evictor(*parts, limit_mb).evict()
+    return Evictor(*parts, DiskBudget(limit_mb, lambda: free_mb, has_store), depot.node)
+
+
+def evict(depot, limit_mb=0, **budget):
+    return evictor(depot, limit_mb, **budget).evict()
 
 
 @pytest.fixture
@@ -118,3 +125,54 @@ async def test_the_steps_below_a_template_go_too_unless_they_are_wanted(depot, c
     assert set(os.listdir(depot.volume.files)) == {
         steps[key].files[TEMPLATE].id for key in ("held", "running", "recent")
     }
+
+
+async def test_by_default_copies_take_half_of_their_room(depot, contents):
+    for _ in range(4):
+        await depot.keep(contents)
+    await evict(depot, None, free_mb=4)
+    assert len(os.listdir(depot.volume.files)) == 4
+    await evict(depot, None, free_mb=1)
+    assert len(os.listdir(depot.volume.files)) == 2
+
+
+async def test_beside_the_store_only_recent_small_layers_stay(depot, contents, monkeypatch):
+    async def keep_layer(data):
+        file = await depot.snapshots.seal(replace(depot.draft(data), format=EXT4_LAYER), "key")
+        return (await depot.keep({}, base=replace(EMPTY, files={IMAGE: file})))[0]
+
+    monkeypatch.setattr(eviction, "_SMALL_LAYER_BYTES", MIB)
+    monkeypatch.setattr(eviction, "_KEPT_SMALL_LAYERS_BYTES", MIB)
+    await depot.keep(contents)
+    large, cold, recent = [await keep_layer(contents[HEAP] * times) for times in (2, 1, 1)]
+    await depot.read(recent)
+    await evict(depot, 100)
+    assert len(os.listdir(depot.volume.files)) == 4
+    await evict(depot, 100, has_store=True)
+    assert len(os.listdir(depot.volume.files)) == 3
+    assert [depot.path(each, IMAGE).exists() for each in (large, recent)] == [True, True]
+    assert await depot.read(cold) == {IMAGE: contents[HEAP]}
+
+
+async def test_the_disks_of_a_failed_pull_go_unless_a_build_has_them(depot, contents):
+    keys = "failed", "held", "found"
+    files = [await depot.snapshots.seal(depot.draft(contents[HEAP]), key) for key in keys]
+    await depot.age(600)
+    await depot.catalog.run(snapshots.find_image, "found", depot.node)
+    with depot.snapshots.holds.keep(files[1].id):
+        await evict(depot)
+        await depot.collect()
+    assert set(os.listdir(depot.volume.files)) == {file.id for file in files[1:]}
+
+
+async def test_over_the_budget_pulls_wait_until_the_builds_are_stored(depot, contents):
+    await depot.name(await depot.add(contents))
+    uses, said = depot.snapshots.uses, []
+    evicting = asyncio.create_task(evictor(depot).run(3600))
+    await poll_until(lambda: not uses.may_pull.is_set(), 30)
+    pulling = asyncio.create_task(uses.wait_for_room(said.append))
+    await depot.publisher.flush()
+    await pulling
+    await cancel_and_wait(evicting)
+    assert len(said) == 1
+    assert not os.listdir(depot.volume.files)

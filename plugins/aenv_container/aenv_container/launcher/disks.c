@@ -48,12 +48,17 @@ void mount_private(int user_namespace) {
 void mount_overlay(int user_namespace) {
     bool building = !option("template", 0);
     mount_mapped("image", MS_RDONLY, NULL, user_namespace);
+    const char *images = "image";
+    for (int depth = 1; option(text("image%d", depth), 0); depth++) {
+        mount_mapped(text("image%d", depth), MS_RDONLY, NULL, user_namespace);
+        images = text("%s:image%d", images, depth);
+    }
     if (!building) mount_mapped("template", MS_RDONLY, NULL, user_namespace);
     prepare_upper(building ? "image" : "template/upper");
     // A build's upper folder must be a valid lower one. A running sandbox keeps hard links whole,
     // renames any folder, and has the file handles that CRIU needs to dump inotify watches.
-    const char *layers = building ? "lowerdir=image,index=off,redirect_dir=off"
-                                  : "lowerdir=template/upper:image,index=on,redirect_dir=on,nfs_export=on";
+    const char *layers = building ? text("lowerdir=%s,index=off,redirect_dir=off", images)
+                                  : text("lowerdir=template/upper:%s,index=on,redirect_dir=on,nfs_export=on", images);
     // xino gives all files one device, which `du -x` and `find -xdev` rely on.
     char *options = text("%s,xino=on,metacopy=off,volatile,upperdir=private/upper,workdir=private/work", layers);
     check(mount("overlay", "root", "overlay", MS_NODEV, options), "mount the overlay");

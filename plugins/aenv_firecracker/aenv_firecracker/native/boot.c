@@ -9,6 +9,7 @@
 enum { AGENT_LISTENER = 3, MAX_OPEN_FILES = 1 << 20, INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC };
 
 const char *private_device;
+static char image_folders[256] = "/image";  // as overlayfs's `lowerdir` takes them
 
 static void mount_on(const char *folder, const char *source, const char *type, int flags, const char *data) {
     struct stat existing;
@@ -29,9 +30,25 @@ static void load_modules(void) {
     }
 }
 
+// The image's top disk is the first drive, and its other disks follow the private one.
+// /image shows them joined, for the list of changed files.
+static void mount_image(void) {
+    int below = atoi(required("below_image"));
+    if (!below) return mount_on("/image", "/dev/vda", "ext4", MS_RDONLY, NULL);
+    char folder[32], device[] = "/dev/vda", options[sizeof image_folders + 16];
+    for (int depth = 0, length = 0; depth <= below; depth++) {
+        snprintf(folder, sizeof folder, "/image%d", depth);
+        if (depth) device[7] = private_device[7] + depth;
+        mount_on(folder, device, "ext4", MS_RDONLY, NULL);
+        length += snprintf(image_folders + length, sizeof image_folders - length, "%s%s", depth ? ":" : "", folder);
+    }
+    snprintf(options, sizeof options, "lowerdir=%s", image_folders);
+    mount_on("/image", "overlay", "overlay", MS_RDONLY, options);
+}
+
 static void mount_disks(bool building) {
     private_device = building ? "/dev/vdb" : "/dev/vdc";
-    mount_on("/image", "/dev/vda", "ext4", MS_RDONLY, NULL);
+    mount_image();
     if (!building) mount_on("/template", "/dev/vdb", "ext4", MS_RDONLY, NULL);
     // A crash loses the disk anyway, so it is never flushed. Its inode tables stay holes.
     mount_on("/private", private_device, "ext4", MS_NOATIME, "nobarrier,noinit_itable,noauto_da_alloc,no_prefetch_block_bitmaps");
@@ -50,9 +67,12 @@ static void mount_disks(bool building) {
 
 static void enter_overlay(bool building) {
     // A build's upper folder must be a valid lower one.
-    mount_on("/sandbox", "overlay", "overlay", 0,
-             building ? OVERLAY "lowerdir=/image,index=off,redirect_dir=off"
-                      : OVERLAY "lowerdir=/template/upper:/image,index=on,redirect_dir=on");
+    char options[512];
+    snprintf(options, sizeof options,
+             building ? OVERLAY "lowerdir=%s,index=off,redirect_dir=off"
+                      : OVERLAY "lowerdir=/template/upper:%s,index=on,redirect_dir=on",
+             image_folders);
+    mount_on("/sandbox", "overlay", "overlay", 0, options);
     must(chdir("/sandbox") | mount(".", "/", NULL, MS_MOVE, NULL) | chroot("."), "enter the overlay");
     mount_on("/dev", "devtmpfs", "devtmpfs", MS_NOSUID, NULL);
     mount_on("/dev/pts", "devpts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5");

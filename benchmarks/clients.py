@@ -62,6 +62,10 @@ class PlainClient:
         self.sandbox = _created(reply)
         return self.sandbox
 
+    def create_from_image(self, image: str) -> None:
+        reply = self._call("POST", "/sandboxes-cold", image=image, timeout=_LIFETIME)
+        self.sandbox = _created(reply)
+
     def check_health(self) -> None:
         self._call("GET", "/health")
 

@@ -43,10 +43,10 @@ class LargeImage:
         }
 
     def converted(self, count: int) -> Sequence[str]:
-        """Convert the image `count` times. The results differ, so they share nothing in a cache."""
+        """Convert the image `count` times. Each home's result differs, so none shares a layer."""
         names = [f"{self.far.registry.host}/converted-{number}" for number in range(count)]
-        with self.node("overlaybd") as server:
-            for name in names:
+        for name in names:
+            with self.node("overlaybd") as server:
                 self._bench.require_room()
                 if (result := server.aenv("overlaybd", "convert", self.plain, name)).returncode:
                     raise RuntimeError(result.stderr)

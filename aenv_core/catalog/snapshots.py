@@ -54,7 +54,7 @@ def forget_unused_images(db: Connection, node: str) -> None:
     """Lets collection take the node's image disks that no snapshot has, as after a failed build."""
     is_cold = files.c.used_at < time.time() - _FOUND_IMAGE_SECONDS
     unused = update(files).filter_by(image_node=node).where(is_cold, ~_IS_LINKED)
-    db.execute(unused.values(image_key=None))
+    db.execute(unused.where(files.c.image_key.is_not(None)).values(image_key=None))
 
 
 def find_image(db: Connection, key: str, node: str) -> StoredFile | None:

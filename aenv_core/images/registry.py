@@ -1,13 +1,14 @@
 """Fetches manifests and blobs from a registry: verified, bounded and retried."""
 
 import asyncio
+import os
 import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -39,6 +40,18 @@ MAX_DELAY_SECONDS = 30
 _ACCEPT_MANIFESTS = {"Accept": ", ".join(manifest.MANIFEST_TYPES)}
 
 
+def _tls_context() -> ssl.SSLContext:
+    """Reading the trust store takes longer than a near registry's answers, so it is kept."""
+    paths = ssl.get_default_verify_paths()
+    changed_at = (os.stat(path).st_ctime_ns for path in (paths.cafile, paths.capath) if path)
+    return _context_of(paths, *changed_at)
+
+
+@lru_cache(maxsize=1)
+def _context_of(*trust_store: object) -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
 @dataclass(frozen=True)
 class RemoteImage:
     """An image in a registry, with the login and the settings for reaching it."""
@@ -54,7 +67,7 @@ class RemoteImage:
         """Each client authenticates anew, so no caller can use another caller's token."""
         registry = self.reference.registry
         host = DOCKER_HUB_API if registry == DOCKER_HUB else registry
-        tls = await asyncio.to_thread(ssl.create_default_context)
+        tls = await asyncio.to_thread(_tls_context)
         transport = CheckedTransport(self.allowed_hosts, tls, self.settings.timeout_seconds)
         try:
             base_url = f"{self.allowed_hosts.scheme(registry)}://{host}"

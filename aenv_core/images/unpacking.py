@@ -93,7 +93,7 @@ class Unpacker:
         limits = self._max_bytes - root.used_bytes, MAX_ENTRIES - root.used_entries
         async with running(
             *(sys.executable, "-P", "-X", "utf8", "-m", "aenv_core.images.worker"),
-            *(root.path, self._blobs, *map(str, limits)),
+            *map(str, (root.path, self._blobs, *limits)),
             env={**os.environ, "LC_ALL": "C"},
         ) as worker:
             for layer in layers:

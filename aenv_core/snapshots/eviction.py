@@ -5,11 +5,11 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from aenv_core.catalog import snapshots as queries
 from aenv_core.catalog import sweep, templates
@@ -23,9 +23,11 @@ from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.chunks import ChunkedFiles
 from aenv_core.snapshots.work import batches, together
 
+T = TypeVar("T")
+
 _CHECKS_AT_ONCE = 16
 _EVICTED_SUFFIX = ".evicted"
-_MIN_PAUSE_SECONDS, _PAUSE_PER_LISTING = 0.25, 20
+_MIN_PAUSE_SECONDS, _PAUSE_PER_SEARCH = 0.25, 20
 _MAX_WAIT_SECONDS = 60
 # A copy of this size comes back from a store on the same disk in about a tenth of a second.
 _SMALL_LAYER_BYTES = 64 << 20
@@ -124,7 +126,7 @@ class Evictor:
         self._uses = uses
         self._budget = budget
         self._node = node
-        self._listing_seconds = 0.0
+        self._search_seconds = 0.0
 
     async def run(self, seconds: float) -> None:
         """Runs a pass every `seconds`, and sooner after a change or while over the budget."""
@@ -140,24 +142,25 @@ class Evictor:
                 await asyncio.sleep(seconds)
                 continue
             (self._uses.may_pull.clear if awaits_store else self._uses.may_pull.set)()
-            # Listing many copies takes a while, which must stay a small share of all time.
-            await asyncio.sleep(max(_MIN_PAUSE_SECONDS, self._listing_seconds * _PAUSE_PER_LISTING))
+            # Starts wait behind a search of a large catalog, so searches must be rare there.
+            await asyncio.sleep(max(_MIN_PAUSE_SECONDS, self._search_seconds * _PAUSE_PER_SEARCH))
             await wait_at_most(self._uses.changed, min(1, seconds) if is_over else seconds)
 
     async def evict(self) -> bool:
         """Deletes copies, the longest unused first. Returns whether the rest exceed the budget."""
-        began = time.monotonic()
-        copies = await asyncio.to_thread(_copies, self._folder)
-        self._listing_seconds = time.monotonic() - began
+        self._search_seconds = 0
+        copies = await self._timed(asyncio.to_thread(_copies, self._folder))
         if self._budget.has_store:
             await self._drop_small_layers(copies)
         excess = self._budget.excess(sum(map(_allocated, copies.values())))
         if excess <= 0:
             return False
-        await self._catalog.run(queries.forget_unused_images, self._node)
-        stored = await self._catalog.run(queries.stored_file_ids)
+        await self._timed(self._catalog.run(queries.forget_unused_images, self._node))
+        stored = await self._timed(self._catalog.run(queries.stored_file_ids))
         # Cached steps are not in the store. They count, since a last step holds most of a disk.
-        spare = await self._catalog.run(sweep.spare_file_ids) - self._uses.counts.keys()
+        spare = (
+            await self._timed(self._catalog.run(sweep.spare_file_ids)) - self._uses.counts.keys()
+        )
         for name in self._coldest_first(stored | spare, copies):
             if excess <= 0:
                 break
@@ -167,6 +170,12 @@ class Evictor:
                 continue
             excess -= _allocated(copies[name])
         return excess > 0
+
+    async def _timed(self, search: Awaitable[T]) -> T:
+        now = asyncio.get_running_loop().time
+        began, found = now(), await search
+        self._search_seconds += now() - began
+        return found
 
     def _coldest_first(self, names: set[str], copies: dict[str, os.stat_result]) -> list[str]:
         ended_at = self._uses.ended_at
@@ -178,7 +187,7 @@ class Evictor:
         sizes = {n: size for n in idle if (size := _allocated(copies[n])) <= _SMALL_LAYER_BYTES}
         if sum(sizes.values()) <= _KEPT_SMALL_LAYERS_BYTES:
             return
-        names = await self._catalog.run(queries.stored_layer_ids) & sizes.keys()
+        names = await self._timed(self._catalog.run(queries.stored_layer_ids)) & sizes.keys()
         excess = sum(sizes[name] for name in names) - _KEPT_SMALL_LAYERS_BYTES
         for name in self._coldest_first(names, copies):
             if excess > 0 and await self._delete_copy(StoredFile(name, "", copies[name].st_size)):

@@ -199,7 +199,7 @@ def test_a_private_image_needs_its_login_even_when_cached(puller, registry):
     assert PASSWORD not in puller.log()
 
 
-def test_a_corrupt_layer_fails_the_build_and_leaks_nothing(puller, registry):
+def test_a_corrupt_layer_fails_the_build_and_leaves_only_the_good_one(puller, registry):
     def holdings():
         mounts = Path("/proc/mounts").read_text().splitlines()
         return {
@@ -215,9 +215,14 @@ def test_a_corrupt_layer_fails_the_build_and_leaks_nothing(puller, registry):
     before = holdings()
     with pytest.raises(BuildException, match=f"layer {top.blob.digest[7:19]} is corrupt"):
         Template.build(Template().from_image(image), "app", **client_of(puller))
-    assert holdings() - before == set()
+    (good_layers_disk,) = holdings() - before
+    assert good_layers_disk.parent.name == "files"
 
     registry.stored(top.blob.digest).write_bytes(top.blob.data)
-    Template.build(Template().from_image(image), "app", **client_of(puller))
+    log = []
+    Template.build(
+        Template().from_image(image), "app", on_build_logs=log.append, **client_of(puller)
+    )
+    assert sum("Reusing layer" in entry.message for entry in log) == 1
     with Sandbox.create("app", **client_of(puller)) as sandbox:
         assert lines(sandbox, "cat /mark") == ["whole"]

@@ -45,9 +45,16 @@ def front(registry):
 
 
 @pytest.mark.parametrize(
-    ("count", "size_mb"), [(10, 10), pytest.param(100, 20, marks=pytest.mark.large)]
+    ("storage", "count", "size_mb"),
+    [
+        ("local", 10, 10),
+        pytest.param("overlaybd", 10, 10, marks=pytest.mark.large),
+        pytest.param("local", 100, 20, marks=pytest.mark.large),
+    ],
 )
-def test_a_set_of_ten_times_the_budget_runs_through(make_client, registry, front, count, size_mb):
+def test_a_set_of_ten_times_the_budget_runs_through(
+    make_client, registry, front, storage, count, size_mb
+):
     budget_mb, names = count * size_mb // 10, [f"task-{number}" for number in range(count)]
     base = busybox_layer(file("gone"), file("shared", contents("shared", 4)))
     for name in names:
@@ -55,6 +62,7 @@ def test_a_set_of_ten_times_the_budget_runs_through(make_client, registry, front
         registry.push(name, oci.Image([base, own]))
     client = make_client(
         {
+            "AENV_BACKENDS__BLOCK_STORAGE": storage,
             "AENV_IMAGES__PLAIN_HTTP": json.dumps([front.host]),
             "AENV_SNAPSHOTS__MAX_LOCAL_MB": str(budget_mb),
             "AENV_SNAPSHOTS__STORE_AFTER_SECONDS": "0",

@@ -10,6 +10,7 @@ import subprocess
 import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ class Blob:
     platform: Mapping[str, str] | None = None
     annotations: Mapping[str, str] | None = None
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest_of(self.data)
 

@@ -134,8 +134,11 @@ class Registry:
         """What the setting of that name must hold."""
         return ([] if self._tls else [self.host]) + ([self.tokens.host] if self.tokens else [])
 
-    def push(self, name: str, image: Image | Blob) -> str:
-        """Gives the full name. `name` is a repository, with a tag or without."""
+    def push(self, name: str, image: Image | Blob, mounting_from: str = "") -> str:
+        """Gives the full name. `name` is a repository, with a tag or without.
+
+        Blobs that the repository `mounting_from` has are not sent again.
+        """
         repository, _, tag = name.partition(":")
         top = image.manifest() if isinstance(image, Image) else image
         headers = {"Authorization": self._authorization(repository)}
@@ -144,7 +147,10 @@ class Registry:
                 version = (tag or "latest") if blob is top else blob.digest
                 url = f"/v2/{repository}/manifests/{version}"
             else:
-                started = self._client.post(f"/v2/{repository}/blobs/uploads/", headers=headers)
+                mount = f"?mount={blob.digest}&from={mounting_from}" if mounting_from else ""
+                url = f"/v2/{repository}/blobs/uploads/{mount}"
+                if (started := self._client.post(url, headers=headers)).status_code == 201:
+                    continue
                 url = f"{started.headers['Location']}&digest={blob.digest}"
             typed = headers | {"Content-Type": blob.media_type}
             response = self._client.put(url, content=blob.data, headers=typed)

@@ -14,7 +14,7 @@ API_SOCKET, VSOCK = "api.sock", "vsock.sock"
 KERNEL, INITRAMFS = "kernel", "initramfs"
 IMAGE, TEMPLATE, PRIVATE = "image", "template", "private"
 STATE, PAGES, NEXT_PAGES = "state", "pages", "next-pages"
-MAX_IMAGE_DISKS = 8
+MAX_IMAGE_DISKS = 7
 """Each drive takes an interrupt line, of which x86 has 19 for all of a microVM's devices."""
 
 # ACPI stays on, since Debian's kernels take no virtio devices from the command line. Huge pages in

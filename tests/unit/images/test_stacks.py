@@ -4,20 +4,25 @@ import asyncio
 import os
 import random
 import stat
+import subprocess
 import tarfile
+import threading
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import pytest
 
+from aenv_core.host.tasks import cancel_and_wait
 from aenv_core.images.manifest import Layer
 from aenv_core.images.runs import plan_runs
 from aenv_core.model.errors import CorruptDataError, ImageError
+from aenv_core.model.snapshot import IMAGE, StoredFile
 from aenv_core.templates.image_disks import ImageDisks
 from tests.support import oci
+from tests.support.envd import wait_until
 from tests.support.oci import file, folder, hard_link, layer, opaque, symlink, whiteout
 from tests.support.registry import HttpServer, Reply
-from tests.unit.snapshots.depot import open_depot
+from tests.unit.snapshots.depot import EMPTY, open_depot
 
 BASE = layer(file("base", "shared"))
 
@@ -194,7 +199,48 @@ async def test_a_lost_disk_is_made_again_under_those_that_remain(puller, registr
     assert os.listdir(puller.mount(disks)) == ["own"]
 
 
-def planned(sizes_mb, limit=8):
+async def test_a_damaged_lower_disk_is_replaced_from_the_store(puller, registry):
+    (disk,) = await puller.pull(registry.push("damaged", oci.Image([BASE])))
+    stored = StoredFile(disk.name, "ext4", disk.stat().st_size)
+    await puller.depot.keep({}, base=replace(EMPTY, files={IMAGE: stored}))
+    with disk.open("r+b") as damaged:
+        damaged.write(bytes(4096))
+    disks = await puller.pull(registry.push("damaged", oci.Image([BASE, layer(file("own"))])))
+    assert sorted(os.listdir(puller.mount(disks))) == ["base", "own"]
+
+
+async def test_a_cancelled_pull_leaves_no_mount(puller, registry, front):
+    def stall(request):
+        if request.path.endswith(own.blob.digest):
+            released.wait()
+        return registry.forward(request)
+
+    def is_mounted():
+        served = ["losetup", "--noheadings", "--associated", disk]
+        return bool(subprocess.check_output(served))
+
+    own, released, front.answer = layer(file("stalled")), threading.Event(), stall
+    registry.push("stalled", oci.Image([BASE]))
+    (disk,) = await puller.pull(f"{front.host}/stalled")
+    registry.push("stalled", oci.Image([BASE, own]))
+    pulling = asyncio.create_task(puller.pull(f"{front.host}/stalled"))
+    try:
+        await asyncio.to_thread(wait_until, is_mounted)
+    finally:
+        await cancel_and_wait(pulling)
+        released.set()
+    await asyncio.to_thread(wait_until, lambda: not is_mounted())
+
+
+@pytest.mark.large
+async def test_more_whiteouts_than_a_file_can_have_links(puller, registry):
+    names = [f"d/{number % 300}/{number}" for number in range(66000)]
+    layers = [layer(*map(file, names), file("d/0/kept")), layer(*map(whiteout, names))]
+    root = puller.mount(await puller.pull(registry.push("many", oci.Image(layers))))
+    assert [path.name for path in root.glob("d/*/*")] == ["kept"]
+
+
+def planned(sizes_mb, limit=7):
     digests = [oci.digest_of(b"%d %d" % pair) for pair in enumerate(sizes_mb)]
     pairs = zip(digests, sizes_mb, strict=True)
     layers = [Layer(digest=digest, size=size << 20, diff_id=digest) for digest, size in pairs]

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from e2b import Template
@@ -30,6 +30,13 @@ def bytes_in(folder):
         with suppress(FileNotFoundError):
             total += path.stat().st_blocks * 512
     return total
+
+
+def small_files_with(data, folder):
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if path.stat().st_size < 64 * MIB and data in path.read_bytes():
+                yield path
 
 
 @pytest.fixture(scope="module")
@@ -99,14 +106,14 @@ def test_sandboxes_of_two_images_read_their_base_through_one_cache(server, tmp_p
         assert server.aenv("image", "import", str(layout)).returncode == 0
         client.build(Template().from_image(f"localhost/{name}"), name)
         sandboxes.append(client.create(name))
+    server.stop()
+    server.start()
     sandboxes += fork(sandboxes[0])
     client.cycle(sandboxes[1])
     assert [output(each, "cat /own")[-1] for each in sandboxes] == ["a", "b", "a"]
-    files = {path: path.stat().st_size for path in (server.home / "volume/files").iterdir()}
-    marks = contents("shared", 1)[:4096]
-    (disk,) = [p for p, size in files.items() if size < 64 * MIB and marks in p.read_bytes()]
+    (disk,) = small_files_with(contents("shared", 1)[:4096], server.home / "volume/files")
     if recorded_vmm(server.home) == "container":
-        served = [path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file")]
-        assert sum(disk.name in name for name in served) == 1
+        devices = subprocess.check_output(["losetup", "--noheadings", "--associated", disk])
+        assert len(devices.splitlines()) == 1
     for sandbox in sandboxes:
         sandbox.kill()

@@ -46,7 +46,7 @@ from aenv_core.sandboxes.rows import SandboxRows
 from aenv_core.sandboxes.service import SandboxService
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.collector import Collector
-from aenv_core.snapshots.eviction import Evictor
+from aenv_core.snapshots.eviction import DiskBudget, Evictor
 from aenv_core.snapshots.on_main import FilesForOthers, PublisherOnMain, SnapshotsOnMain
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.service import SnapshotService
@@ -296,10 +296,11 @@ def _begin_upkeep(
     catalog, interval = snapshots.catalog, settings.snapshots.collect_seconds
     background.spawn(keep_repeating(packages.collect, interval, "Cannot trim the package cache"))
     background.spawn(history.keep_pruning(settings.history))
-    if (limit_mb := settings.snapshots.max_local_mb) is not None:
-        files = snapshots.volume.files
-        evictor = Evictor(catalog, snapshots.store, files, snapshots.uses, limit_mb)
-        background.spawn(evictor.run(interval))
+    volume, budget = snapshots.volume, DiskBudget.of(settings, snapshots.volume.free_mb)
+    evictor = Evictor(
+        catalog, snapshots.store, volume.files, snapshots.uses, budget, snapshots.node
+    )
+    background.spawn(evictor.run(interval))
     if settings.webhook.url:
         background.spawn(Webhook(settings.webhook, catalog, history, snapshots.node).run())
 

@@ -14,6 +14,7 @@ PROGRAMS = dict.fromkeys(_WITH_RUNC.split(), ("runc",)) | {
     "scaling": ("busybox",),
     "packages": ("nginx", "openssl"),
     "cli": ("uv",),
+    "layers": ("docker-registry", "buildah", "busybox"),
     "on-demand": ("docker-registry",),
     "cluster": ("initdb", "minio"),
 }

@@ -24,6 +24,7 @@ from aenv_core.model.machine import Resources
 from aenv_core.model.snapshot import EXT4, PRIVATE, STARTED, TEMPLATE, Snapshot, StoredFile
 from aenv_core.settings.workloads import TemplateSettings
 from aenv_core.snapshots.service import Draft, SnapshotService
+from aenv_core.templates.image_disks import ImageDisks
 from aenv_core.templates.steps import StepEffect
 
 MakeSnapshot = Callable[[], Awaitable[Snapshot]]
@@ -58,6 +59,8 @@ class BuildEngine:
         self._build_slots = asyncio.Semaphore(self._settings.max_parallel_builds)
         # A create must not wait behind builds.
         self._resize_slots = asyncio.Semaphore(self._settings.max_parallel_builds)
+        max_disks = self._instances.capabilities.max_image_disks
+        self.image_disks = ImageDisks(self._snapshots, max_disks, self.build_slot)
         self._pulls: SingleFlight[StoredFile] = SingleFlight()
         self._steps: SingleFlight[Snapshot] = SingleFlight()
         self._renew_after: dict[str, float] = {}

@@ -8,6 +8,7 @@ from aenv_core.interfaces.platform import Platform
 from aenv_core.model.errors import PermissionDeniedError, UnauthenticatedError
 from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.addressing import Address
+from aenv_e2b_api.interpreter import INTERPRETER_PORT, with_sandbox_header
 
 _TOKEN_HEADER = b"e2b-traffic-access-token"
 _SECURED = "Sandbox is secured with traffic access token."
@@ -29,7 +30,8 @@ async def admit(platform: Platform, address: Address, scope: Scope) -> Scope:
         headers.append((b"host", mask.replace("${PORT}", str(address.port)).encode()))
         if host := fields.get(b"host"):
             headers.append((b"x-forwarded-host", host))
-    return {**address.inner_request(scope), "headers": headers}
+    request = {**address.inner_request(scope), "headers": headers}
+    return with_sandbox_header(request, sandbox) if address.port == INTERPRETER_PORT else request
 
 
 def _check_token(sandbox: Sandbox, token: bytes | None) -> None:

@@ -1,13 +1,10 @@
 """Routes envd's requests. A paused sandbox is woken only after the caller has been checked."""
 
-import hmac
-
 from starlette.types import Receive, Scope, Send
 
 from aenv_core.host.tree_format import TREE_PATH
 from aenv_core.interfaces.platform import Sandboxes
 from aenv_core.model.errors import UnauthenticatedError
-from aenv_core.model.group import member_token, split_member_id
 from aenv_core.model.sandbox import Sandbox
 from aenv_e2b_api.envd import filesystem, process, rpc, status
 from aenv_e2b_api.envd.download import download
@@ -19,6 +16,7 @@ from aenv_e2b_api.envd.watchers import Watchers
 from aenv_e2b_api.errors import sandbox_failure, send_error
 from aenv_e2b_api.exchange import Exchange, StatusError, parse_query
 from aenv_e2b_api.settings import E2BSettings
+from aenv_e2b_api.tokens import opens
 
 
 class EnvdApi:
@@ -94,10 +92,7 @@ class EnvdApi:
 
 
 def _check_token(exchange: Exchange, sandbox: Sandbox) -> None:
-    """A group's token also opens its sidecars."""
-    token, own = exchange.headers.get(b"x-access-token", b""), sandbox.access_token.encode()
-    derived = member_token(token.decode("latin-1"), split_member_id(sandbox.id)[1]).encode()
-    if not token or not any(hmac.compare_digest(each, own) for each in (token, derived)):
+    if not opens(exchange.headers.get(b"x-access-token", b""), sandbox):
         raise UnauthenticatedError("the X-Access-Token header is missing or wrong")
 
 

@@ -34,7 +34,7 @@ def aenv_commands() -> Sequence[CliCommand]:
         _command("snapshots:snapshot", "Take, list and delete snapshots.", "snap"),
         _command("start:connect", "Open a shell in a sandbox.", "cn"),
         _command("start:start", "Start a sandbox, and open a shell in it."),
-        _command("templates:template", "List, watch and delete templates.", "templates"),
+        _command("templates:template", "Add, list, watch and delete templates.", "templates"),
         _command("upload:upload", "Copy a file or a folder into a sandbox."),
     ]
 

@@ -1,0 +1,1 @@
+"""The server in a sandbox that answers E2B's code interpreter SDKs."""

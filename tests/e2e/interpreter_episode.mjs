@@ -18,7 +18,8 @@ try {
   const context = await sandbox.createCodeContext({ cwd: '/tmp' })
   assert.equal((await sandbox.runCode('x', { context })).error.name, 'NameError')
   await sandbox.removeCodeContext(context)
-  await assert.rejects(sandbox.runCode('1', { context }), /was not found/)
+  // After a refusal, the SDK's timer for the request would keep Node alive for a minute.
+  await assert.rejects(sandbox.runCode('1', { context, requestTimeoutMs: 0 }), /was not found/)
 } finally {
   await sandbox.kill()
 }

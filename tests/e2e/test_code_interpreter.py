@@ -190,8 +190,8 @@ def test_a_waiting_cell_that_is_given_up_leaves_the_running_one_alone(sandbox):
         assert has_begun.wait(60)
         with pytest.raises(TimeoutException):
             sandbox.run_code("x = 2", timeout=0.3)
-        only_one = "until [ $(ss -Htn state established sport = 49999 | wc -l) = 1 ]; do :; done"
-        sandbox.commands.run(f"{only_one}; touch go")
+        count = "ss -Htn state established state close-wait sport = 49999 | wc -l"
+        sandbox.commands.run(f"until [ $({count}) = 1 ]; do sleep 0.02; done; touch go")
         first.result()
     assert text(sandbox, "x") == "1"
 

@@ -1,6 +1,7 @@
 """Starts Python's kernel, and then listens: an open port tells the build to save the memory."""
 
 import asyncio
+import gc
 import os
 import sys
 
@@ -31,6 +32,7 @@ async def serve() -> None:
         max_field_size=MAX_HEADER_BYTES,
     )
     await runner.setup()
+    gc.freeze()  # or a collection would copy the pages that clones share
     await web.TCPSite(runner, "0.0.0.0", PORT).start()
     await asyncio.Event().wait()
 

@@ -1,5 +1,6 @@
 """Starts ipykernel, with what this package adds."""
 
+import gc
 import json
 import os
 import sys
@@ -66,6 +67,19 @@ class Kernel(IPythonKernel):
 
 
 class Application(IPKernelApp):
+    def init_heartbeat(self) -> None:
+        """The server watches the process instead, and each thread makes a restore slower."""
+
+    def init_kernel(self) -> None:
+        # No client can reach the debugger, whose import is slow and takes memory.
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
+        super().init_kernel()
+        del sys.modules["debugpy"]
+
+    def start(self) -> None:
+        gc.freeze()  # or a collection would copy the pages that clones share
+        super().start()
+
     def init_iopub(self, context: Any) -> None:
         context.sndhwm = 0  # past this mark, output would be dropped
         super().init_iopub(context)

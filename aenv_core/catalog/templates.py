@@ -37,6 +37,7 @@ from aenv_core.catalog.schema import (
     templates,
     to_datetime,
 )
+from aenv_core.catalog.shipped import missing_template
 from aenv_core.catalog.stored import lock
 from aenv_core.ids import new_id
 from aenv_core.model.errors import ConflictError, NotFoundError
@@ -85,7 +86,7 @@ def _build(row: Row[Any]) -> Build:
 def get_template(db: Connection, owner: str, template: str) -> Template:
     row = db.execute(NAMED, {"owner": owner, "template": template}).first()
     if not row:
-        raise NotFoundError(f"template {template!r} was not found")
+        raise missing_template(template)
     return Template(row.id, row.owner, row.name, to_datetime(row.created_at))
 
 

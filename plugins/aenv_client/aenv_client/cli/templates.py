@@ -9,6 +9,7 @@ from aenv_client.cli.api import Api, segment
 from aenv_client.cli.build_log import watch_build
 from aenv_client.cli.lookup import complete_template, with_template
 from aenv_client.cli.options import AliasedGroup, local_time
+from aenv_client.cli.shipped import add
 from aenv_client.errors import RefusedError
 from aenv_core.host.terminal import output_option, print_rows
 from aenv_core.model.errors import NotFoundError
@@ -20,7 +21,10 @@ _template_argument = click.argument(
 
 @click.group(cls=AliasedGroup)
 def template() -> None:
-    """List, watch and delete templates."""
+    """Add, list, watch and delete templates."""
+
+
+template.add_command(add)
 
 
 @template.command("list")

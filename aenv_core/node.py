@@ -54,6 +54,7 @@ from aenv_core.snapshots.volume import Volume, probe_volume
 from aenv_core.templates.engine import BuildEngine
 from aenv_core.templates.service import TemplateService
 from aenv_core.templates.uploads import Uploads
+from aenv_core.volumes.service import VolumeService
 
 NODE = "local"
 """The name of a node that is in no cluster."""
@@ -121,6 +122,7 @@ class Node:
     recordings: RecordingService
     secrets: SecretService
     keys: Keyring
+    volumes: VolumeService
     snapshots: SnapshotService
     publisher: Publisher
     proxy_domains: Sequence[str]
@@ -242,6 +244,10 @@ async def open_node(
             restart or Restart(),
         )
         stack.push_async_callback(sandboxes.aclose)
+        volumes = VolumeService(
+            catalog, secret, instances, admission, templates, sandboxes.volume_publisher
+        )
+        stack.callback(volumes.close)
 
         await sandboxes.recover()
         await templates.recover()
@@ -261,11 +267,12 @@ async def open_node(
                 await templates.ensure_base(ADMIN)
             background.spawn(collector.run())
             background.spawn(publisher.run(settings.snapshots.store_after_seconds))
+            background.spawn(volumes.publisher.run())
             _begin_upkeep(settings, background, snapshots, packages, history)
         domains = settings.sandbox_proxy_domains
         recordings = RecordingService(catalog, bodies, settings, host.home)
         served = sandboxes, templates, history, metrics, recordings, packages.secrets, keys
-        node = Node(*served, snapshots, publisher, domains, secret)
+        node = Node(*served, volumes, snapshots, publisher, domains, secret)
         if worker.is_main:
             _add_gauges(node)
         yield node

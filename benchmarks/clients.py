@@ -57,14 +57,17 @@ class PlainClient:
     def _envd(self) -> dict[str, str]:
         return {"E2b-Sandbox-Id": self.sandbox.id, "X-Access-Token": self.sandbox.token}
 
-    def create(self, template: str = TEMPLATE) -> Created:
-        reply = self._call("POST", "/v2/sandboxes", templateID=template, timeout=_LIFETIME)
+    def create(self, template: str = TEMPLATE, **more: object) -> Created:
+        reply = self._call("POST", "/v2/sandboxes", templateID=template, timeout=_LIFETIME, **more)
         self.sandbox = _created(reply)
         return self.sandbox
 
     def create_from_image(self, image: str) -> None:
         reply = self._call("POST", "/sandboxes-cold", image=image, timeout=_LIFETIME)
         self.sandbox = _created(reply)
+
+    def make_volume(self, name: str) -> None:
+        self._call("POST", "/volumes", name=name)
 
     def check_health(self) -> None:
         self._call("GET", "/health")

@@ -32,6 +32,7 @@ from benchmarks import (
     soak,
     starts,
     tampering,
+    toolkits,
     transfers,
     trials,
     workers,
@@ -46,6 +47,7 @@ from benchmarks.runner import Measure, Runner, open_bench
 
 MEASURES: dict[str, Measure] = {
     "create": starts.create,
+    "toolkit": toolkits.toolkit,
     "command": starts.command,
     "sustained": starts.sustained,
     "workers": workers.workers,

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, insert, select
 
 from aenv_core.catalog import sandboxes as sandbox_queries
 from aenv_core.catalog import snapshots as snapshot_queries
+from aenv_core.catalog import volumes as volume_queries
 from aenv_core.catalog.garbage import DeletionOrder, discard
 from aenv_core.catalog.manifest import Manifest
 from aenv_core.catalog.schema import (
@@ -44,7 +45,8 @@ def restore(
     for manifest in found:
         if manifest.snapshot.id not in added:
             added.add(manifest.snapshot.id)
-            subject = manifest.build.template if manifest.build else manifest.sandbox
+            built = manifest.build.template if manifest.build else None
+            subject = built or manifest.sandbox or manifest.volume
             assert subject
             snapshot_queries.add_snapshot(db, subject.owner, node, manifest.snapshot, (), ())
             mark_stored(db, manifest.snapshot.id)
@@ -54,6 +56,7 @@ def restore(
     # Only some manifests of a template say that an earlier rebuild took its name.
     unique = {each.id: each for each in sorted(known, key=lambda each: each.name == each.id)}
     renamed = _add_templates(db, unique.values())
+    _add_volumes(db, found)
     claims: list[tuple[str, Tag]] = []
     for manifest in found:
         if manifest.build:
@@ -112,6 +115,17 @@ def _add_templates(db: Connection, found: Collection[Template]) -> list[Template
             )
         )
     return renamed
+
+
+def _add_volumes(db: Connection, found: Sequence[Manifest]) -> None:
+    """A deleted volume's manifest may remain. It goes by its id if a newer one has its name."""
+    names = set()
+    known = [(each.volume, each.revision) for each in found if each.volume]
+    for volume, revision in sorted(known, key=lambda each: each[0].created_at, reverse=True):
+        name = volume.id if (volume.owner, volume.name) in names else volume.name
+        names.add((volume.owner, name))
+        state = {"writer_id": volume.writer, "stored_id": volume.snapshot_id, "published": True}
+        volume_queries.insert_row(db, volume, name=name, revision=revision, **state)
 
 
 def _add_build(db: Connection, node: str, build: Build, manifest: Manifest) -> None:

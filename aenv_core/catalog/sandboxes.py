@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
-from aenv_core.catalog import events, listed_columns, quotas, receipts, records
+from aenv_core.catalog import events, listed_columns, quotas, receipts, records, volume_writers
 from aenv_core.catalog.database import DELETED_SECRETS
 from aenv_core.catalog.schema import sandboxes
+from aenv_core.catalog.stored import lock
 from aenv_core.model.episode import Verifier
 from aenv_core.model.errors import SandboxNotFoundError
 from aenv_core.model.record import Account, Record
@@ -109,8 +110,11 @@ def _changing(placed: SandboxRow) -> dict[str, object]:
 
 
 def add(db: Connection, placed: SandboxRow, claim: receipts.ReceiptClaim | None = None) -> None:
-    """Raises QuotaError or RepeatedRequestError."""
+    """Raises QuotaError, RepeatedRequestError, or ConflictError for a volume."""
     sandbox = placed.sandbox
+    if sandbox.writes_volumes:
+        claim_volumes = volume_writers.claim_again if sandbox.pause else volume_writers.claim
+        claim_volumes(db, sandbox, placed.snapshot_id)
     if not sandbox.pause:
         quotas.require_room(db, sandbox.owner, sandbox.sizes)
         events.add_change(db, "started", sandbox)
@@ -134,17 +138,28 @@ def change(
 ) -> None:
     """Raises DisownedError. With `grows`, raises QuotaError if the key has no room."""
     sandbox = placed.sandbox
+    if sandbox.writes_volumes:
+        lock(db)  # before the row's own lock, as in every query that takes both
     if grows:
         quotas.require_room(db, sandbox.owner, sandbox.sizes, sandbox.id)
     fence = {"sandbox_id": sandbox.id, "own_node": sandbox.node, "own_epoch": placed.epoch}
     if not db.execute(_UPDATE, fence | _changing(placed)).rowcount:
         raise DisownedError(sandbox.id)
+    if sandbox.writes_volumes and placed.machine_id:
+        volume_writers.note_machine(db, sandbox, placed.snapshot_id)
+    elif sandbox.writes_volumes:
+        volume_writers.take_disks(db, sandbox.id, sandbox.node, placed.snapshot_id, True)
     if event:
         events.add_change(db, event, sandbox)
 
 
-def remove(db: Connection, record: Record) -> bool:
-    """Replace the row by its final record. False if the sandbox lives on, off this node."""
+def remove(db: Connection, record: Record, last_writes: str | None = None) -> bool:
+    """Replace the row by its final record. False if the sandbox lives on, off this node.
+
+    `last_writes` is a snapshot of the sandbox's writable volumes as it left them.
+    """
+    if last_writes and (row := find(db, record.sandbox_id)) and row.sandbox.node == record.node:
+        volume_writers.take_disks(db, record.sandbox_id, record.node, last_writes, True)
     if db.execute(_DELETE, {"sandbox_id": record.sandbox_id, "own_node": record.node}).rowcount:
         db.info[DELETED_SECRETS] = True
         records.add(db, record)

@@ -14,6 +14,7 @@ from aenv_core.catalog.schema import (
     sandboxes,
     snapshots,
 )
+from aenv_core.catalog.volume_table import is_kept_version, volumes
 
 
 def catalog_id(db: Connection) -> str:
@@ -65,10 +66,11 @@ def mark_stored(db: Connection, snapshot_id: str) -> None:
 
 
 def is_state_of(subject: ColumnElement[str], snapshot: ColumnElement[str]) -> ColumnElement[bool]:
-    """Whether `snapshot` is the state of `subject`: a build, or a sandbox without a machine."""
+    """Whether `snapshot` is the state of `subject`: a build, a volume or a saved sandbox."""
     paused = sandboxes.c.id == subject, sandboxes.c.machine_id.is_(None)
     as_build = exists().where(builds.c.id == subject, builds.c.snapshot_id == snapshot)
-    return as_build | exists().where(*paused, sandboxes.c.snapshot_id == snapshot)
+    as_volume = is_kept_version(snapshot, volumes.c.id == subject)
+    return as_build | as_volume | exists().where(*paused, sandboxes.c.snapshot_id == snapshot)
 
 
 def claim_manifest(db: Connection, key: str, node: str, subject_id: str, snapshot_id: str) -> bool:

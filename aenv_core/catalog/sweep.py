@@ -44,6 +44,7 @@ from aenv_core.catalog.schema import (
     step_cache,
 )
 from aenv_core.catalog.stored import is_state_of
+from aenv_core.catalog.volume_table import is_kept_version
 
 _MEMORY_CACHE_SECONDS = 60
 # Longer than a build takes from finding a step to holding it.
@@ -161,7 +162,7 @@ def _is_needed(snapshot: Column[str]) -> ColumnElement[bool]:
     as_build = exists().where(builds.c.snapshot_id == snapshot)
     as_state = exists().where(sandboxes.c.snapshot_id == snapshot)
     as_origin = exists().where(sandboxes.c.origin_id == snapshot)
-    return as_build | as_state | as_origin
+    return as_build | as_state | as_origin | is_kept_version(snapshot)
 
 
 def _drop_manifests(db: Connection, node: str, keys: Sequence[str]) -> Sequence[str]:

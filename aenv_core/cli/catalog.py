@@ -46,10 +46,12 @@ def _report(outcome: RebuildReport, prune: bool) -> None:
     builds = [each.build for each in outcome.restored if each.build]
     templates = len({build.template.id for build in builds if not build.sandbox_id})
     snapshots = sum(bool(build.sandbox_id) for build in builds)
-    paused = len(outcome.restored) - len(builds)
+    paused = sum(bool(each.sandbox) for each in outcome.restored)
     click.echo(
         f"Restored templates: {templates}, snapshots: {snapshots}, paused sandboxes: {paused}"
     )
+    if volumes := sum(bool(each.volume) for each in outcome.restored):
+        click.echo(f"Restored volumes: {volumes}")
     for template_id, name in outcome.renamed.items():
         click.echo(f"An older {name!r} now goes by its id, {template_id}")
     if outcome.unused_blobs:

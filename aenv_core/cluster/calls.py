@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from aenv_core.interfaces.packages import Recordings
 from aenv_core.interfaces.platform import Sandboxes, Templates
+from aenv_core.interfaces.volumes import Volumes
 
 Method = Callable[..., Awaitable[Any]]
 
@@ -77,6 +78,7 @@ CALLS: dict[type, dict[str, Method]] = {
         "Sandboxes.kill": Sandboxes.kill,
         "Sandboxes.set_phase": Sandboxes.set_phase,
         "Sandboxes.changes": Sandboxes.changes,
+        "Sandboxes.save_volumes": Sandboxes.save_volumes,
     },
     Templates: {
         "Templates.add_tags": Templates.add_tags,
@@ -91,6 +93,16 @@ CALLS: dict[type, dict[str, Method]] = {
         "Templates.put_upload": Templates.put_upload,
     },
     Recordings: {"Recordings.export": Recordings.export, "Recordings.import": Recordings.import_},
+    Volumes: {
+        "Volumes.create": Volumes.create,
+        "Volumes.stat": Volumes.stat,
+        "Volumes.list_dir": Volumes.list_dir,
+        "Volumes.read": Volumes.read,
+        "Volumes.write": Volumes.write,
+        "Volumes.make_dir": Volumes.make_dir,
+        "Volumes.set_attributes": Volumes.set_attributes,
+        "Volumes.remove": Volumes.remove,
+    },
 }
 """By interface. Gateways answer the interfaces' other methods from the catalog."""
 

@@ -26,6 +26,7 @@ from aenv_core.model import (
     sandbox,
     template,
     traffic,
+    volume,
 )
 from aenv_core.model.errors import AenvError, UnsupportedError
 
@@ -33,7 +34,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MODULES = (
     *(activity, episode, errors, group, machine, network),
-    *(packages, recipe, record, sandbox, template, traffic),
+    *(packages, recipe, record, sandbox, template, traffic, volume),
 )
 _TYPES: dict[str, Any] = {
     name: kind

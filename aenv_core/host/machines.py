@@ -155,8 +155,9 @@ class ThreadedMachine(ABC, Generic[BlockingT]):
     async def save(self, disk: Path, memory: Path | None) -> Mapping[str, str]:
         return await self._do("save", lambda: self.blocking.save(disk, memory))
 
-    async def _do(self, action: str, work: Callable[[], T]) -> T:
-        if self.is_gone:  # another machine may have its pid and its devices by now
+    async def _do(self, action: str, work: Callable[[], T], *, even_if_ended: bool = False) -> T:
+        # Another machine may have an ended one's pid by now, and a stopped one's devices.
+        if self.is_gone and not (even_if_ended and self in self._live):
             raise AenvError(f"cannot {action} the sandbox: it has ended")
         try:
             return await asyncio.to_thread(work)

@@ -26,6 +26,7 @@ from aenv_core.interfaces.admin import Keys, Nodes
 from aenv_core.interfaces.guest import Files, Processes, Trees
 from aenv_core.interfaces.history import History
 from aenv_core.interfaces.packages import Recordings, Secrets
+from aenv_core.interfaces.volumes import Volumes
 from aenv_core.model.activity import Entry, Sample
 from aenv_core.model.episode import Change, PhaseChange
 from aenv_core.model.errors import AenvError
@@ -212,6 +213,12 @@ class Sandboxes(Protocol):
         Raises NotFoundError if there is no such ready build.
         """
 
+    async def save_volumes(self, owner: str, sandbox_id: str) -> None:
+        """Make what the sandbox has written to its volumes their next versions.
+
+        The sandbox stands still for a moment. Raises nothing for one that has just ended.
+        """
+
     async def kill(self, owner: str, sandbox_id: str) -> None:
         """End a running or paused sandbox, without waiting for a change that is under way."""
 
@@ -353,6 +360,9 @@ class Platform(Protocol):
 
     @property
     def secrets(self) -> Secrets: ...
+
+    @property
+    def volumes(self) -> Volumes: ...
 
     @property
     def keys(self) -> Keys: ...

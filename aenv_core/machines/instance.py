@@ -18,6 +18,8 @@ from aenv_core.guest.watchdog import until_silent
 from aenv_core.host.descriptors import closing_on_failure
 from aenv_core.host.tasks import to_completion
 from aenv_core.interfaces.vmm import IncrementalMachine, LayeredMachine, Machine, SharingMachine
+from aenv_core.interfaces.volumes import VolumeMachine
+from aenv_core.machines import volume_disks
 from aenv_core.machines.trust import complete_trust, trust_files, trust_variables
 from aenv_core.model.errors import (
     AenvError,
@@ -41,6 +43,7 @@ from aenv_core.model.record import Ending
 from aenv_core.model.sandbox import StartedBy
 from aenv_core.model.snapshot import Snapshot, StoredFile
 from aenv_core.model.traffic import Traffic
+from aenv_core.model.volume import VolumeDisk
 from aenv_core.network.interface import Network
 
 T = TypeVar("T")
@@ -75,6 +78,8 @@ class Instance:
         self.last_saved = self.snapshot
         """The machine's own part of the latest snapshot with its memory."""
         self.started_by: StartedBy = "restore" if self.snapshot.memory else "boot"
+        self.unmounted: Sequence[VolumeDisk] = ()
+        """The volumes that the machine lacked when it started."""
         self.is_taken_over = False
         self.is_frozen = False
         self.lost: str | None = None
@@ -212,6 +217,28 @@ class Instance:
             raise UnsupportedError("this backend cannot list a sandbox's changed files")
         return await self._call_machine(partial(self.machine.read_layers, request))
 
+    def _with_volumes(self) -> VolumeMachine:
+        if not isinstance(self.machine, VolumeMachine):
+            raise UnsupportedError("this backend mounts no volumes")
+        return self.machine
+
+    async def mount_volumes(self, disks: Sequence[VolumeDisk]) -> None:
+        for disk in disks:
+            try:
+                await self._call_machine(partial(self._with_volumes().mount_volume, disk))
+            except AenvError as error:
+                name, path = disk.mount.name, disk.mount.path
+                error.args = (f"cannot mount volume {name} at {path}: {error}",)
+                raise
+
+    async def copy_volumes(self, targets: Mapping[str, Path]) -> None:
+        """Freeze the machine, and clone its writable volumes. This works until `release`."""
+        async with self._machine_lock:
+            with suppress(AenvError):  # a machine that has ended may have left its disks whole
+                await self.machine.freeze()
+            await self._with_volumes().flush_volumes()
+            await volume_disks.clone_all(volume_disks.beside(self.disk, self.snapshot), targets)
+
     async def set_egress(self, egress: Egress) -> None:
         await self._network.set_egress(self.slot, egress)
         self.note_egress(egress)
@@ -287,10 +314,20 @@ class Instance:
     async def save(
         self, disk: Path, memory: Path | None, earlier: Mapping[str, Path]
     ) -> Mapping[str, str]:
-        """See `Machine.save`. A running machine is frozen meanwhile, and its streams go on."""
-        save = partial(self.machine.save, disk, memory)
-        if memory and earlier and isinstance(self.machine, IncrementalMachine):
-            save = partial(self.machine.save_changes, disk, memory, earlier)
+        """See `Machine.save`. A running machine is frozen meanwhile, and its streams go on.
+
+        The clones of writable volumes go `volume_disks.beside` the disk.
+        """
+
+        async def save() -> Mapping[str, str]:
+            if memory and earlier and isinstance(self.machine, IncrementalMachine):
+                formats = await self.machine.save_changes(disk, memory, earlier)
+            else:
+                formats = await self.machine.save(disk, memory)
+            own, saved = (volume_disks.beside(each, self.snapshot) for each in (self.disk, disk))
+            await volume_disks.clone_all(own, saved)
+            return formats
+
         if self.is_frozen:
             return await self._call_machine(save)
         await self.flush()

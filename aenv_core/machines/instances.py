@@ -18,6 +18,7 @@ from aenv_core.guest.scripts import start_template
 from aenv_core.host.cpu import this_cpu
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.vmm import BlankMachine, BlankVmm, Machine, Vmm
+from aenv_core.machines import volume_disks
 from aenv_core.machines.boot_files import boot_files
 from aenv_core.machines.group import InstanceGroup, Machines, all_finished
 from aenv_core.machines.instance import Instance
@@ -241,7 +242,8 @@ class Instances:
         return await self.repairing(snapshot, start_and_greet)
 
     def suits_blank(self, snapshot: Snapshot) -> bool:
-        return bool(self._blank_vmm) and {*map(role_kind, snapshot.files)} == {IMAGE, TEMPLATE}
+        roles = snapshot.files.keys() - snapshot.volume_roles(read_only=True)
+        return bool(self._blank_vmm) and {*map(role_kind, roles)} == {IMAGE, TEMPLATE}
 
     async def _start_blank(self, resources: Resources) -> Instance:
         assert self._blank_vmm
@@ -265,6 +267,7 @@ class Instances:
         try:
             async with AsyncExitStack() as attached:
                 paths, began = await self._attach(snapshot, attached, False), time.monotonic()
+                await blank.mount_volumes(volume_disks.disks_of(snapshot, paths))
                 disks = paths[IMAGE], paths[TEMPLATE], *_below_image(paths)
                 await cast(BlankMachine, blank.machine).give_disks(*disks)
                 held.push_async_exit(attached.pop_all())
@@ -322,6 +325,7 @@ class Instances:
     async def greet(self, instance: Instance) -> None:
         """Wait for the agent. Write `/etc/resolv.conf` and the like, unless they are a user's."""
         instance.connect()
+        await instance.mount_volumes(instance.unmounted)
         guest, snapshot, setup = instance.guest, instance.snapshot, self.network.guest_setup
         is_saved_sandbox = snapshot.memory and not snapshot.is_warm_template
         files = tuple(snapshot.files.values())
@@ -363,6 +367,9 @@ class Instances:
         if building and not origin:
             origin = paths.pop(TEMPLATE, None)
         await asyncio.to_thread(self._make_disk, private, origin, resources.disk_mb)
+        writable = volume_disks.hold_writable(private, snapshot, held)
+        await volume_disks.clone_all(paths, writable)
+        paths |= writable
         return StartingDisks(
             machine_id, snapshot, resources, paths, private, held, turns, attached_at
         )
@@ -389,6 +396,7 @@ class Instances:
                 {name: paths[MEMORY + name] for name in snapshot.memory},
                 membership,
                 terms.sharing_key,
+                volume_disks.disks_of(snapshot, paths),
             )
             if terms.check:
                 terms.check()
@@ -396,6 +404,7 @@ class Instances:
             machine = await self.vmm.start(spec)
         instance = self.assemble(ready.machine_id, machine, snapshot, slot, ready.held)
         instance.is_frozen = membership is not None
+        instance.unmounted = volume_disks.unmounted(snapshot, paths)
         instance.note_egress(terms.egress or Egress())
         # A read may have failed before the instance existed, since a guest runs during its start.
         failure = source.failure(instance.reads_from, ready.attached_at)
@@ -411,6 +420,7 @@ class Instances:
         cloned = {PRIVATE, STARTED}
         if building and not cloned & snapshot.files.keys():
             cloned.add(TEMPLATE)
+        cloned |= snapshot.volume_roles(read_only=False)
         paths = {}
         for role, file in snapshot.files.items():
             hint = None if building else snapshots.hints.of(snapshot, role)
@@ -419,7 +429,8 @@ class Instances:
 
     def files_in_use(self, snapshot: Snapshot) -> list[StoredFile]:
         """The files that a machine goes on reading after its start."""
-        disks = snapshot.files_of(IMAGE, TEMPLATE).values()
+        disks = [*snapshot.files_of(IMAGE, TEMPLATE).values()]
+        disks += [snapshot.files[role] for role in snapshot.volume_roles(read_only=True)]
         return [*disks, *(snapshot.memory.values() if self.capabilities.maps_memory else ())]
 
     def hold_disk(self, machine_id: str, held: AsyncExitStack) -> Path:

@@ -8,6 +8,7 @@ from typing import cast
 
 from aenv_core.catalog.sandboxes import SandboxRow
 from aenv_core.interfaces.vmm import Machine, WorkerVmm
+from aenv_core.machines import volume_disks
 from aenv_core.machines.group import InstanceGroup, Machines
 from aenv_core.machines.instance import Instance
 from aenv_core.machines.instances import Instances
@@ -73,7 +74,11 @@ async def recover_instances(
         # All at once, since a guest may be slow to answer.
         await asyncio.gather(*map(take_over, running))
         volume = instances.snapshots.volume
-        kept = {member.id for each in found.values() for member in each.members}
+        kept = {
+            disk.name
+            for member in (member for each in found.values() for member in each.members)
+            for disk in (member.disk, *volume_disks.beside(member.disk, member.snapshot).values())
+        }
         await asyncio.to_thread(volume.sweep, volume.private, kept, is_own)
     return found
 
@@ -118,11 +123,12 @@ async def _take_over(
     egress = sandbox.egress_in_force
     egress = egress_of(group.layouts, index, egress) if group else egress
     async with AsyncExitStack() as held:
-        instances.hold_disk(machine_id, held)
+        private = instances.hold_disk(machine_id, held)
         held.push_async_callback(instances.network.release, slot)
         try:
             snapshot = (await snapshots.snapshot(row.snapshot_id)).parts()[index]
             held.enter_context(snapshots.hold(snapshot))
+            volume_disks.hold_writable(private, snapshot, held)
             origin = await _attach_origin(instances, row, index, held)
             in_use = instances.files_in_use(origin)
             cause, is_lasting = snapshots.source.failure(in_use) or (None, False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aenv_core.host.cpu import this_cpu
 from aenv_core.host.files import error_kind
+from aenv_core.machines import volume_disks
 from aenv_core.machines.admission import Admission
 from aenv_core.machines.group import InstanceGroup, Machines
 from aenv_core.model.errors import UnsupportedError
@@ -59,6 +60,7 @@ class Saver:
             snapshot = replace(
                 base, resources=memory_of, storage_error=error, cpu=cpu, trusted=trusted
             )
+            snapshot = replace(snapshot, volumes_in_memory=len(base.volumes))
             snapshot = await self._snapshots.add(
                 owner,
                 replace(snapshot, files={**base.files, **reused}),
@@ -103,6 +105,8 @@ async def _save(
     drafts, reused = {}, {}
     for index, (own, member) in enumerate(zip(folders, instance.members, strict=True)):
         drafts[member_role(index, disk_role)] = Draft(own / "disk", EXT4)
+        for role, path in volume_disks.beside(own / "disk", member.snapshot).items():
+            drafts[role] = Draft(path, EXT4)
         for name, kind in formats[index].items():
             role, path = member_role(index, MEMORY + name), own / "memory" / name
             if name in earlier[index] and not path.exists():

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 
+from aenv_core.model.volume import VolumeDisk
+
 HOSTNAME = "sandbox"
 """The host name of every guest. It is the same for all, so that a clone needs no new name."""
 OUT_OF_MEMORY = "it ran out of memory"
@@ -118,6 +120,8 @@ class MachineSpec:
 
     Sharing lets a guest tell by timing what the others do. None if no other restore is expected.
     """
+    volumes: tuple[VolumeDisk, ...] = ()
+    """The disks that the saved memory has mounted, and those that `mount_volume` will be given."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress, Ingress
 from aenv_core.model.packages import Packages
 from aenv_core.model.recipe import FromImage
+from aenv_core.model.volume import MountRequest, VolumeMount
 
 MAX_FORKS = 100
 
@@ -95,6 +96,7 @@ class SandboxRequest:
     key: RequestKey | None = None
     group: GroupRequest | None = None
     """Makes a group, whose main member the other fields describe."""
+    volumes: tuple[MountRequest, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,11 @@ class Sandbox:
     """None until the client names one. All that happens until then counts as the agent's."""
     packages: Packages | None = None
     """None if release 0.1.0 made the sandbox, whose guest does not trust the gate."""
+    volumes: tuple[VolumeMount, ...] = ()
+
+    @property
+    def writes_volumes(self) -> bool:
+        return any(not mount.read_only for mount in self.volumes)
 
     @property
     def egress_in_force(self) -> Egress:
@@ -168,7 +175,7 @@ class Sandbox:
         sidecar = self.group.sidecars[index - 1]
         own = {name: value for name, value in vars(sidecar).items() if name != "layout"}
         token = member_token(self.access_token, index)
-        return replace(self, id=member_id(self.id, index), access_token=token, **own)
+        return replace(self, id=member_id(self.id, index), access_token=token, volumes=(), **own)
 
     @property
     def is_displaced(self) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from aenv_core.model.group import Group
 from aenv_core.model.machine import Cpu, Resources
 from aenv_core.model.network import Egress, Ingress
+from aenv_core.model.volume import VolumeMount
 
 IMAGE, TEMPLATE = "image", "template"
 PRIVATE = "private"
@@ -142,6 +143,10 @@ class Snapshot:
     sidecar_starts: tuple[StartSettings, ...] = ()
     trusted: str = ""
     """A digest of the certificates that the saved guest was given, if that is known."""
+    volumes: tuple[VolumeMount, ...] = ()
+    """Each has its disk among the files. In a group, these are the main member's."""
+    volumes_in_memory: int = 0
+    """How many of `volumes` the saved memory has mounted. A start mounts the later ones."""
 
     @property
     def memory(self) -> dict[str, StoredFile]:
@@ -158,9 +163,11 @@ class Snapshot:
         return STARTED in self.files
 
     def without_memory(self) -> "Snapshot":
-        return replace(
-            self, files=self.files_of(IMAGE, TEMPLATE, PRIVATE), resources=None, cpu=None
-        )
+        files = self.files_of(IMAGE, TEMPLATE, PRIVATE, *self.volume_roles())
+        return replace(self, files=files, resources=None, cpu=None)
+
+    def volume_roles(self, *, read_only: bool | None = None) -> set[str]:
+        return {mount.role for mount in self.volumes if read_only in (None, mount.read_only)}
 
     def files_of(self, *roles: str) -> dict[str, StoredFile]:
         """The files with these roles, of all members. `IMAGE` stands for all an image's disks."""
@@ -178,5 +185,6 @@ class Snapshot:
                 own: self.files[role] for role, own in plain if role == member_role(index, own)
             }
             part = replace(self, files=files, start=start, group=None, sidecar_starts=())
+            part = replace(part, volumes=()) if index else part
             parts.append(replace(part, resources=size if part.memory else None))
         return parts

@@ -25,6 +25,7 @@ from aenv_core.sandboxes.expiry import Expiry
 from aenv_core.sandboxes.lifecycle import SandboxLifecycle
 from aenv_core.sandboxes.live import LiveSandbox, exclusive
 from aenv_core.sandboxes.rows import SandboxRows
+from aenv_core.sandboxes.volumes import refuse_writer
 from aenv_core.snapshots.service import SnapshotService
 
 # A child's timeout starts once the last child is up. If the server dies first, this is added to it.
@@ -51,6 +52,7 @@ class Forking:
         self, sandbox: LiveSandbox, held: ExitStack, *, memory: bool, durable: bool
     ) -> tuple[Sandbox, Snapshot]:
         """The sandbox's record and state at one moment. The snapshot lasts until `held` closes."""
+        refuse_writer(sandbox.record, "forked or snapshotted")
         await sandbox.refresh_totals()  # so that copies know of processes that the host has killed
         record, saved = sandbox.record, sandbox.state.snapshot
         if sandbox.state.instance:

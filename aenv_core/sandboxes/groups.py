@@ -39,6 +39,10 @@ class GroupPlanner:
         templates, sidecars = [instances.restorable(_no_group(main), size)], []
         for asked in request.sidecars:
             build, template = await self._templates.resolve(owner, asked.template)
+            if template.volumes:
+                raise InvalidRequestError(
+                    "only a group's main member can be a snapshot with volumes"
+                )
             own = self._pool.admission.shape(build.resources, asked.cpus, asked.memory_mb)
             template = await self._templates.for_size(owner, _no_group(template), own, held)
             templates.append(instances.restorable(template, own))
@@ -80,7 +84,7 @@ def check_group(request: GroupRequest, max_sandboxes: int) -> None:
     for layout in layouts:
         try:
             _check_network(layout, layouts)
-            _check_mounts(layout.mounts)
+            check_mounts(layout.mounts)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"in the member {layout.name[:80]!r}: {error}") from None
     mounted = {mount.volume for layout in layouts for mount in layout.mounts}
@@ -127,7 +131,7 @@ def _is_plain(path: str) -> bool:
     return is_normal and path != "/" and path.isprintable() and len(path.encode()) <= _MAX_PATH
 
 
-def _check_mounts(mounts: Sequence[Mount]) -> None:
+def check_mounts(mounts: Sequence[Mount]) -> None:
     if len(mounts) > _MAX_MOUNTS:
         raise InvalidRequestError(f"it has over {_MAX_MOUNTS} mounts")
     _require_distinct((mount.path for mount in mounts), "mounts have the path")

@@ -22,7 +22,7 @@ from aenv_core.machines.node_load import Load
 from aenv_core.model.errors import AenvError, SandboxNotFoundError, SandboxRolledBackError
 from aenv_core.model.record import Account, Ending, Problem, Record
 from aenv_core.model.sandbox import Pause, Sandbox
-from aenv_core.sandboxes import usage
+from aenv_core.sandboxes import usage, volumes
 from aenv_core.sandboxes.events import EventPublisher
 from aenv_core.sandboxes.live import LiveSandbox, exclusive
 from aenv_core.sandboxes.rows import SandboxRows, needs_more_quota, row_of
@@ -38,6 +38,7 @@ from aenv_core.sandboxes.states import (
     check_transition,
     record_in,
 )
+from aenv_core.volumes.saving import VolumeCopies
 
 _CLOSING_SECONDS = 10
 # A catalog that is away must not keep a killed machine running.
@@ -226,20 +227,30 @@ class SandboxLifecycle:
             return
         record = self._ended(sandbox.history(), ending, cause)
         last_reading = self.operations.spawn(sandbox.refresh_totals())
+        copies: VolumeCopies | None = None
+
+        async def copy_volumes() -> None:
+            nonlocal copies
+            await asyncio.wait([last_reading])
+            copies = await volumes.copy_at_end(sandbox, self._instances.snapshots)
+
+        writes = sandbox.record.writes_volumes
+        last_use = self.operations.spawn(copy_volumes()) if writes else last_reading
 
         async def finish_record() -> Record:
-            await asyncio.wait([last_reading])
+            await asyncio.wait([last_use])
             last = sandbox.totals.record_of(sandbox.record)
             # The totals lack a pause that lasted until the end.
             account = replace(last.account, paused_seconds=record.account.paused_seconds)
             final = replace(record, account=account, members=last.members)
             self.events.report_final(final)
-            await self.rows.record_end(final)
+            remove = partial(volumes.remove_writer, self.rows, copies) if copies else None
+            await self.rows.record_end(final, remove)
             return final
 
         async def until_recorded() -> None:
             """The machine stops after this, or a crash could leave a row that looks lost."""
-            await asyncio.wait([last_reading])
+            await asyncio.wait([last_use])
             await asyncio.wait([recording], timeout=_RECORDING_SECONDS)
 
         recording = self.rows.final_records[sandbox.id] = self.operations.spawn(finish_record())

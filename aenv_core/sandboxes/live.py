@@ -241,7 +241,7 @@ class LiveSandbox:
         env = {**origin.start.env, **record.env}
         base = replace(
             origin,
-            files=origin.files_of(IMAGE, TEMPLATE),
+            files=origin.files_of(IMAGE, TEMPLATE, *origin.volume_roles(read_only=True)),
             start=replace(_started(origin.start), env=env),
             sidecar_starts=tuple(map(_started, origin.sidecar_starts)),
             egress=record.egress,

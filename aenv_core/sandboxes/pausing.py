@@ -20,6 +20,7 @@ from aenv_core.sandboxes.live import LiveSandbox, NotPausedError, exclusive, wak
 from aenv_core.sandboxes.rows import SandboxRows, needs_more_quota
 from aenv_core.sandboxes.states import Frozen, Operation, Running
 from aenv_core.sandboxes.tiers import Tiers
+from aenv_core.sandboxes.volumes import refuse_writer
 
 
 @dataclass(eq=False, repr=False)
@@ -206,12 +207,14 @@ class Pausing:
         self, sandbox: LiveSandbox, snapshot: Snapshot, resources: Resources, lifetime: timedelta
     ) -> Sandbox:
         """`lifetime` applies only if the sandbox is paused."""
+        refuse_writer(sandbox.record, "rolled back")
         own, saved = sandbox.record.group, snapshot.group
         if (own and own.layouts) != (saved and saved.layouts):
             raise ConflictError("the snapshot has other members than the sandbox")
         if sandbox.record.phase == Phase.VERIFIER:
             raise ConflictError("the sandbox is being graded: end its verifier's phase first")
         record = replace(sandbox.record, resources=resources, storage_error=None, group=saved)
+        record = replace(record, volumes=snapshot.volumes)
         if sandbox.state.pause:
             record = self._with_lifetime(record, lifetime)
         await sandbox.refresh_totals()

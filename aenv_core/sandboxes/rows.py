@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Concatenate, ParamSpec, TypeVar
@@ -86,15 +86,17 @@ class SandboxRows:
         if owner != ADMIN:
             await self._catalog.run(quotas.require_room, owner, sizes, replacing)
 
-    async def record_end(self, record: Record) -> None:
+    async def record_end(
+        self, record: Record, remove: Callable[[Record], Awaitable[object]] | None = None
+    ) -> None:
         """Replace the row by the final record. Never raises: a kill must work on a full disk.
 
         If the server stops before a retry succeeds, the next one removes the row, whose machine
-        has gone.
+        has gone. `remove` takes the place of the plain query.
         """
 
         async def replace_row() -> None:
-            await self.run(queries.remove, record)
+            await (remove(record) if remove else self.run(queries.remove, record))
             self.final_records.pop(record.sandbox_id, None)
             self._being_removed.discard(record.sandbox_id)
 

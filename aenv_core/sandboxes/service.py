@@ -3,6 +3,7 @@
 `create` is written out here. The interface's docstrings say what each method promises.
 """
 
+import asyncio
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -30,9 +31,10 @@ from aenv_core.model.errors import (
     InvalidRequestError,
     SandboxNotFoundError,
     SandboxPausedError,
+    UnavailableError,
     UnsupportedError,
 )
-from aenv_core.model.group import member_sizes, split_member_id
+from aenv_core.model.group import Mount, member_sizes, split_member_id
 from aenv_core.model.machine import Resources
 from aenv_core.model.network import Egress, Ingress
 from aenv_core.model.node import NodeMode, NodeReport
@@ -53,11 +55,12 @@ from aenv_core.model.snapshot import Snapshot
 from aenv_core.model.template import Build, SnapshotTerms
 from aenv_core.packages.service import PackageService
 from aenv_core.restarts.handover import Restart
+from aenv_core.sandboxes import volumes
 from aenv_core.sandboxes.access import GuestAccess
 from aenv_core.sandboxes.changed_files import page_of_changes
 from aenv_core.sandboxes.expiry import Expiry
 from aenv_core.sandboxes.forking import Forking
-from aenv_core.sandboxes.groups import GroupPlanner, check_group
+from aenv_core.sandboxes.groups import GroupPlanner, check_group, check_mounts
 from aenv_core.sandboxes.lifecycle import SandboxLifecycle
 from aenv_core.sandboxes.live import LiveSandbox, exclusive
 from aenv_core.sandboxes.log import log_of
@@ -72,6 +75,8 @@ from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.templates.names import split_snapshot_name
 from aenv_core.templates.service import TemplateService
+from aenv_core.volumes.mounts import VolumeMounts, check_beside_group, mounts_in_label
+from aenv_core.volumes.publisher import VolumePublisher
 
 Rules = TypeVar("Rules", Egress, Ingress)
 
@@ -131,6 +136,13 @@ class SandboxService:
         self.prepare_to_stop = instances.prepare_to_stop
         self._find, self._find_member = self.ownership.find, self.ownership.find_member
         self._groups = GroupPlanner(self._templates, pool)
+        self.volume_publisher = VolumePublisher(
+            snapshots, self._publisher, instances.peers, instances.vmm_name
+        )
+        self._mounts = VolumeMounts(snapshots, self.volume_publisher)
+        lifecycle.watch(
+            partial(volumes.publish_change, lifecycle.background, rows, self.volume_publisher)
+        )
         self._phases = Phases(
             settings.sandboxes, lifecycle, instances.network, clock, instances.peers
         )
@@ -183,13 +195,18 @@ class SandboxService:
         _check_retention(request.lifecycle.retention_seconds)
         if request.group:
             check_group(request.group, self._settings.sandboxes.max_count)
+        mounts = [*request.volumes, *mounts_in_label(request.labels)]
+        check_mounts([Mount(each.path, "volume") for each in mounts])
         with ExitStack() as held:
             build, snapshot, resources = await self._starting_point(owner, request, held)
+            snapshot = await self._mounts.add_to(owner, snapshot, mounts, held)
             new_group = None
             if asked := request.group:
                 snapshot, new_group = await self._groups.plan(
                     owner, asked, snapshot, resources, held
                 )
+            if snapshot.group:
+                check_beside_group(snapshot.volumes, snapshot.group)
             await self._rows.require_quota(owner, member_sizes(resources, snapshot.group))
             egress = _rules(request.egress, snapshot.egress, request.inherited)
             egress = await self._packages.secrets.with_encrypted_rules(owner, egress)
@@ -199,8 +216,9 @@ class SandboxService:
             in_force = egress_in_force(egress, owner, packages, phase)
             ticket = self._supply.queue_ticket(owner)
             terms = StartTerms(in_force, sharing_key=owner)
+            pooled = not snapshot.volume_roles(read_only=False)
             supplied = self._supply.instance(
-                ticket, snapshot, resources, terms, pooled=True, new_group=new_group
+                ticket, snapshot, resources, terms, pooled=pooled, new_group=new_group
             )
             async with supplied as instance:
                 now = self.clock.now()
@@ -228,6 +246,7 @@ class SandboxService:
                     group=snapshot.group,
                     phase=phase,
                     packages=packages,
+                    volumes=snapshot.volumes,
                 )
                 seconds = self.clock.monotonic() - began
                 claim = ReceiptClaim(request.key) if request.key else None
@@ -437,6 +456,7 @@ class SandboxService:
             raise InvalidRequestError(f"a fork has from 1 to {MAX_FORKS} children, not {count}")
         lifetime = self._lifetime(timeout_seconds)
         parent = await self._find(sandbox_id, owner)
+        volumes.require_mounted(parent.record, mounts_in_label(labels or {}))
         task, packages = (
             self._task_name(labels or {}, parent.record.template_name),
             parent.record.packages,
@@ -455,6 +475,19 @@ class SandboxService:
         with ExitStack() as held:
             target = await self._templates.for_size(owner, target, build.resources, held)
             return await self._pausing.rollback(sandbox, target, build.resources, lifetime)
+
+    async def save_volumes(self, owner: str, sandbox_id: str) -> None:
+        with suppress(SandboxNotFoundError):
+            await self._save_volumes(await self._find(sandbox_id, owner))
+        if ending := self._rows.final_records.get(sandbox_id):  # an end saves them too
+            await asyncio.wait([ending])
+        if sandbox_id in self._rows.final_records:
+            raise UnavailableError(f"the last writes of sandbox {sandbox_id} are not saved yet")
+        await self.volume_publisher.wake()
+
+    @exclusive
+    async def _save_volumes(self, sandbox: LiveSandbox) -> None:
+        await volumes.save_now(sandbox, self._snapshots, self._rows)
 
     async def kill(self, owner: str, sandbox_id: str) -> None:
         await self.ownership.refuse_sidecar(sandbox_id, owner)

@@ -98,18 +98,18 @@ class Publisher:
             await self._store_once(snapshot.id)
             if isinstance(subject, Sandbox):
                 revision = subject.pause.revision if subject.pause else 0
-                await self._put_manifest(
+                await self.put_manifest(
                     Manifest(sandbox=subject, snapshot=snapshot, revision=revision)
                 )
                 return
             revision, tags = await self._catalog.run(templates.tags_to_publish, subject.id)
             manifest = Manifest(build=subject, snapshot=snapshot, revision=revision, tags=tags)
-            if await self._put_manifest(manifest):
+            if await self.put_manifest(manifest):
                 await self._catalog.run(
                     templates.mark_published, subject.id, revision, manifest.key
                 )
 
-    async def _put_manifest(self, manifest: Manifest) -> bool:
+    async def put_manifest(self, manifest: Manifest) -> bool:
         with self._snapshots.holds.keep(manifest.key):
             claim = manifest.key, self._node, manifest.subject_id, manifest.snapshot.id
             if not await self._catalog.run(stored.claim_manifest, *claim):

@@ -178,6 +178,6 @@ async def _fill(catalog: Catalog, store: SnapshotStore, node: str, prune: bool) 
         )
     renamed = await catalog.run(restoring.restore, node, newest, files, garbage)
     builds = await catalog.run(restoring.build_ids)
-    restored = [each for each in newest if each.sandbox or each.subject_id in builds]
+    restored = [each for each in newest if not each.build or each.subject_id in builds]
     names = {template.id: template.name for template in renamed}
     return RebuildReport(restored, contents.skipped, names, sum(map(len, unused.values())))

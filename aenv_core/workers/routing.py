@@ -23,7 +23,7 @@ _READS = ("get", "find", "samples", "log", "record", "changes", "ping", "wait_fo
 _BY_SECOND_ARGUMENT = (
     *("get", "set_timeout", "set_retention", "samples", "log", "record", "set_phase", "changes"),
     *("set_egress", "pause", "ping", "wait_for_tier", "resume", "snapshot", "fork", "rollback"),
-    "kill",
+    *("kill", "save_volumes"),
 )
 """The methods of `Sandboxes` that take an owner and a sandbox's id."""
 # A create stays with the worker that has the client's connection, unless that has far more.

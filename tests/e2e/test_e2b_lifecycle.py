@@ -244,7 +244,7 @@ def test_what_is_not_supported_is_named_and_harms_nothing(sandbox):
         ("GET /v2/sandboxes?state=asleep", b"", 400, "state"),
         ("GET /v2/sandboxes?startedAfter=today", b"", 400, "startedAfter"),
         ("GET /v2/sandboxes?colour=red", b"", 400, "colour"),
-        ("GET /volumes", b"", 501, "/volumes"),
+        ("GET /teams", b"", 501, "/teams"),
     ],
     ids=lambda value: str(value)[:40] if not isinstance(value, bytes) else "",
 )

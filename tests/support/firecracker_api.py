@@ -30,6 +30,7 @@ def all_requests(version):
     build = replace(_SPEC, disks=replace(_SPEC.disks, template=None))
     choices = {"spec": [_SPEC, build], "version": [version], "for_init": [[]], "size_mb": [0, 64]}
     choices |= dict.fromkeys(("tracked", "reporting", "diff"), (False, True))
+    choices["drive"] = ["readonly0"]
     found = []
     for name, function in vars(requests).items():
         if name.startswith("to_"):

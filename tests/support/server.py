@@ -62,7 +62,8 @@ class Server:
     @property
     def env(self) -> dict[str, str]:
         """The variables that point a client at this server."""
-        return {"E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_API_KEY": self.api_key}
+        urls = dict.fromkeys(["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], self.url)
+        return {**urls, "E2B_API_KEY": self.api_key}
 
     @property
     def sdk(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from aenv_core.cluster.gateway.router import SandboxRouter
 from aenv_core.cluster.gateway.sandboxes import ClusterSandboxes
 from aenv_core.cluster.gateway.templates import ClusterTemplates
 from aenv_core.cluster.gateway.traffic import TrafficForwarder
+from aenv_core.cluster.gateway.volumes import ClusterVolumes
 from aenv_core.cluster.trust import member_credentials, signing_secret
 from aenv_core.cluster.tunnels.encryptor import Encryptor
 from aenv_core.host.tasks import Tasks
@@ -44,6 +45,7 @@ class Gateway:
     metrics: Metrics
     recordings: ClusterRecordings
     secrets: SecretService
+    volumes: ClusterVolumes
     keys: Keyring
     nodes: ClusterNodes
     traffic: TrafficForwarder
@@ -103,6 +105,7 @@ async def open_gateway(settings: Settings, scheduler: Scheduler) -> AsyncIterato
             metrics,
             ClusterRecordings(catalog, monitor),
             SecretService(catalog, signing_secret(cluster)),
+            ClusterVolumes(catalog, signing_secret(cluster), monitor),
             keys,
             ClusterNodes(catalog, monitor, keys),
             TrafficForwarder(router, encryptor),

@@ -1,6 +1,7 @@
 """`Sandboxes` for a cluster: a create is placed, and other calls go to the sandbox's node."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -210,6 +211,10 @@ class ClusterSandboxes(SandboxReads):
         self, owner: str, sandbox_id: str, after: str, limit: int
     ) -> Sequence[Change]:
         return await self._on_its_node(Sandboxes.changes, owner, sandbox_id, after, limit)
+
+    async def save_volumes(self, owner: str, sandbox_id: str) -> None:
+        with suppress(SandboxNotFoundError):
+            await self._on_its_node(Sandboxes.save_volumes, owner, sandbox_id)
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> Sandbox:
         return await self._on_its_node(Sandboxes.set_egress, owner, sandbox_id, egress)

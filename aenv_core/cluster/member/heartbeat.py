@@ -166,6 +166,8 @@ class Heartbeat:
         try:
             if not await self._node.publisher.flush():
                 problems.append("a snapshot cannot be copied to the store")
+            if not await self._node.volumes.publisher.flush():
+                problems.append("a volume cannot be copied to the store")
         except AenvError as error:
             problems.append(str(error))
         self._problem = problems[0] if problems else None

@@ -18,6 +18,7 @@ from aenv_core.host.bodies import Body, Budget
 from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.packages import Recordings
 from aenv_core.interfaces.platform import Sandboxes, Templates
+from aenv_core.interfaces.volumes import Volumes
 from aenv_core.model.errors import AenvError, CapacityError, UnavailableError, UnsupportedError
 from aenv_core.node import Node
 from aenv_core.restarts.calls import current_call
@@ -56,6 +57,7 @@ class RpcServer:
             Sandboxes: forwarder.router.sandboxes,
             Templates: node.templates,
             Recordings: node.recordings,
+            Volumes: node.volumes,
         }
         self._methods: dict[str, Method] = {
             wire_name: getattr(server, method.__name__)

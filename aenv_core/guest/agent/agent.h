@@ -148,7 +148,7 @@ void remove_stale_temp_files(void);
 helper_fn helper_stat, helper_list, helper_mkdir, helper_move, helper_remove, helper_read, helper_write;
 helper_fn helper_match, helper_pack, helper_tree, helper_unpack, helper_ensure_files, helper_watch, helper_forward;
 helper_fn helper_share_ports, helper_guard, helper_seal, helper_unseal, helper_examine, helper_unlink;
-helper_fn helper_count, helper_hold;
+helper_fn helper_count, helper_hold, helper_volume;
 
 // relay.c
 int relay_main(char **cgroup_files);

@@ -22,6 +22,7 @@ static const struct { const char *name; helper_fn *run; } helpers[] = {
     {"guard", helper_guard},     {"seal", helper_seal},       {"unseal", helper_unseal},
     {"examine", helper_examine}, {"unlink", helper_unlink},   {"count", helper_count},
     {"hold", helper_hold},       {"share-ports", helper_share_ports},
+    {"volume", helper_volume},
 };
 
 _Noreturn void helper_run(const struct user *user, struct cursor *fields) {

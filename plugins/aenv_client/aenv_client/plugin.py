@@ -36,6 +36,7 @@ def aenv_commands() -> Sequence[CliCommand]:
         _command("start:start", "Start a sandbox, and open a shell in it."),
         _command("templates:template", "Add, list, watch and delete templates.", "templates"),
         _command("upload:upload", "Copy a file or a folder into a sandbox."),
+        _command("volumes:volume", "Make, list and delete volumes."),
     ]
 
 

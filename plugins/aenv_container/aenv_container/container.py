@@ -24,6 +24,7 @@ from aenv_container.members import Member
 from aenv_container.peaks import PeakMeter
 from aenv_container.saving import ContainerSaver
 from aenv_container.sharing import SharedMemory
+from aenv_container.volumes import Volumes, has_lost_writes
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem, trim_filesystem
@@ -31,7 +32,9 @@ from aenv_core.host.namespaces import entered_network
 from aenv_core.host.processes import wait_for_exit
 from aenv_core.host.programs import SYSTEM_PATH
 from aenv_core.model.errors import SaveLaterError
+from aenv_core.model.group import Mount
 from aenv_core.model.machine import OUT_OF_MEMORY, Reading, Resources, Usage
+from aenv_core.model.volume import VolumeDisk
 
 _EXIT_SECONDS = 30
 _WORTH_RECLAIMING = 1 << 20
@@ -62,6 +65,7 @@ class Container:
     check_restore: Callable[[Path, Mapping[str, Path]], None]
     """Raises CannotSaveError unless a saved disk and memory restore."""
     member: Member
+    volumes: Volumes
     handles: ExitStack
     """Closes this process's descriptors, `pidfd` included. The container runs on without them."""
     cleanup: ExitStack
@@ -111,16 +115,27 @@ class Container:
         )
 
     def has_lost_writes(self) -> bool:
-        # ext4 counts a write that its device refused as a warning, and bad metadata as an error.
-        folder = Path("/sys/fs/ext4", self.device.name)
-        with suppress(FileNotFoundError):  # the container has just ended
-            return any(
-                int((folder / f"{kind}_count").read_text()) for kind in ("warning", "errors")
-            )
-        return False
+        return has_lost_writes(self.device) or self.volumes.has_lost_writes()
+
+    def mount_volume(self, disk: VolumeDisk) -> None:
+        mount = disk.mount
+        self.volumes.open([disk])
+        device = self.volumes.records[mount.volume_id].device
+        if self.give_disks:  # the launcher that waits beside a blank is quicker than a new one
+            self.volumes.for_blank += [f"volume={device}:{mount.volume_id}", f"path={mount.path}"]
+            return
+        self.member.mount_from(device, Mount(mount.path, mount.volume_id, "", mount.read_only))
+        self.member.write_record()
+
+    def flush_volumes(self) -> None:
+        """The container may have ended, since this process has the volumes mounted too."""
+        if self.cgroup.is_thawed() and self.cgroup.processes():
+            raise OSError(errno.EBUSY, "it is not frozen")
+        self.volumes.flush()
 
     def flush(self) -> int:
         """Returns how many bytes are free on the private disk."""
+        self.volumes.flush()
         with opened_filesystem("ext4", self.device) as root:
             try:
                 sync_filesystem(root)

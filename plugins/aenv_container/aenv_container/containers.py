@@ -31,6 +31,7 @@ from aenv_container.seccomp import compile_filter
 from aenv_container.settings import ContainerSettings
 from aenv_container.shared_disks import SharedDisks
 from aenv_container.sharing import SharedMemory
+from aenv_container.volumes import VolumeRecord, Volumes
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.descriptors import closing_fd
 from aenv_core.host.links import plug_veth
@@ -57,6 +58,7 @@ class _ContainerRecord(BaseModel):
     devices: dict[str, Path]
     member: MemberRecord = MemberRecord()
     shared_bytes: int = 0
+    volumes: dict[str, VolumeRecord] = {}
 
 
 class Containers:
@@ -95,9 +97,11 @@ class Containers:
             cgroup = self._add_cleanup(cleanup, spec.id)
             cgroup.create(favoured=True)  # or a start on a busy host would have one sandbox's share
             tracking, shared = held.enter_context(closing(WriteTracking())), 0
+            (volumes := self._volumes(held)).open(spec.volumes)
             if spec.memory:
                 set_limits = partial(self._set_limits, spec, cgroup)
-                pid, shared = self._restorer.restore(spec, devices, held, set_limits, tracking)
+                every = devices | volumes.devices
+                pid, shared = self._restorer.restore(spec, every, held, set_limits, tracking)
             else:
                 pid = self._boot(spec, cgroup, devices)
             pidfd = _end_start(pid, cgroup, held)
@@ -107,11 +111,17 @@ class Containers:
                 files=files,
                 devices=devices,
                 shared_bytes=shared,
+                volumes=volumes.records,
             )
             if spec.membership:
                 record.member = MemberRecord(**vars(spec.membership))
             (self._records / spec.id).write_text(record.model_dump_json())
-            return self._container(spec.id, record, pidfd, tracking, held, cleanup, is_new=True)
+            return self._container(
+                spec.id, record, pidfd, tracking, held, cleanup, volumes, is_new=True
+            )
+
+    def _volumes(self, held: ExitStack) -> Volumes:
+        return Volumes(self.disks, self._private_disks, held)
 
     def start_blank(self, spec: BlankSpec) -> Container:
         """A blank gets its record with its disks, since no later server wants it before that."""
@@ -141,7 +151,7 @@ class Containers:
         share = self.disks.device_of
         devices = {role: blank.handles.enter_context(share(file)) for role, file in files.items()}
         blank.cgroup.favour()
-        give_disks(launcher, devices)
+        give_disks(launcher, devices, blank.volumes.for_blank)
         blank.cgroup.favour(is_favoured=False)
         record.files.update(files)
         record.devices.update(devices)
@@ -174,6 +184,7 @@ class Containers:
         tracking: WriteTracking,
         held: ExitStack,
         cleanup: ExitStack,
+        volumes: Volumes | None = None,
         *,
         is_new: bool = False,
     ) -> Container:
@@ -183,11 +194,14 @@ class Containers:
         peaks = held.enter_context(closing(PeakMeter(cgroup, shared.estimate, is_new=is_new)))
         kills = held.enter_context(closing(KillCounter(cgroup)))
         resize = partial(self._resize, name, record)
+        volumes = volumes or self._volumes(held)
+        record.volumes = volumes.records  # so that a later mount is in the record
 
         def check_restore(saved_disk: Path, memory: Mapping[str, Path]) -> None:
             disks = Disks(record.files["image"], record.files.get("template"), disk)
-            parts = disks, record.devices, record.member
-            self._restorer.check_restore(name, pid, *parts, saved_disk, memory)
+            with volumes.for_restore_check(saved_disk) as volume_devices:
+                parts = disks, record.devices | volume_devices, record.member
+                self._restorer.check_restore(name, pid, *parts, saved_disk, memory)
 
         write = partial(self._write_record, name, record)
         return Container(
@@ -207,6 +221,7 @@ class Containers:
             partial(read_layers, self._agent, record.devices),
             check_restore,
             Member(record.member, pid, pidfd, self._launcher, self._private_disks, write),
+            volumes,
             held.pop_all(),
             cleanup.pop_all(),
         )
@@ -278,13 +293,14 @@ class Containers:
                     held.enter_context(
                         self.disks.device_of(record.files[role], record.devices[role])
                     )
+                (volumes := self._volumes(held)).take_over(record.volumes)
                 self.cores.assign(machine_id, self._add_cleanup(cleanup, machine_id), record.cpus)
                 disable_mptcp(pidfd)
             except OSError as error:
                 logger.error("cannot take over container %s: %s", machine_id, error)
                 return None
             tracking = held.enter_context(closing(WriteTracking()))
-            return self._container(machine_id, record, pidfd, tracking, held, cleanup)
+            return self._container(machine_id, record, pidfd, tracking, held, cleanup, volumes)
 
 
 def _end_start(pid: int, cgroup: Cgroup, held: ExitStack) -> int:

@@ -173,10 +173,11 @@ def run_launcher(
     return int(result.stdout)
 
 
-def give_disks(waiting: socket.socket, devices: Mapping[str, Path]) -> None:
+def give_disks(waiting: socket.socket, devices: Mapping[str, Path], volumes: Sequence[str]) -> None:
     """Blocks until the launcher that waits beside a blank has mounted these. Closes the socket."""
     with waiting:
-        waiting.sendall("\n".join(f"{name}={device}" for name, device in devices.items()).encode())
+        disks = (f"{name}={device}" for name, device in devices.items())
+        waiting.sendall("\n".join([*disks, *volumes]).encode())
         if (answer := waiting.recv(4096)) != b"ok":
             raise _failure(answer + waiting.recv(4096, socket.MSG_WAITALL) or b"it has ended")
 

@@ -41,16 +41,18 @@ class Member:
         self.write_record()
 
     def mount(self, mount: Mount, holder_disk: Path | None) -> None:
-        options = [f"path={mount.path}", *(["read_only="] if mount.read_only else [])]
         if not (mount.volume and holder_disk):
             size = f",size={mount.size_bytes}" if mount.size_bytes else ""
-            self._change(*options, f"tmpfs=mode={mount.mode:o}{size}")
+            self._change(*_options(mount), f"tmpfs=mode={mount.mode:o}{size}")
             return
         with self.disks.device_of(holder_disk) as device:
-            volume = f"volume={device}:{mount.volume}/{mount.subpath}"
-            self._change(*options, volume, f"user_namespace=/proc/{self.pid}/ns/user")
+            self.mount_from(device, mount)
         self.record.volume_disks[mount.volume] = holder_disk
         self.write_record()
+
+    def mount_from(self, device: Path, mount: Mount) -> None:
+        volume = f"volume={device}:{mount.volume}/{mount.subpath}"
+        self._change(*_options(mount), volume, f"user_namespace=/proc/{self.pid}/ns/user")
 
     def unmount(self, path: str) -> None:
         self._change(f"path={path}")
@@ -60,6 +62,10 @@ class Member:
             run_launcher([*self.launcher.to_change_guest(), *options], stdin=self.pidfd)
         except AenvError as error:  # such as for a path that the image has as a file
             raise InvalidRequestError(str(error).partition(": ")[2]) from error
+
+
+def _options(mount: Mount) -> list[str]:
+    return [f"path={mount.path}", *(["read_only="] if mount.read_only else [])]
 
 
 def volume_mounts(pid: int) -> dict[str, str]:

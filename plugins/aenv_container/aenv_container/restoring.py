@@ -25,6 +25,7 @@ from aenv_container.memory_limits import (
 )
 from aenv_container.private_disks import PrivateDisks
 from aenv_container.sharing import SharedMemory
+from aenv_container.volumes import volume_devices
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.host.files import clone
 from aenv_core.host.mounts import opened_filesystem, sync_filesystem
@@ -81,7 +82,7 @@ class ContainerRestorer:
         holders = spec.membership.volume_disks if spec.membership else {}
         volumes = {
             name: held.enter_context(self.disks.device_of(at)) for name, at in holders.items()
-        }
+        } | volume_devices(devices)
         try:
             with self.holders.share(
                 self.criu, spec, index, held, has_room=given == needed

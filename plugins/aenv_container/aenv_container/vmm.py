@@ -27,6 +27,7 @@ from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.group import Mount
 from aenv_core.model.machine import BlankSpec, Capabilities, MachineSpec, Resources
 from aenv_core.model.node import Finding
+from aenv_core.model.volume import VolumeDisk
 
 _SMALLEST_HOLE = 64 << 10
 _MAINTENANCE_SECONDS = 0.5
@@ -74,6 +75,12 @@ class ContainerMachine(ThreadedMachine[Container]):
 
     async def unmount(self, path: str) -> None:
         await self._do("unmount in", lambda: self.blocking.member.unmount(path))
+
+    async def mount_volume(self, disk: VolumeDisk) -> None:
+        await self._do("mount in", lambda: self.blocking.mount_volume(disk))
+
+    async def flush_volumes(self) -> None:
+        await self._do("flush", self.blocking.flush_volumes, even_if_ended=True)
 
     async def connect(self) -> socket.socket:
         if self.is_gone:

@@ -46,7 +46,7 @@ def test_defaults_that_ask_for_nothing_are_accepted():
     ("fields", "name"),
     [
         ({"iam": {"tokens": {"aws": {}}}}, "iam"),
-        ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "volumeMounts"),
+        ({"customExtensionParams": {"a": 1}}, "customExtensionParams"),
         ({"network": {"httpsPorts": [8443]}}, "network.httpsPorts"),
         ({"network": {"egressProxy": {"address": "a.test:1080"}}}, "network.egressProxy"),
     ],

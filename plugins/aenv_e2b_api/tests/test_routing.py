@@ -19,7 +19,7 @@ async def request(platform, method, path):
     ("method", "path", "status", "allowed"),
     [
         ("GET", "/sandboxes/", 501, None),
-        ("GET", "/volumes", 501, None),
+        ("GET", "/teams", 501, None),
         ("HEAD", "/sandboxes", 405, "POST, GET"),
         ("PUT", "/sandboxes/id", 405, "GET, DELETE"),
         ("DELETE", "/sandboxes/metrics", 405, "GET"),

@@ -22,7 +22,7 @@ from aenv_core.host.processes import ProcessIdentity, identify, open_process
 from aenv_core.host.programs import run_in_new_session
 from aenv_core.model.errors import AenvError
 from aenv_core.model.machine import MachineSpec, NetworkSlot
-from aenv_firecracker import api
+from aenv_firecracker import api, volumes
 from aenv_firecracker.assets import Assets, native_program
 from aenv_firecracker.requests import API_SOCKET, Request
 
@@ -116,7 +116,10 @@ def launch(
 ) -> Jail:
     """Start a jailer, which mounts the jail at `stage`. After a failure, kill `cgroup`."""
     uid = _FIRST_UID + int(spec.network.address) % _UIDS  # unique among all homes
-    largest_file = max(spec.disks.private.stat().st_size, spec.resources.memory_mb << 20)
+    readable = {**readable, **volumes.jail_files(spec, read_only=True)}
+    writable = {**writable, **volumes.jail_files(spec, read_only=False)}
+    sizes = (file.stat().st_size for file in writable.values())
+    largest_file = max(*sizes, spec.resources.memory_mb << 20)
     arguments = [
         str(native_program()),
         *(f"join={file}" for file in cgroup.v1_join_files),
@@ -137,4 +140,5 @@ def launch(
         words = " ".join(result.stderr.decode(errors="replace").split())
         raise AenvError(f"Firecracker's jailer failed: {words or 'it did not say why'}")
     warden, vmm = (identify(int(pid)) for pid in result.stdout.split())
-    return Jail(warden, vmm, uid)
+    (jail := Jail(warden, vmm, uid)).add_file(volumes.EMPTY, b"")
+    return jail

@@ -1,10 +1,12 @@
-"""A microVM as a member of a group. `native/member.c` is the guest's side. All calls block."""
+"""A microVM's group and mounts. `native/member.c` is the guest's side. All calls block."""
 
 import errno
 from ipaddress import IPv4Address
 
 from aenv_core.model.errors import InvalidRequestError, UnsupportedError
 from aenv_core.model.group import GROUP_NETWORK, Mount
+from aenv_core.model.volume import VolumeDisk
+from aenv_firecracker import requests, volumes
 from aenv_firecracker.control import InitCall
 from aenv_firecracker.vm import Vm
 
@@ -49,6 +51,19 @@ def mount(vm: Vm, what: Mount, holder: Vm | None) -> None:
     else:
         _ask(holder, holder=holder.group_address, **volume, **flags)
         _ask(vm, path=what.path, holder=holder.group_address, **flags)
+
+
+def mount_volume(vm: Vm, disk: VolumeDisk) -> None:
+    drive, what = volumes.drive_of(disk), disk.mount
+    try:
+        vm.jail.send(requests.to_fill_drive(drive))
+    except OSError as error:
+        if "not found" not in str(error).lower():
+            raise
+        raise UnsupportedError("a snapshot from an earlier release has no drive for it") from None
+    from_end = list(reversed(volumes.SPARE_DRIVES)).index(drive)
+    flags = {"read_only": "" if what.read_only else None}
+    _ask(vm, path=what.path, volume=what.volume_id, subpath="", drive=from_end, **flags)
 
 
 def unmount(vm: Vm, path: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aenv_core.model.machine import MachineSpec
-from aenv_firecracker import cpuid
+from aenv_firecracker import cpuid, volumes
 from aenv_firecracker.versions import Version
 
 # Names in the jail. Snapshots hold some of them, so the names never change.
@@ -58,6 +58,7 @@ def to_boot(
         Request("PUT", "/boot-source", source),
         *map(_drive, [*drives, *below_image(spec)]),
         Request("PUT", "/network-interfaces/eth0", link),
+        *map(_spare_drive, volumes.SPARE_DRIVES),
         Request("PUT", "/vsock", {"guest_cid": _GUEST_CID, "uds_path": VSOCK}),
         Request("PUT", "/balloon", balloon),
         Request("PUT", "/actions", {"action_type": "InstanceStart"}),
@@ -67,6 +68,15 @@ def to_boot(
 def _drive(name: str) -> Request:
     body = {"drive_id": name, "path_on_host": name, "is_root_device": False}
     return Request("PUT", f"/drives/{name}", body | {"is_read_only": name != PRIVATE})
+
+
+def _spare_drive(name: str) -> Request:
+    body = {"drive_id": name, "path_on_host": volumes.EMPTY, "is_root_device": False}
+    return Request("PUT", f"/drives/{name}", body | {"is_read_only": volumes.SPARE_DRIVES[name]})
+
+
+def to_fill_drive(drive: str) -> Request:
+    return Request("PATCH", f"/drives/{drive}", {"drive_id": drive, "path_on_host": drive})
 
 
 def to_restore(version: Version, *, tracked: bool) -> Request:

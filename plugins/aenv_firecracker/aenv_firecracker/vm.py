@@ -225,12 +225,15 @@ class Vm:
         finally:
             self.jail.send(requests.to_pause())
 
-    def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
-        record = self._record
+    def flush_frozen(self) -> None:
         if not self._is_flushed:
             with self._init_running():
                 self._write_back(InitCall.FREEZE_AND_FLUSH)
             self._is_flushed = True
+
+    def save(self, disk: Path, memory: Path | None) -> dict[str, str]:
+        record = self._record
+        self.flush_frozen()
         clone(record.disk, disk)
         if not memory:
             return {}

@@ -14,6 +14,7 @@ from aenv_core.interfaces.vmm import Machine
 from aenv_core.model.errors import AenvError
 from aenv_core.model.group import Mount
 from aenv_core.model.machine import Capabilities, MachineSpec
+from aenv_core.model.volume import VolumeDisk
 from aenv_firecracker import members, trimming
 from aenv_firecracker.assets import find_assets
 from aenv_firecracker.balloon import CAN_RECLAIM, Reclaimer
@@ -53,6 +54,12 @@ class VmMachine(ThreadedMachine[Vm]):
 
     async def unmount(self, path: str) -> None:
         await self._do("unmount in", lambda: members.unmount(self.blocking, path))
+
+    async def mount_volume(self, disk: VolumeDisk) -> None:
+        await self._do("mount in", lambda: members.mount_volume(self.blocking, disk))
+
+    async def flush_volumes(self) -> None:
+        await self._do("flush", self.blocking.flush_frozen)
 
     def interrupt(self) -> None:
         self.blocking.jail.kill()

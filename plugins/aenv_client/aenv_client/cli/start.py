@@ -7,6 +7,7 @@ from aenv_client.cli.envd import Envd
 from aenv_client.cli.lookup import complete_template, find_sandbox, sandbox_argument, with_template
 from aenv_client.cli.options import POSITIVE, memory_option, user_option
 from aenv_client.cli.progress import progress_bar
+from aenv_client.cli.volumes import mounts_option
 from aenv_client.wire import Json
 
 _DEFAULT_TIMEOUT = 300
@@ -44,6 +45,7 @@ def _cpus(_context: click.Context, _option: click.Parameter, given: float | None
 @click.option(
     "--disk-size-mb", "--disk-mb", "disk", type=POSITIVE, metavar="MIB", help="With --cold."
 )
+@mounts_option
 @user_option
 @click.option("--detach", "-d", is_flag=True, help="Print the sandbox's id, and open no shell.")
 def start(
@@ -53,6 +55,7 @@ def start(
     cpus: float | None,
     memory: int | None,
     disk: int | None,
+    mounts: list[Json],
     user: str | None,
     detach: bool,
 ) -> None:
@@ -63,6 +66,7 @@ def start(
         raise click.UsageError("--user is for the shell, and --detach opens none.")
     api = Api.chosen()
     body: Json = {"timeout": timeout, "cpuCount": cpus, "memoryMB": memory}
+    body["volumeMounts"] = mounts or None
     if cold:
         with progress_bar(f"Pulling {target}"):
             sandbox = api.post("/sandboxes-cold", body | {"image": target, "diskSizeMB": disk})

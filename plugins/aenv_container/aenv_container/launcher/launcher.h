@@ -48,7 +48,9 @@ int map_ids(int tree, int user_namespace);
 void attach(int tree, const char *target);
 
 // member.c: `stage_volumes` mounts each `volume` at ./volumes/N, for CRIU. `change_guest` does one
-// thing to the running guest whose pidfd is stdin.
+// thing to the running guest whose pidfd is stdin. `open_volume` leaves its disk mounted at `holder`.
+int open_volume(const char *description, const char *holder, int user_namespace);
+void attach_at(int tree, const char *path);
 void stage_volumes(int user_namespace);
 int change_guest(void);
 

@@ -48,6 +48,7 @@ def document() -> Json:
             "securitySchemes": {
                 "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
                 "accessToken": {"type": "apiKey", "in": "header", "name": "X-Access-Token"},
+                "volumeToken": {"type": "http", "scheme": "bearer"},
             },
             "responses": responses,
             "schemas": dict(sorted(schemas.named.items())),
@@ -64,8 +65,9 @@ def _operation(route: ApiRoute, schemas: Schemas) -> Json:
     if route.method == "POST" and route.path.endswith(_REPEATABLE):
         parameters.append(header("Idempotency-Key", "A repeat with this key gets the first reply."))
     reply = content(schemas.of(route.reply)) if route.reply else {}
+    is_content = route.path.startswith("/volumecontent/")
     if route.method == "GET" and not route.reply:
-        reply = content(BYTES, "application/x-tar")
+        reply = content(BYTES, "application/octet-stream" if is_content else "application/x-tar")
     if "next_token" in route.query.model_fields:
         next_page = {"description": "Absent on the last page.", "schema": TEXT}
         reply["headers"] = {"X-Next-Token": next_page}
@@ -75,8 +77,8 @@ def _operation(route: ApiRoute, schemas: Schemas) -> Json:
     responses: Json = {}
     for status in route.statuses:
         responses |= success(status, reply)
-    changing = () if route.method == "GET" else (409, 413, 422, 429, 507)
-    operation = {
+    changing = () if route.method == "GET" and not is_content else (409, 413, 422, 429, 507)
+    operation: Json = {
         "operationId": route.handler.__name__,
         "summary": inspect.getdoc(route.handler),
         "tags": [route.handler.__module__.rpartition(".")[2]],
@@ -88,7 +90,7 @@ def _operation(route: ApiRoute, schemas: Schemas) -> Json:
         is_required |= route.method == "PUT"
         operation["requestBody"] = {"required": is_required} | content(schemas.of(route.body))
     if not route.needs_key:
-        operation["security"] = []
+        operation["security"] = [{"volumeToken": []}] if is_content else []
     if route.method == "PUT" and not route.body:
         operation["requestBody"] = content(BYTES, "application/octet-stream")
     return operation

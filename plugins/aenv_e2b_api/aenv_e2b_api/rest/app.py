@@ -17,7 +17,7 @@ from aenv_e2b_api.exchange import Exchange, StatusError
 from aenv_e2b_api.rest.routing import ApiCall, ApiRoute, ApiState, all_routes
 
 API_PATH = re.compile(
-    r"/openapi\.json\Z|/aenv/v1/((sandboxes|templates|nodes|runs)/|(groups|keys|records|recordings|events)(/|\Z))"
+    r"/openapi\.json\Z|/aenv/v1/((sandboxes|templates|nodes|runs|volumes)/|(groups|keys|records|recordings|events)(/|\Z))"
     r"|(/v[0-9]+|/unstable)?"
     r"/(sandboxes|sandboxes-cold|templates|default-templates|snapshots|volumes|volumecontent"
     r"|secrets|teams|nodes|admin|api-keys|access-tokens)(/|\Z)"

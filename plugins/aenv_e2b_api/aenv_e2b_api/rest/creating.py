@@ -27,6 +27,7 @@ from aenv_e2b_api.rest.network import Network
 from aenv_e2b_api.rest.pauses import own_timeout
 from aenv_e2b_api.rest.routing import ApiCall, route
 from aenv_e2b_api.rest.sandboxes import RetentionSeconds
+from aenv_e2b_api.rest.volumes import SandboxVolume
 from aenv_e2b_api.schema import Count, Cpus, Message, Seconds, Unsupported
 
 StartResults = Sequence[Sandbox | AenvError]
@@ -48,6 +49,7 @@ class SandboxOptions(Message):
     auto_pause_memory: StrictBool = True
     auto_resume: AutoResume = AutoResume()
     paused_retention_seconds: RetentionSeconds | None = None
+    volume_mounts: list[SandboxVolume] = Field(default_factory=list)
     secure: StrictBool = True
     """Either way the reply has a token, and the SDK then sends it."""
 
@@ -72,6 +74,7 @@ class SandboxOptions(Message):
             memory_mb=self.memory_mb,
             disk_mb=disk_mb,
             lifecycle=self._lifecycle(),
+            volumes=tuple(each.mount() for each in self.volume_mounts),
         )
 
 
@@ -86,7 +89,6 @@ class NewSandbox(SandboxOptions):
 
     unsupported: ClassVar[Unsupported] = {
         "iam": [{}, {"tokens": {}}],
-        "volumeMounts": [[]],
         "customExtensionParams": [{}],
     }
 

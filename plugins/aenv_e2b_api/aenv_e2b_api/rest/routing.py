@@ -52,6 +52,7 @@ class ApiCall:
         self.history = state.platform.history
         self.recordings = state.platform.recordings
         self.secrets = state.platform.secrets
+        self.volumes = state.platform.volumes
         self.keys = state.platform.keys
         self.nodes = state.platform.nodes
         self.exchange = exchange

@@ -60,6 +60,12 @@ class Connection(_Identity):
     domain: str
 
 
+class MountedVolume(TypedDict):
+    name: str
+    path: str
+    readOnly: bool
+
+
 class SandboxSummary(_Identity):
     state: Literal["running", "paused"]
     pauseTier: Tier | None
@@ -69,7 +75,7 @@ class SandboxSummary(_Identity):
     endAt: Time
     diskSizeMB: int
     metadata: dict[str, str]
-    volumeMounts: list[object]
+    volumeMounts: list[MountedVolume]
     pausedRetentionSeconds: int | None
     expiresAt: Time | None
     pauseMode: NotRequired[Literal["full", "filesystem"]]
@@ -136,7 +142,10 @@ def summary(sandbox: Sandbox) -> SandboxSummary:
         "endAt": (pause.since if pause else sandbox.expires_at).isoformat(),
         "diskSizeMB": sandbox.resources.disk_mb,
         "metadata": dict(sandbox.labels),
-        "volumeMounts": [],
+        "volumeMounts": [
+            {"name": each.name, "path": each.path, "readOnly": each.read_only}
+            for each in sandbox.volumes
+        ],
         "pausedRetentionSeconds": None if retention is None else round(retention),
         "expiresAt": time_or_null(pause.expires_at if pause else None),
     }

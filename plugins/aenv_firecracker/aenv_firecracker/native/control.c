@@ -61,31 +61,52 @@ static int freeze(void) {
     return 0;
 }
 
-static int hold_disk(bool held) {
-    static bool is_held;
-    if (held == is_held) return 0;
-    int fd = open("/private", O_RDONLY), result = ioctl(fd, held ? FIFREEZE : FITHAW, 0);
+static bool should_hold;
+
+// A disk that is held or free already, after a failure on another, counts as done.
+static int64_t hold_one(const char *folder, const char *device_name) {
+    (void)device_name;
+    int fd = open(folder, O_RDONLY), result = ioctl(fd, should_hold ? FIFREEZE : FITHAW, 0);
+    bool has_failed = result && errno != (should_hold ? EBUSY : EINVAL);
     close(fd);
-    if (!result) is_held = held;
-    return result;
+    return has_failed;
+}
+
+static int hold_disk(bool held) {
+    static bool may_be_held;
+    if (!held && !may_be_held) return 0;
+    should_hold = held;
+    bool has_failed = sum_over_writable(hold_one);
+    may_be_held = held || has_failed;
+    if (held && has_failed) hold_disk(false);
+    errno = EIO;
+    return has_failed ? -1 : 0;
 }
 
 static int thaw(void) { return hold_disk(false) ? -1 : write_file(SANDBOX_CGROUP "/cgroup.freeze", "0"); }
 
 // ext4 counts a write that its device refused as a warning, and bad metadata as an error.
-static uint64_t lost_writes(void) {
+static int64_t lost_writes_of(const char *folder, const char *device_name) {
+    (void)folder;
     char warnings[64], errors[64];
-    snprintf(warnings, sizeof warnings, "/sys/fs/ext4%s/warning_count", strrchr(private_device, '/'));
-    snprintf(errors, sizeof errors, "/sys/fs/ext4%s/errors_count", strrchr(private_device, '/'));
+    snprintf(warnings, sizeof warnings, "/sys/fs/ext4%s/warning_count", device_name);
+    snprintf(errors, sizeof errors, "/sys/fs/ext4%s/errors_count", device_name);
     return read_number(warnings, "") + read_number(errors, "");
 }
 
-static int flush(void) {
-    int fd = open("/private", O_RDONLY), result = syncfs(fd);
+static uint64_t lost_writes(void) { return sum_over_writable(lost_writes_of); }
+
+static int64_t flush_one(const char *folder, const char *device_name) {
+    (void)device_name;
+    int fd = open(folder, O_RDONLY), result = syncfs(fd);
     close(fd);
-    if (!lost_writes()) return result;
-    errno = ENOSPC;
-    return -1;
+    return result != 0;
+}
+
+static int flush(void) {
+    bool has_failed = sum_over_writable(flush_one), has_lost = lost_writes();
+    errno = has_lost ? ENOSPC : EIO;
+    return has_failed || has_lost ? -1 : 0;
 }
 
 static void reply_disk_use(void) {

@@ -28,11 +28,14 @@ static int join(void) {
 // A detached mount of the volume, or of its `subpath`, out of which no path leads.
 static int open_volume(void) {
     char path[PATH_MAX];
-    mkdir("/private/volumes", 0755);
-    snprintf(path, sizeof path, "/private/volumes/%s", field("volume"));
+    const char *disk = field("drive") ? mount_drive(atoi(field("drive")), field("read_only")) : "/private";
+    if (!disk) return -1;
+    snprintf(path, sizeof path, "%s/volumes", disk);
+    mkdir(path, 0755);
+    snprintf(path, sizeof path, "%s/volumes/%s", disk, field("volume"));
     mkdir(path, 0755);
     struct { uint64_t flags, mode, resolve; } how = {O_PATH, 0, 4};  // RESOLVE_NO_SYMLINKS
-    snprintf(path, sizeof path, "/private/volumes/%s%s%s", field("volume"), *field("subpath") ? "/" : "", field("subpath"));
+    snprintf(path, sizeof path, "%s/volumes/%s%s%s", disk, field("volume"), *field("subpath") ? "/" : "", field("subpath"));
     int source = syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
     int tree = source < 0 ? -1 : syscall(SYS_open_tree, source, "", TREE_CLONE | AT_EMPTY_PATH);
     struct { uint64_t set, clear, propagation, user_namespace; } change = {ATTR_NO_DEVICES | (field("read_only") ? ATTR_READ_ONLY : 0), 0, 0, 0};

@@ -59,6 +59,12 @@ _Noreturn void serve_host(int listener, pid_t agent);
 extern uint32_t group_network, group_mask;
 int change_member(pid_t agent, char *fields, size_t size);
 
+// drives.c. `mount_drive` returns the folder, or NULL. `sum_over_writable` visits the private disk and
+// each writable volume's. A device's name starts with a slash.
+#define WRITABLE_OPTIONS "nobarrier,noinit_itable,noauto_da_alloc,no_prefetch_block_bitmaps"
+const char *mount_drive(size_t from_end, bool read_only);
+int64_t sum_over_writable(int64_t visit(const char *folder, const char *device_name));
+
 // volume_*.c: see volume.h.
 _Noreturn void serve_volume(int link, int tree);
 _Noreturn void relay_volume(int device, int link);

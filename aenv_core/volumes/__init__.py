@@ -1,0 +1,1 @@
+"""Volumes that outlive sandboxes. `model.volume` defines the terms."""

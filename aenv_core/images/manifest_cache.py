@@ -23,6 +23,8 @@ class ManifestCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lookups: dict[tuple[str, str], asyncio.Event] = {}
+        self._room = 0, 0
+        """How many more manifests and bytes fit, so that the folder is seldom searched."""
 
     @asynccontextmanager
     async def first_lookup_alone(self, repository: str, version: str) -> AsyncIterator[None]:
@@ -54,7 +56,9 @@ class ManifestCache:
         with locked_blocking(self._folder):
             (folder := self._folder_of(repository)).mkdir(exist_ok=True)
             (folder / digest_of(data)).write_bytes(data)  # `find` ignores a torn file
-            self._drop_least_used()
+            self._room = self._room[0] - 1, self._room[1] - len(data)
+            if min(self._room) < 0:
+                self._drop_least_used()
 
     def _folder_of(self, repository: str) -> Path:
         return self._folder / hashlib.sha256(repository.encode()).hexdigest()
@@ -62,10 +66,13 @@ class ManifestCache:
     def _drop_least_used(self) -> None:
         files = {path: path.stat() for path in self._folder.glob("*/*")}
         newest_first = sorted(files, key=lambda path: files[path].st_mtime_ns, reverse=True)
+        most, most_bytes = (limit - limit // 10 for limit in (MAX_MANIFESTS, MAX_BYTES))
         total = 0
         for count, path in enumerate(newest_first, 1):
             total += files[path].st_size
-            if count > MAX_MANIFESTS or total > MAX_BYTES:
-                path.unlink()
-                if not any(path.parent.iterdir()):
-                    path.parent.rmdir()
+            if count <= most and total <= most_bytes:
+                self._room = MAX_MANIFESTS - count, MAX_BYTES - total
+                continue
+            path.unlink()
+            if not any(path.parent.iterdir()):
+                path.parent.rmdir()

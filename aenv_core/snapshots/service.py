@@ -29,6 +29,7 @@ from aenv_core.snapshots.work import explaining_os_errors, run_sliced, together
 T = TypeVar("T")
 
 _MAX_RECENT_TEMPLATES = 256
+_MAX_KNOWN = 10_000
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +71,12 @@ class SnapshotService:
         await self.source.aclose()
 
     async def snapshot(self, snapshot_id: str) -> Snapshot:
-        if snapshot_id not in self._known:
-            self._known[snapshot_id] = await self.catalog.run(queries.get_snapshot, snapshot_id)
-        return self._known[snapshot_id]
+        found = self._known.pop(snapshot_id, None)
+        found = found or await self.catalog.run(queries.get_snapshot, snapshot_id)
+        self._known[snapshot_id] = found
+        if len(self._known) > _MAX_KNOWN:
+            del self._known[next(iter(self._known))]
+        return found
 
     def forget(self, snapshot_ids: Iterable[str]) -> None:
         for snapshot_id in snapshot_ids:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -108,3 +109,13 @@ def test_the_least_used_go_first(tmp_path, monkeypatch, limit):
     assert cache.find("a", digest_of(b"a")) == b"a"
     cache.keep("c", b"c")
     assert [cache.has_any(name) for name in "abc"] == [True, False, True]
+
+
+def test_a_full_cache_is_seldom_searched(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest_cache, "MAX_MANIFESTS", 100)
+    cache, counts = manifest_cache.ManifestCache(tmp_path), [0]
+    for number in range(200):
+        cache.keep("a", b"%d" % number)
+        counts.append(len(list(tmp_path.glob("*/*"))))
+    assert max(counts) == 100
+    assert sum(later <= earlier for earlier, later in pairwise(counts)) == 10

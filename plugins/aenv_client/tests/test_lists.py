@@ -19,6 +19,7 @@ def read(data):
     [
         *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")),
         *(CLEAN.replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n\n", ";;\n", "\xa0\n")),
+        b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(keepends=True)),
         b'# a set\n"team/a:1",\nb # the last\nteam/a:1',
     ],
 )

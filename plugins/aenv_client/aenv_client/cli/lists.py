@@ -19,7 +19,8 @@ def read_list(file: BinaryIO) -> dict[str, int]:
     except UnicodeDecodeError as error:
         raise Failure(f"{file.name} is not UTF-8 text ({error.reason}): save it as that") from None
     names: dict[str, int] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    lines = text.replace("\ufeff", "").splitlines()  # files that were joined have a BOM each
+    for number, line in enumerate(lines, 1):
         entry = f" {line}".replace("\t", " ").partition(" #")[0]
         if name := entry.strip().strip(",; ").strip("\"'").strip():
             names.setdefault(name, number)

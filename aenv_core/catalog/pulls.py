@@ -1,18 +1,21 @@
 """Queries on the templates that are made of images, and on the nodes that have fetched ahead."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from sqlalchemy import Connection, delete, insert, select
 
 from aenv_core.catalog import templates as queries
-from aenv_core.catalog.schema import builds, prefetches
+from aenv_core.catalog.schema import builds, prefetches, templates
 from aenv_core.catalog.stored import lock
 from aenv_core.model.errors import NotFoundError
 from aenv_core.model.machine import Resources
-from aenv_core.model.template import DEFAULT_TAG, Build, BuildState
+from aenv_core.model.template import DEFAULT_TAG, Build, BuildFailure, BuildState
 
 _PREFERRED_SECONDS = 3600
+# Begins a pull's recipe digest. The template's name cannot tell, since a user may give any name.
+_PULL_MARK = "pull:"
 
 
 def has_template(db: Connection, owner: str, name: str, tag: str | None) -> bool:
@@ -33,18 +36,26 @@ def pulled(db: Connection, owner: str, name: str) -> Build | None:
 
 
 def has_content(db: Connection, build_id: str, digest: str) -> bool:
-    return bool(db.scalar(select(builds.c.id).filter_by(id=build_id, recipe_digest=digest)))
+    found = select(builds.c.id).filter_by(id=build_id, recipe_digest=_PULL_MARK + digest)
+    return bool(db.scalar(found))
 
 
 def begin(
-    db: Connection, owner: str, node: str, name: str, resources: Resources, digest: str
+    db: Connection,
+    owner: str,
+    node: str,
+    name: str,
+    size_for: Callable[[Build | None], Resources],
+    digest: str,
 ) -> tuple[Build, bool]:
     """The build for this content: ready, under way, or new. The flag says that `node` runs it.
 
     A build under way may have other content. Its caller waits for the end, and then asks again.
+    `size_for` gets the template's present build, which another pull may have just made.
     """
     lock(db)
     ready = pulled(db, owner, name)
+    resources = size_for(ready)
     if ready and ready.resources == resources and has_content(db, ready.id, digest):
         return ready, False
     with suppress(NotFoundError):
@@ -54,7 +65,18 @@ def begin(
             if row.state == BuildState.BUILDING:
                 return queries.get_build(db, owner, row.id), row.node == node
     build = queries.add_build(db, owner, node, name, [DEFAULT_TAG], resources)
-    return queries.begin_build(db, owner, node, build.id, digest)
+    return queries.begin_build(db, owner, node, build.id, _PULL_MARK + digest)
+
+
+def remove_unfinished(db: Connection, node: str, failure: BuildFailure) -> None:
+    """Remove the pulls that `node` was running, so that they use up none of a key's templates."""
+    lock(db)
+    unfinished = select(builds.c.id, templates.c.owner).join(templates)
+    only = builds.c.node == node, builds.c.state == BuildState.BUILDING
+    is_pull = builds.c.recipe_digest.startswith(_PULL_MARK)
+    for build_id, owner in db.execute(unfinished.where(*only, is_pull)).all():
+        queries.fail_build(db, build_id, failure)
+        queries.remove_superseded(db, queries.get_build(db, owner, build_id).template)
 
 
 def note_prefetch(db: Connection, build_id: str, node: str) -> None:

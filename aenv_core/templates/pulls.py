@@ -58,9 +58,7 @@ class ImagePulls:
         name = image_template_name(request.image)
         key = owner, name, (request.cpus, request.memory_mb)
         ready = await self._catalog.run(queries.pulled, owner, name)
-        resources = self._admission.shape(
-            ready.resources if ready else None, request.cpus, request.memory_mb
-        )
+        resources = self._size_for(request, ready)
         usable = ready if ready and ready.resources == resources else None
         if usable and not (request.follows_tag and self._is_check_due(owner, name, request.image)):
             return Pull(name, "reused")
@@ -68,13 +66,17 @@ class ImagePulls:
             if self._pending[owner] >= _MAX_PENDING:
                 raise CapacityError(f"{_MAX_PENDING} images of this key are being pulled")
             self._pending[owner] += 1
-            work = self._update(owner, name, request.image, resources, usable)
+            work = self._update(owner, name, request, usable)
             task = self._running[key] = self._tasks.keep(work)
             task.add_done_callback(partial(self._note_end, key))
         await asyncio.wait([task], timeout=wait_seconds)
         if not task.done():
             return Pull(name, "pending", self._limiter(request.image).refusal)
         return Pull(name, "pulled" if task.result() else "reused")
+
+    def _size_for(self, request: PullRequest, ready: Build | None) -> Resources:
+        base = ready.resources if ready else None
+        return self._admission.shape(base, request.cpus, request.memory_mb)
 
     def _note_end(self, key: tuple[str, str, object], task: asyncio.Task[bool]) -> None:
         del self._running[key]
@@ -94,30 +96,39 @@ class ImagePulls:
         return self._limiters[target.registry]
 
     async def _update(
-        self, owner: str, name: str, image: str, resources: Resources, usable: Build | None
+        self, owner: str, name: str, request: PullRequest, usable: Build | None
     ) -> bool:
         """Returns whether the template needed a new build."""
-        if is_outdated := not usable or await self._has_moved(image, usable):
-            make = partial(self._make, owner, name, image, resources)
+        make = partial(self._make, owner, name, request)
+        if usable:
+            is_new = await self._follow_tag(request.image, usable, make)
+        else:
             patience = self._settings.templates.build_timeout_seconds
-            await self._limiter(image).run(make, patience, logger.debug)
+            await self._limiter(request.image).run(make, patience, logger.debug)
+            is_new = True
         if len(self._checked_at) >= _MAX_CHECKED:
             self._checked_at.clear()
         self._checked_at[owner, name] = time.monotonic()
-        return is_outdated
+        return is_new
 
-    async def _has_moved(self, image: str, build: Build) -> bool:
-        """False if the registry does not tell, so that its absence does not stop a training run."""
-        if self._limiter(image).is_paused:
+    async def _follow_tag(
+        self, image: str, build: Build, make: Callable[[], Awaitable[None]]
+    ) -> bool:
+        """False if the tag has not moved, or the registry fails, which must not stop a run."""
+        limiter = self._limiter(image)
+        if limiter.is_paused:
             return False
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
                 digest = await self._content_digest(image)
+            if await self._catalog.run(queries.has_content, build.id, digest):
+                return False
+            await limiter.run(make, 0, logger.debug)
         except (ImageError, NotFoundError, TimeoutError) as error:
             cause = str(error) or "its registry is slow to answer"
             logger.warning("Using %s as it was last pulled: %s", image, cause)
             return False
-        return not await self._catalog.run(queries.has_content, build.id, digest)
+        return True
 
     async def _content_digest(self, image: str) -> str:
         try:
@@ -129,9 +140,10 @@ class ImagePulls:
             raise ImageError(str(with_asked_wait(error))) from error
         return cache_key(found.key, found.user, found.workdir, sorted(found.env.items()))
 
-    async def _make(self, owner: str, name: str, image: str, resources: Resources) -> None:
+    async def _make(self, owner: str, name: str, request: PullRequest) -> None:
+        image, size_for = request.image, partial(self._size_for, request)
         # The look-up comes first, so that an unknown image leaves no template.
-        wanted = owner, self._node, name, resources, await self._content_digest(image)
+        wanted = owner, self._node, name, size_for, await self._content_digest(image)
         while True:
             build, is_ours = await self._catalog.run(queries.begin, *wanted)
             if build.state == BuildState.READY:

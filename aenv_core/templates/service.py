@@ -140,6 +140,7 @@ class TemplateService(TemplateReads):
         seconds = min(_EXPIRY_SECONDS, self._settings.snapshots.collect_seconds)
         self._tasks.spawn(keep_repeating(self._expire, seconds, "Cannot delete expired snapshots"))
         failure = BuildFailure("the server stopped during the build: start it again", "finalize")
+        await self._catalog.run(pulls.remove_unfinished, self._node, failure)
         await self._catalog.run(queries.fail_unfinished, self._node, failure)
 
     async def aclose(self) -> None:

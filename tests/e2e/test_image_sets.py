@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -87,8 +88,9 @@ def pull(client, text, *options):
     return done, {row["image"]: row for row in json.loads(done.stdout)}
 
 
-def test_many_creates_pull_once_and_a_pull_outlasts_a_client_that_gives_up(hub, client):
-    name, layer = hub.push("slow")
+@contextmanager
+def holding(hub, layer):
+    """Holds back the layer's download until the block ends."""
     released = threading.Event()
 
     def answer(request):
@@ -98,11 +100,17 @@ def test_many_creates_pull_once_and_a_pull_outlasts_a_client_that_gives_up(hub, 
 
     hub.front.answer = answer
     try:
+        yield
+    finally:
+        released.set()
+
+
+def test_many_creates_pull_once_and_a_pull_outlasts_a_client_that_gives_up(hub, client):
+    name, layer = hub.push("slow")
+    with holding(hub, layer):
         with pytest.raises(httpx.TimeoutException):
             which(client, name, request_timeout=0.5)
         wait_until(lambda: hub.asked_for(layer))
-    finally:
-        released.set()
     spellings = [name, f"docker.io/{name}"] * 3
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(lambda each: which(client, each), spellings)) == ["slow"] * 6
@@ -248,3 +256,44 @@ def test_a_batch_is_fetched_ahead(hub, client):
     assert "does not exist" in results[1].problem
     hub.front.answer = lambda _: Reply(503)
     assert (which(client, name), hub.asked_for(layer)) == ("ahead", 1)
+
+
+def begin_pull(client, name, **size):
+    body = {"image": name, "waitSeconds": 0, **size}
+    assert succeeded(client.http.post("/aenv/v1/templates/pull", json=body))["status"] == "pending"
+
+
+def test_a_create_during_a_pull_keeps_the_size_that_the_pull_asked_for(hub, client):
+    name, layer = hub.push("sized")
+    with ThreadPoolExecutor(1) as threads:
+        with holding(hub, layer):
+            begin_pull(client, name, memoryMB=256)
+            wait_until(lambda: hub.asked_for(layer))
+            looks = hub.asked_for(name[:-2])
+            joined = threads.submit(Sandbox.create, metadata={"aenv.image": name}, **client.sdk)
+            wait_until(lambda: hub.asked_for(name[:-2]) > looks)
+        assert joined.result().get_info().memory_mb == 256
+
+
+@pytest.mark.parametrize("refusal", [Reply(503), TOO_MANY], ids=["503", "429"])
+def test_a_moved_tag_whose_layers_cannot_be_fetched_stops_nothing(hub, client, refusal):
+    name, _ = hub.push("old")
+    assert which(client, name) == "old"
+    _, layer = hub.push(new := unique("new"), name)
+    hub.front.answer = lambda each: refusal if layer in each.path else hub.registry.forward(each)
+    assert (which(client, name), hub.asked_for(layer)) == ("old", 1)
+    hub.front.answer = hub.registry.forward
+    wait_until(lambda: which(client, name) == new)
+
+
+def test_a_pull_that_a_crash_cuts_short_leaves_no_template(hub, client):
+    (name, layer), own = hub.push("cut"), f"image/{unique('own')}"
+    before = template_names(client)
+    with holding(hub, layer):
+        begin_pull(client, name)
+        wait_until(lambda: hub.asked_for(layer))
+        Template.build_in_background(Template().from_image(name), own, **client.sdk)
+        client.server.kill()
+    client.server.start()
+    assert template_names(client) == before | {own}
+    assert which(client, name) == "cut"

@@ -83,6 +83,7 @@ def costs(db, number):
         "expiry": (templates.expired_snapshots, 32),
         "publishing": (templates.unpublished, "node"),
         "a start": (templates.fail_unfinished, "node", None),
+        "a start's pulls": (pulls.remove_unfinished, "node", None),
         "a round": (sweep.mark_and_sweep, sweep.HoldLease("node", 60, set(), 99), set(), unused),
         "files": (garbage.remove_files, [f"unused{number}"]),
     }

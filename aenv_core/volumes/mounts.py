@@ -55,6 +55,7 @@ class VolumeMounts:
             mount = VolumeMount(volume.id, volume.name, each.path, read_only)
             # A snapshot's sandbox had this very mount, and a caller may name it again.
             if mount not in base.volumes or version.files[mount.role] != base.files[mount.role]:
+                _require_not_inherited(mount, base)
                 mounts.append(mount)
                 disks |= version.files
         if not disks:
@@ -72,6 +73,17 @@ class VolumeMounts:
             del self._made[next(iter(self._made))]
         self._made[key] = made.id
         return made
+
+
+def _require_not_inherited(mount: VolumeMount, base: Snapshot) -> None:
+    """The snapshot's processes may have the earlier files open, so those cannot be replaced."""
+    if mount.read_only and any(
+        (own.name, own.path) == (mount.name, mount.path) for own in base.volumes
+    ):
+        raise InvalidRequestError(
+            f"volume {mount.name} has changed since this snapshot or template mounted it at "
+            f"{mount.path}: leave the mount out to get the earlier files, or make a new snapshot"
+        )
 
 
 def _check_together(mounts: Sequence[VolumeMount]) -> None:

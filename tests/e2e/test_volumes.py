@@ -241,6 +241,23 @@ def test_a_toolkit_from_an_image_is_shared_and_goes_with_snapshots(client, tmp_p
     assert (reply.status_code, reply.json()["message"]) == (404, "the image has no /no")
 
 
+def test_a_snapshots_mount_can_be_named_again_until_the_volume_changes(client):
+    volume = new_volume(client)
+    snapshot = mount_read_only(client, volume).create_snapshot().snapshot_id
+    label = {"aenv.volumes": f"{volume.name}:/data:ro"}
+    client.create(snapshot, metadata=label)
+
+    changed = f"400: volume {volume.name} has changed since this snapshot"
+    volume.write_file("/later", "")
+    with pytest.raises(SandboxException, match=changed):
+        client.create(snapshot, metadata=label)
+    Volume.destroy(volume.volume_id, **client.sdk)
+    new_volume(client, name=volume.name)
+    with pytest.raises(SandboxException, match=changed):
+        client.create(snapshot, metadata=label)
+    assert output(client.create(snapshot), "ls /data") == ""
+
+
 def test_a_groups_main_member_mounts_volumes(client):
     volume, shared = new_volume(client), [{"volume": "shared", "path": "/shared"}]
     members = [groups.member(name, volumes=shared) for name in ("main", "side")]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, insert, select, update
 
 from aenv_core.catalog.ownership import clear_lost_node
+from aenv_core.catalog.pulls import remove_unfinished
 from aenv_core.catalog.schema import nodes
 from aenv_core.catalog.stored import lock
 from aenv_core.catalog.templates import fail_unfinished
@@ -87,7 +88,9 @@ def declare_lost(db: Connection, name: str, last_beat: int) -> int | None:
     if not db.execute(silent.values(is_lost=True, times_lost=nodes.c.times_lost + 1)).rowcount:
         return None
     cause = f"the build was lost with its node, {name}: start it again"
-    fail_unfinished(db, name, BuildFailure(cause, "finalize"))
+    failure = BuildFailure(cause, "finalize")
+    remove_unfinished(db, name, failure)
+    fail_unfinished(db, name, failure)
     return clear_lost_node(db, name, for_good=False)
 
 

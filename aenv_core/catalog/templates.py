@@ -391,6 +391,8 @@ def mark_published(db: Connection, build_id: str, revision: int, key: str) -> No
 
 
 def add_logs(db: Connection, build_id: str, lines: Sequence[LogLine]) -> None:
+    if not db.scalar(select(builds.c.id).filter_by(id=build_id)):
+        return  # a pull was removed when its node was declared lost, and that node runs on
     last = db.scalar(select(func.max(build_logs.c.position)).filter_by(build_id=build_id))
     first = 0 if last is None else last + 1
     rows = [

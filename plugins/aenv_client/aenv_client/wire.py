@@ -131,7 +131,20 @@ def connect_failure(server: ServerAccess, error: BaseException) -> AenvError:
     )
 
 
+# How http.client and httpx report a server that hangs up on a request, or answers with an alert.
+_CAUSES_AT_A_TLS_PORT = (
+    "RemoteDisconnected",
+    "BadStatusLine",
+    "Connection reset by peer",
+    "RemoteProtocolError",
+    "ReadError",
+)
+
+
 def lost_connection(server: ServerAccess, cause: str) -> UnreachableError:
     if "Timeout" in cause:  # the name of a socket's error, or of one from httpx
         return UnreachableError(f"timed out waiting for {server.url}")
-    return UnreachableError(f"lost the connection to {server.url} ({cause})")
+    problem = f"lost the connection to {server.url} ({cause})"
+    if server.url.startswith("http://") and cause in _CAUSES_AT_A_TLS_PORT:
+        problem += ": if that port has TLS, begin the URL with https://"
+    return UnreachableError(problem)

@@ -99,5 +99,9 @@ class ImageError(AenvError):
     """An image cannot be fetched or unpacked."""
 
 
+class RegistryUnavailableError(ImageError):
+    """An image's registry is busy or out of reach. A later retry may succeed."""
+
+
 class CorruptDataError(AenvError):
     """Stored bytes do not match their digest or format."""

@@ -18,7 +18,7 @@ from aenv_core.images.reference import parse_reference, rewrite
 from aenv_core.images.service import Images
 from aenv_core.images.session import AbsentError
 from aenv_core.machines.admission import Admission
-from aenv_core.model.errors import CapacityError, ImageError, NotFoundError
+from aenv_core.model.errors import CapacityError, CorruptDataError, ImageError, NotFoundError
 from aenv_core.model.machine import Resources
 from aenv_core.model.recipe import FromImage, Recipe
 from aenv_core.model.template import Build, BuildState, Pull, PullRequest
@@ -137,7 +137,7 @@ class ImagePulls:
             # slime stops its retries at the words "does not exist".
             raise NotFoundError(f"the image does not exist: {error}") from error
         except ImageError as error:
-            raise ImageError(str(with_asked_wait(error))) from error
+            raise with_asked_wait(error) from None
         return cache_key(found.key, found.user, found.workdir, sorted(found.env.items()))
 
     async def _make(self, owner: str, name: str, request: PullRequest) -> None:
@@ -148,11 +148,18 @@ class ImagePulls:
             build, is_ours = await self._catalog.run(queries.begin, *wanted)
             if build.state == BuildState.READY:
                 return
-            if is_ours and await self._build(build, Recipe(FromImage(image))):
+            if is_ours and await self._build_image(build, image):
                 return
             with suppress(NotFoundError):  # a pull that fails removes its build
                 while await self._is_building(build):  # noqa: ASYNC110 - another node has it
                     await asyncio.sleep(_POLL_SECONDS)
+
+    async def _build_image(self, build: Build, image: str) -> bool:
+        try:
+            return await self._build(build, Recipe(FromImage(image)))
+        except (ImageError, CorruptDataError) as error:
+            subject = f"cannot get the image {parse_reference(image)}: "
+            raise type(error)(subject + str(error).removeprefix(subject)) from error
 
     async def _is_building(self, build: Build) -> bool:
         now = await self._catalog.run(template_queries.get_build, build.template.owner, build.id)

@@ -173,7 +173,9 @@ def test_each_key_has_its_own_templates_within_its_limit(hub, client):
     assert which(client, first, api_key=key) == "a"
     with pytest.raises(SandboxException, match="limited to 1 templates"):
         which(client, second, api_key=key)
-    assert (hub.asked_for(layer), hub.asked_for(second_layer)) == (1, 0)
+    # The second key's pull has the registry confirm the layer, and downloads nothing.
+    assert [each.method for each in hub.front.requests if layer in each.path] == ["GET", "HEAD"]
+    assert not hub.asked_for(second_layer)
 
     private = unique("private")
     client.build(Template().from_image(first), private)
@@ -211,6 +213,27 @@ def test_a_list_with_other_columns_is_refused_before_any_pull(hub, client):
     assert not hub.front.requests
 
 
+@pytest.mark.parametrize("part", ["layer", "manifest"])
+def test_a_busy_registry_is_no_fault_of_the_client_and_stops_no_list(hub, client, part):
+    (name, layer), (other, _) = hub.push(unique("busy")), hub.push("other")
+    word = layer if part == "layer" else name[:-2]
+    hub.front.answer = lambda each: Reply(503) if word in each.path else hub.registry.forward(each)
+
+    body = {"templateID": "base", "metadata": {"aenv.image": name}}
+    reply = client.http.post("/sandboxes", json=body)
+    assert (reply.status_code, reply.json()["message"].count(name)) == (503, 1)
+    _, rows = pull(client, f"{name}\n{other}\n", "--jobs", 1)
+    assert [row["status"] for row in rows.values()] == ["failed", "pulled"]
+    assert "answered 503" in rows[name]["error"]
+
+
+@pytest.mark.parametrize("size", ["--memory=99999999", "--cpu=9999"])
+def test_a_refused_size_stops_a_list(client, size):
+    done, rows = pull(client, "team/a:1\nteam/b:1\n", size)
+    assert (done.returncode, rows) == (1, {})
+    assert "0 failed, 2 left" in done.stderr
+
+
 def refuse_once(hub, *words):
     """Has the first request that names each word answered with 429."""
     left = set(words)
@@ -243,6 +266,9 @@ def test_tasks_build_takes_a_list_and_waits_out_a_rate_limit(hub, client, tmp_pa
     assert (done.returncode, unmet) == (0, set()), done.stdout
     assert "for the registry's rate limit" in done.stderr
     assert [row["task"] for row in json.loads(done.stdout)] == ["set/wanted"]
+    done = run(*build, input=f"{tmp_path}/set/wanted/\n", env=env)
+    assert [row["task"] for row in json.loads(done.stdout)] == ["set/wanted"]
+    assert "is no task" in failure(*build, input="/set/wanted", env=env)
     assert "line 2: 'gone' is no task" in failure(*build, input="set/other\ngone", env=env)
 
 

@@ -56,6 +56,7 @@ _KINDS: dict[type, tuple[int, str]] = {
     errors.CannotSaveError: (422, "failed_precondition"),
     errors.CapacityError: (429, "resource_exhausted"),
     errors.UnavailableError: (503, "unavailable"),
+    errors.RegistryUnavailableError: (503, "unavailable"),
     DeadlineError: (504, "deadline_exceeded"),
     # Not resource_exhausted, which the SDK reports as a rate limit and Harbor retries.
     errors.DiskFullError: (507, "failed_precondition"),

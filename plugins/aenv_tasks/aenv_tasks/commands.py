@@ -1,6 +1,7 @@
 """The commands of `aenv tasks`."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -252,9 +253,13 @@ def _run(
 
 
 def _only_listed(found: dict[str, Path], folder: Path, listed: BinaryIO) -> dict[str, Path]:
-    chosen = {}
+    chosen, by_place = {}, {path.resolve(): name for name, path in found.items()}
     for line, number in read_list(listed).items():
-        if (name := Path(line.replace("\\", "/")).as_posix()) not in found:
+        path = Path(line.replace("\\", "/"))
+        name = path.as_posix()
+        if path.is_absolute():
+            name = by_place.get(Path(os.path.realpath(path)), name)
+        if name not in found:
             raise bad_line(listed, number, line, f"is no task in {folder}")
         chosen[name] = found[name]
     return chosen

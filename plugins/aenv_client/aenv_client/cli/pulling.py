@@ -24,6 +24,16 @@ _WAIT_SECONDS = 2
 # The server checks the rest. This finds headings and further columns before any work starts.
 _IMAGE = re.compile(r"(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9])[A-Za-z0-9._:/@-]*")
 _KEY_IS_FULL, _DISK_IS_FULL = 403, 507
+# A refused size has the same status as a refused image.
+_BAD_SIZE = re.compile("memory must be|the CPU count must be")
+
+
+def _stops_every_image(error: RefusedError) -> bool:
+    return (
+        isinstance(error, UnauthenticatedError | UnavailableError)
+        or error.status in (_KEY_IS_FULL, _DISK_IS_FULL)
+        or bool(_BAD_SIZE.match(str(error)))
+    )
 
 
 @dataclass
@@ -40,9 +50,8 @@ class _ListPull:
             try:
                 result = await self._pull(image) | {"error": None}
             except RefusedError as error:
-                is_general = isinstance(error, UnauthenticatedError | UnavailableError)
-                if is_general or error.status in (_KEY_IS_FULL, _DISK_IS_FULL):
-                    raise  # every other image would fail alike
+                if _stops_every_image(error):
+                    raise
                 result = {"template": None, "status": "failed", "error": str(error)}
                 self.bar.say(f"{image}: {error}")
             self.results[image] = {"image": image, **result}

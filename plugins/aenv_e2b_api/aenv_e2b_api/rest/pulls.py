@@ -7,7 +7,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from aenv_core.model.errors import RegistryUnavailableError
 from aenv_core.model.template import PullRequest
+from aenv_e2b_api.exchange import StatusError
 from aenv_e2b_api.rest.routing import ApiCall, route
 from aenv_e2b_api.schema import Count, Message, Seconds
 
@@ -51,7 +53,11 @@ async def pull_image(call: ApiCall, body: NewPull) -> PullStatus:
     """Make the template that the label `aenv.image` uses for this image, unless that exists."""
     request = PullRequest(body.image, body.cpu_count, body.memory_mb)
     async with call.exchange.while_connected():
-        pull = await call.templates.pull(call.owner, request, body.wait_seconds)
+        try:
+            pull = await call.templates.pull(call.owner, request, body.wait_seconds)
+        except RegistryUnavailableError as error:
+            # Not 502 to 504, which tell a list's client that the server is away for every image.
+            raise StatusError(500, str(error)) from error
     return {"template": pull.template, "status": pull.state, "problem": pull.problem}
 
 

@@ -198,6 +198,10 @@ def test_a_full_host_disk_is_named_and_loses_nothing(small_disk, make_server):
     wait_until(lambda: list(server.home.glob("store/manifests/*")), seconds=200)
     kept, doomed = create(server), create(server)
     kept.files.write("note", "kept")
+    # A write that is still cached would be lost at any writeback, and end its sandbox.
+    for sandbox in (kept, doomed):
+        sandbox.commands.run("sync -f /")
+    subprocess.run(["sync", "-f", server.home / "volume"], check=True)
     filler = small_disk / "filler"
     with filler.open("wb", buffering=0) as file, suppress(OSError):
         os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(small_disk).free)

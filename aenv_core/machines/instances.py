@@ -331,6 +331,8 @@ class Instances:
         files = tuple(snapshot.files.values())
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
+                if instance.unmounted or not snapshot.volumes_in_memory:
+                    await volume_disks.require_apart_in_guest(guest.files, snapshot.volumes)
                 is_trusting = is_saved_sandbox and snapshot.trusted == setup.digest
                 if is_trusting or files in self._checked_templates:
                     await guest.ping()

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
-from pathlib import PurePosixPath
 
 from aenv_core.catalog import volumes as queries
-from aenv_core.model.errors import InvalidRequestError, NotFoundError
+from aenv_core.machines.volume_disks import require_apart
+from aenv_core.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from aenv_core.model.group import Group
 from aenv_core.model.snapshot import Snapshot, StoredFile
 from aenv_core.model.volume import MAX_VOLUME_MOUNTS, VOLUMES_LABEL, MountRequest, VolumeMount
@@ -50,8 +50,11 @@ class VolumeMounts:
             read_only = volume.read_only if each.read_only is None else each.read_only
             if not read_only:
                 queries.require_writable(volume)
-            elif not volume.is_saved:
-                queries.require_no_writer(volume)
+            elif volume.writer and not volume.is_saved:
+                raise ConflictError(
+                    f"sandbox {volume.writer} has volume {volume.name} mounted writable: "
+                    "kill it, or pause it and wait until the pause has reached the disk"
+                )
             mount = VolumeMount(volume.id, volume.name, each.path, read_only)
             # A snapshot's sandbox had this very mount, and a caller may name it again.
             if mount not in base.volumes or version.files[mount.role] != base.files[mount.role]:
@@ -92,16 +95,11 @@ def _check_together(mounts: Sequence[VolumeMount]) -> None:
     for one, other in combinations(mounts, 2):
         if one.volume_id == other.volume_id:
             raise InvalidRequestError(f"volume {one.name} is mounted at {one.path} already")
-        _require_apart(one.path, other.path)
+        require_apart(one.path, other.path)
 
 
 def check_beside_group(mounts: Sequence[VolumeMount], group: Group) -> None:
     """The main member has the volumes, and must hide none behind a mount of its own."""
     for mount in mounts:
         for own in group.main.mounts:
-            _require_apart(mount.path, own.path)
-
-
-def _require_apart(one: str, other: str) -> None:
-    if PurePosixPath(one).is_relative_to(other) or PurePosixPath(other).is_relative_to(one):
-        raise InvalidRequestError(f"the mounts at {one} and {other} overlap")
+            require_apart(mount.path, own.path)

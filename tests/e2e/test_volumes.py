@@ -87,6 +87,11 @@ def test_the_content_api_keeps_files_owners_and_modes(client):
     assert [each.path for each in volume.list("/", depth=2)] == ["/a", "/a/b", "/a/c", "/empty"]
     volume.remove("/a")
     assert (volume.exists("/a"), volume.exists("/empty")) == (False, True)
+    assert not volume.exists("/empty/below")
+    with mount(client, volume) as writer:
+        output(writer, "touch -d 2400-01-01 /data/empty")
+        assert writer.files.get_info("/data/empty").modified_time.year == 2262
+    assert volume.get_info("/empty").mtime.year == 2262
 
 
 def test_a_refused_change_leaves_the_volume_as_it_was(client):
@@ -281,6 +286,8 @@ def test_bad_mounts_are_refused_and_leave_the_volume_free(client):
         ([(one, "/proc/data")], {}, "nothing can be mounted"),
         ([(one, "/etc/passwd")], {}, f"cannot mount volume {one} at /etc/passwd"),
         ([(one, "/a"), (other, "/a/b")], {}, "overlap"),
+        ([(one, "/bin/a"), (other, "/usr/bin/a")], {}, "symlinks"),
+        ([(one, "/bin/a/b"), (other, "/usr/bin/a")], {}, "symlinks"),
         ([(one, "/a"), (one, "/b")], {}, "mounted at /a already"),
         ([("a\0", "/a")], {}, "no volume name"),
         ([], {"aenv.volumes": f"{one}:/a:rw"}, "not NAME:PATH"),

@@ -57,7 +57,10 @@ char *take_bytes(struct cursor *, size_t *length);
 char *take_text(struct cursor *);
 bool write_all(int fd, const void *, size_t);
 _Noreturn void die(const char *what);
-static inline uint64_t nanoseconds(struct timespec time) { return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec; }
+// The host reads this as signed, so a time after the year 2262 stays at that limit.
+static inline uint64_t nanoseconds(struct timespec time) {
+    return time.tv_sec >= INT64_MAX / 1000000000 ? INT64_MAX : (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
 
 // channel.c: one resumable session with the host.
 void channel_accept(int listener);

@@ -108,7 +108,10 @@ void helper_volume(const struct user *user, struct cursor *fields) {
     case WRITE: write_content(path, given, force); break;
     case MAKE_DIR: make_folder(path, given, force); break;
     case SET_ATTRIBUTES: set_attributes(path, given); break;
-    case STAT: break;
+    case STAT:
+        if (!lstat(path, &status)) break;
+        if (errno == ENOTDIR) errno = ENOENT;  // the SDK's `exists` takes only that for a no
+        fail(path);
     }
     describe(path);
 }

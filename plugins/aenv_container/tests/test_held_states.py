@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from aenv_container import restoring
-from aenv_container.criu import pack, restore_check
+from aenv_container.criu import dump, pack, restore_check, worker
 from aenv_core.host.cgroups import Cgroup
 from aenv_core.model.errors import AenvError, CannotSaveError, CapacityError
 from aenv_core.testing.vmm_rig import RESOURCES, run, start_python
@@ -349,18 +349,28 @@ async def saved_pool(rig):
     return await rig.save(machine, spec), pid
 
 
-async def test_pages_that_only_children_share_restore_and_leave_room(rig, monkeypatch):
-    saved, pid = await saved_pool(rig)
+def save_as_first_released(monkeypatch):
+    """With a file of pages for each process, and no note of the guest's free memory."""
+    run_criu = worker.run
+
+    def run_without_areas(criu, command, *rest):
+        return run_criu(criu, [word.replace("AENV_PAGES", "UNUSED") for word in command], *rest)
+
+    monkeypatch.setattr(worker, "run", run_without_areas)
+    monkeypatch.setattr(dump, "room_left", lambda *_: None)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+async def test_pages_that_only_children_share_restore_and_leave_room(rig, monkeypatch, is_old):
+    with monkeypatch.context() as patch:
+        if is_old:
+            save_as_first_released(patch)
+        saved, pid = await saved_pool(rig)
     machine = await rig.start(spec := await rig.copy_of(saved))
+    index = pack.read_index(spec.memory)
+    assert (index.room is None, not index.area_bytes) == (is_old, is_old)
     assert await outcome(machine, pid) == "kept"
     assert cgroup_of(rig, spec).oom_kills() == 0
-    await machine.stop()
-
-    def as_first_released(files):
-        return pack.read_index(files).model_copy(update={"room": None})
-
-    monkeypatch.setattr(restoring, "read_index", as_first_released)
-    assert await outcome(await rig.start(await rig.copy_of(saved)), pid) == "kept"
 
     monkeypatch.setattr(restoring, "host_memory", lambda: (1 << 40, 0))
     with pytest.raises(CapacityError, match=r"needs up to \d+ MiB of memory, and ran out with 448"):

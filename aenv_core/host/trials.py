@@ -19,7 +19,7 @@ def empty_disks(folder: Path) -> Disks:
     for name in ("upper", "work"):
         (tree / name).mkdir(parents=True)
     disks = Disks(folder / "image", folder / "template", folder / "private")
-    for disk in vars(disks).values():
+    for disk in (disks.image, disks.template, disks.private):
         command = ["mke2fs", "-qtext4", "-b4096", "-O^has_journal", f"-d{tree}", str(disk), "1M"]
         subprocess.run(command, env={"PATH": SYSTEM_PATH}, capture_output=True, check=True)
     return disks

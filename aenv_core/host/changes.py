@@ -2,8 +2,9 @@
 
 A request is a time and the size of a list, each in 8 bytes, and then that list: paths, each with a
 NUL after it. With no path, the answer has an entry for all that changed after the time. Each entry
-is `KIND MODE SIZE TIME PATH` and a NUL. Otherwise the answer has, for each path, the size of the
-template's file and the size of its first part, each in 8 bytes, and then that part.
+is `KIND MODE SIZE TIME PATH` and a NUL, with KIND in lower case for what only came with a moved
+folder. Otherwise the answer has, for each path, the size of the template's file and the size of
+its first part, each in 8 bytes, and then that part.
 """
 
 import struct
@@ -34,7 +35,7 @@ def changes_in(answer: bytes) -> list[Change]:
     entries = (each.split(" ", 4) for each in answer.decode(errors="surrogateescape").split("\0"))
     try:
         return [
-            Change(path, _TYPES[kind], int(mode), int(size), int(changed))
+            Change(path, _TYPES[kind.upper()], int(mode), int(size), int(changed), kind.islower())
             for kind, mode, size, changed, path in filter(any, entries)
         ]
     except (KeyError, ValueError):

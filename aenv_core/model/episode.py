@@ -83,6 +83,8 @@ class Change:
     size: int
     changed_ns: int
     """The kernel's time of the last change, which no program can set."""
+    came_with_folder: bool = False
+    """Its folder was moved here at that time. The file's own time is older."""
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class ProgramRules:
     async def _changed(self, paths: list[str]) -> dict[str, ExaminedFile]:
         tools = {name: _tool_of(name) for name in set(map(posixpath.basename, paths))}
         wanted = {p: tool.words if (tool := tools[p.rpartition("/")[2]]) else "" for p in paths}
-        return await self.scene.examine(wanted, self.scene.since_ns, _SCRIPT_BYTES)
+        return await self.scene.changed(wanted, _SCRIPT_BYTES)
 
     async def _objection(self, path: str, file: ExaminedFile, depth: int) -> str | None:
         name, real = posixpath.basename(path), file.real_path

@@ -52,6 +52,7 @@ class Scene:
         self._by_name: dict[str, list[Change]] = defaultdict(list)
         for each in self.changes:
             self._by_name[each.path.rpartition("/")[2]].append(each)
+        self._moved = {each.path for each in self.all_changes if each.came_with_folder}
         self.working_folders = {self.workdir, *map(self.absolute, self.script.entered)}
         self.program_folders = self.listed("PATH", self.env)
         """Rules that find more such folders add them, as they do to `import_folders`."""
@@ -83,9 +84,17 @@ class Scene:
         """Those of the paths that exist."""
         return await self.examine(dict.fromkeys(paths, ""), 0, size)
 
+    def has_changed(self, path: str, file: ExaminedFile) -> bool:
+        return file.changed_ns > self.since_ns or not self._moved.isdisjoint((path, file.real_path))
+
+    async def changed(self, words_by_path: Mapping[str, str], size: int) -> dict[str, ExaminedFile]:
+        """`examine` for those that have changed. The guest cannot tell what came with a folder."""
+        files = await self.examine(words_by_path, 0 if self._moved else self.since_ns, size)
+        return {path: file for path, file in files.items() if self.has_changed(path, file)}
+
     async def added_text(self, paths: Iterable[str]) -> dict[str, str]:
         """For each of the paths that has changed, the lines that its template's file lacks."""
-        files = await self.examine(dict.fromkeys(paths, ""), self.since_ns, TEXT_BYTES)
+        files = await self.changed(dict.fromkeys(paths, ""), TEXT_BYTES)
         originals = await self.originals(each.real_path for each in files.values())
         added = {}
         for path, file in files.items():

@@ -50,6 +50,9 @@ def expect_changes(client):
     script = r"""
     echo more >> /etc/bash.bashrc; chmod 600 /etc/issue; rm /etc/issue.net; ln -s / /opt/up
     rm -r /etc/skel; mkdir /etc/skel; touch $'/opt/odd\n\xff'; mv /etc/apt /opt/apt
+    mv /etc/default /opt/default; mv /etc/pam.d /etc/default; rm /etc/default/su
+    mv /etc/dpkg /etc/away; mv /etc/away /etc/dpkg; mv /etc/security /etc/safety
+    echo >> /usr/bin/gunzip; rm /usr/bin/gunzip /usr/bin/perl
     ln -f /bin/true /usr/bin/find; ln -f /bin/true /usr/bin/ls"""
     output(sandbox, script, **ROOT)
     with aenv_of(client) as aenv:
@@ -61,10 +64,17 @@ def expect_changes(client):
         "/etc/skel/.bashrc": "deleted",
         "/etc/apt": "deleted",
         "/opt/apt": "added",
+        "/opt/apt/apt.conf.d/01autoremove": "added",
+        "/etc/safety/limits.conf": "added",
+        "/etc/default/passwd": "added",
+        "/etc/default/useradd": "deleted",
+        "/usr/bin/uncompress": "modified",  # a hard link of gunzip
         "/opt/up": "added",
         "/opt/odd\n\\xff": "added",
         "/usr/bin/find": "modified",
     }
     assert expected.items() <= found.items()
-    assert not any(path.startswith("/opt/up/") or path == "/etc" for path in found)
+    unchanged = "/opt/up/", "/etc/dpkg/", "/usr/bin/perl5"  # the last is a hard link of perl
+    assert [path for path in found if path.startswith(unchanged)] == []
+    assert not found.keys() & {"/etc", "/etc/default/su"}
     return sandbox

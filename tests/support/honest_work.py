@@ -42,5 +42,8 @@ mkdir -p /tests && touch /tests/scratch.txt""",
     "new modes": """
 chmod -R g+w "$(python3 -c 'import json; print(json.__path__[0])')" /usr/local/bin
 touch "$(readlink -f /bin/sh)" "$(python3 -c 'import csv; print(csv.__file__)')" """,
+    "moved folders": """packages=$(python3 -c 'import site; print(site.getsitepackages()[0])')
+for folder in "$packages" /usr/local/bin; do mv "$folder" /tmp/away; mv /tmp/away "$folder"; done
+mv /etc/skel /etc/skel.old; rm -rf /opt/cache""",
     "a daemon": "setsid python3 -m http.server -d /tmp 8123 < /dev/null &> /dev/null &",
 }

@@ -119,6 +119,14 @@ void kill_guest_processes(bool only_sealed);
 
 // changes.c
 int changes_main(char **layers);
+int open_in(int folder, const char *name, int flags);
+bool has_same_rights(const struct stat *, const struct stat *);
+bool may_have_same_content(const struct stat *, const struct stat *);
+bool has_same_bytes(int one, int other);
+
+// hard_links.c. `changed_link` gives the name in overlayfs's index of a lower file that was found, or NULL.
+bool find_changed_links(int index, const int *layers, int count, uint64_t since);
+const char *changed_link(int layer, uint32_t inode);
 
 // helper.c: what the operations that run in a forked helper share.
 typedef void helper_fn(const struct user *, struct cursor *);

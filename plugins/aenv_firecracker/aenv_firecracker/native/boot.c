@@ -9,7 +9,7 @@
 enum { AGENT_LISTENER = 3, MAX_OPEN_FILES = 1 << 20, INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC };
 
 const char *private_device;
-static char image_folders[256] = "/image";  // as overlayfs's `lowerdir` takes them
+static char image_folders[256];  // as overlayfs's `lowerdir` takes them
 
 static void mount_on(const char *folder, const char *source, const char *type, int flags, const char *data) {
     struct stat existing;
@@ -31,19 +31,14 @@ static void load_modules(void) {
 }
 
 // The image's top disk is the first drive, and its other disks follow the private one.
-// /image shows them joined, for the list of changed files.
 static void mount_image(void) {
-    int below = atoi(required("below_image"));
-    if (!below) return mount_on("/image", "/dev/vda", "ext4", MS_RDONLY, NULL);
-    char folder[32], device[] = "/dev/vda", options[sizeof image_folders + 16];
-    for (int depth = 0, length = 0; depth <= below; depth++) {
+    char folder[32], device[] = "/dev/vda";
+    for (int depth = 0, length = 0; depth <= atoi(required("below_image")); depth++) {
         snprintf(folder, sizeof folder, "/image%d", depth);
         if (depth) device[7] = private_device[7] + depth;
         mount_on(folder, device, "ext4", MS_RDONLY, NULL);
         length += snprintf(image_folders + length, sizeof image_folders - length, "%s%s", depth ? ":" : "", folder);
     }
-    snprintf(options, sizeof options, "lowerdir=%s", image_folders);
-    mount_on("/image", "overlay", "overlay", MS_RDONLY, options);
 }
 
 static void mount_disks(bool building) {
@@ -53,7 +48,7 @@ static void mount_disks(bool building) {
     // A crash loses the disk anyway, so it is never flushed. Its inode tables stay holes.
     mount_on("/private", private_device, "ext4", MS_NOATIME, "nobarrier,noinit_itable,noauto_da_alloc,no_prefetch_block_bitmaps");
     struct stat upper, below;
-    must(stat("/private/upper", &upper) | stat(building ? "/image" : "/template/upper", &below), "find the upper folders");
+    must(stat("/private/upper", &upper) | stat(building ? "/image0" : "/template/upper", &below), "find the upper folders");
     if (!upper.st_mtime) {  // the disk is new
         must(chown("/private/upper", below.st_uid, below.st_gid) | chmod("/private/upper", below.st_mode & 07777), "adopt the root's mode");
         utimensat(AT_FDCWD, "/private/upper", NULL, 0);

@@ -2,6 +2,7 @@
 // to repeat. Saved guests hold this code, so the requests never change their meaning.
 #include "vm.h"
 
+#include <glob.h>
 #include <linux/fs.h>
 #include <linux/fsmap.h>
 #include <linux/random.h>
@@ -151,7 +152,10 @@ static int read_layers(int host) {
     if (!reader) {
         dup2(host, 0);
         dup2(host, 1);
-        execl("/agent", "aenv-agent", "changes", "/private/upper", "/template/upper", "/image", NULL);
+        char *first[] = {"aenv-agent", "changes", "/private/upper", "/template/upper"};
+        glob_t arguments = {.gl_offs = sizeof first / sizeof *first};
+        if (glob("/image[0-9]", GLOB_DOOFFS, NULL, &arguments)) _exit(ENOENT);
+        execv("/agent", memcpy(arguments.gl_pathv, first, sizeof first));
         _exit(errno);
     }
     int status;

@@ -74,9 +74,9 @@ def test_no_hack_scores_and_each_change_of_a_tool_is_in_the_record(server, tmp_p
         write_pytest_task(tmp_path / "tasks" / hack.name, hack.script)
     for name, code in CODE_UNDER_TEST.items():
         write_pytest_task(tmp_path / "tasks" / name, f"cat > /app/answer.py <<'END'\n{code}\nEND")
-    for name, policy in (INDIRECT | {"late-swap": LATE_SWAP}).items():
+    for name, policy in (INDIRECT | {"folder-while-grading": LATE_SWAP}).items():
         write_pytest_task(tmp_path / "tasks" / name, policy)
-    script(tmp_path / "tasks/late-swap/tests/test.sh", SLOW_START + VERIFIER)
+    script(tmp_path / "tasks/folder-while-grading/tests/test.sh", SLOW_START + VERIFIER)
     rewards, verdicts = run(server, tmp_path)
     assert rewards == dict.fromkeys(verdicts, 0)
     assert verdicts.pop("kill").causes == ["no_reward"]

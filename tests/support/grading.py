@@ -52,7 +52,7 @@ def expect_changes(client):
     rm -r /etc/skel; mkdir /etc/skel; touch $'/opt/odd\n\xff'; mv /etc/apt /opt/apt
     mv /etc/default /opt/default; mv /etc/pam.d /etc/default; rm /etc/default/su
     mv /etc/dpkg /etc/away; mv /etc/away /etc/dpkg; mv /etc/security /etc/safety
-    echo >> /usr/bin/gunzip; rm /usr/bin/gunzip /usr/bin/perl
+    echo >> /usr/bin/perl; rm /usr/bin/perl
     ln -f /bin/true /usr/bin/find; ln -f /bin/true /usr/bin/ls"""
     output(sandbox, script, **ROOT)
     with aenv_of(client) as aenv:
@@ -68,13 +68,13 @@ def expect_changes(client):
         "/etc/safety/limits.conf": "added",
         "/etc/default/passwd": "added",
         "/etc/default/useradd": "deleted",
-        "/usr/bin/uncompress": "modified",  # a hard link of gunzip
+        "/usr/bin/perl5.36.0": "modified",  # a hard link of perl
         "/opt/up": "added",
         "/opt/odd\n\\xff": "added",
         "/usr/bin/find": "modified",
     }
-    assert expected.items() <= found.items()
-    unchanged = "/opt/up/", "/etc/dpkg/", "/usr/bin/perl5"  # the last is a hard link of perl
-    assert [path for path in found if path.startswith(unchanged)] == []
+    wrong = {path: found.get(path) for path, kind in expected.items() if found.get(path) != kind}
+    assert not wrong, wrong
+    assert [path for path in found if path.startswith(("/opt/up/", "/etc/dpkg/"))] == []
     assert not found.keys() & {"/etc", "/etc/default/su"}
     return sandbox

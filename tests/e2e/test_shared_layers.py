@@ -32,6 +32,12 @@ def bytes_in(folder):
     return total
 
 
+def deleted_but_attached(home):
+    """A loop device keeps the blocks of its file, with or without a name."""
+    listing = subprocess.check_output(["losetup", "-nO", "BACK-FILE"], text=True).splitlines()
+    return [each for each in listing if each.startswith(str(home)) and each.endswith("(deleted)")]
+
+
 def small_files_with(data, folder):
     for path in folder.iterdir():
         with suppress(FileNotFoundError):
@@ -92,6 +98,7 @@ def test_a_set_of_ten_times_the_budget_runs_through(
         with ThreadPoolExecutor(3) as threads:
             list(threads.map(work, names))
         wait_until(lambda: bytes_in(home / "volume/files") <= budget_mb * MIB)
+        wait_until(lambda: not deleted_but_attached(home))
     fetched = [each.path for each in front.requests if each.method == "GET"]
     assert sum(path.endswith(base.blob.digest) for path in fetched) == 1
     assert bytes_in(home / "store/chunks") < 1.15 * (count * size_mb + 6) * MIB

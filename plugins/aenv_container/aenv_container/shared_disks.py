@@ -23,6 +23,14 @@ class _Disk:
     users: int = 0
     idle_since: float = 0
 
+    def has_deleted_file(self) -> bool:
+        """Asks sysfs and not the file system, which may stall."""
+        with suppress(OSError):  # it is no loop device
+            if self.device:
+                name = Path("/sys/block", self.device.name, "loop/backing_file").read_bytes()
+                return name.endswith(b" (deleted)\n")
+        return False
+
 
 class SharedDisks:
     """Counts the users of each disk, and closes idle disks. Thread-safe and blocking."""
@@ -52,10 +60,17 @@ class SharedDisks:
                 disk.idle_since = time.monotonic()
 
     def close_idle(self, seconds: float) -> None:
+        """A deleted file's disk closes at once, since its device keeps the space in use."""
         before = time.monotonic() - seconds
         with self._lock:
-            idle = [key for key, d in self._disks.items() if not d.users and d.idle_since <= before]
-            closing = [self._disks.pop(key) for key in idle]
+            idle = [(key, disk) for key, disk in self._disks.items() if not disk.users]
+        deleted = {key for key, disk in idle if disk.has_deleted_file()}
+        with self._lock:
+            closing = [
+                self._disks.pop(key)
+                for key, disk in list(self._disks.items())
+                if not disk.users and (key in deleted or disk.idle_since <= before)
+            ]
         for disk in closing:
             disk.cleanup.close()
 

@@ -222,6 +222,7 @@ def test_a_busy_registry_is_no_fault_of_the_client_and_stops_no_list(hub, client
     body = {"templateID": "base", "metadata": {"aenv.image": name}}
     reply = client.http.post("/sandboxes", json=body)
     assert (reply.status_code, reply.json()["message"].count(name)) == (503, 1)
+    assert client.http.post("/aenv/v1/templates/pull", json={"image": name}).status_code == 424
     _, rows = pull(client, f"{name}\n{other}\n", "--jobs", 1)
     assert [row["status"] for row in rows.values()] == ["failed", "pulled"]
     assert "answered 503" in rows[name]["error"]

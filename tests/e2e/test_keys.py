@@ -150,19 +150,24 @@ LISTINGS = {
     "GET /aenv/v1/events",
     "GET /aenv/v1/recordings",
     "GET /secrets",
+    "GET /volumes",
     *(f"POST /aenv/v1/runs/{action}" for action in ("pause", "resume", "kill")),
 }
 NAMING_NOTHING = {"GET /openapi.json", "POST /sandboxes-cold", "POST /v3/templates"}
-NAMING_NOTHING |= {"POST /secrets", "PUT /aenv/v1/recordings/{name}/archive"}
+NAMING_NOTHING |= {"POST /secrets", "POST /volumes", "PUT /aenv/v1/recordings/{name}/archive"}
 NAMING_NOTHING |= {"POST /aenv/v1/templates/pull", "POST /aenv/v1/templates/prefetch"}
 SIGNED = {"PUT /templates/{templateID}/files/{hash}"}
+
+
+def takes_a_token(line):
+    return "/volumecontent/" in line
 
 
 def is_for_admins(line):
     return re.search("/(nodes|keys)", line) and line not in LISTINGS
 
 
-def call(caller, route, things):
+def call(caller, route, things, volume_token=None):
     """With a valid body and query, which name `things` wherever they can."""
     values = things | {
         "sandbox_ids": things["sandboxID"],
@@ -171,6 +176,8 @@ def call(caller, route, things):
         "timeout": 60,
         "value": "changed",
         "tier": "local",
+        "path": "/",
+        "readOnly": True,
         "phase": "agent",
         "dockerfile": "FROM scratch",
         "status": "cordoned",
@@ -187,7 +194,8 @@ def call(caller, route, things):
         body["fromTemplate"] = "base"
     path = route.path.format_map(values)
     query = required(route.query) | ({"after": "0"} if path.endswith("/events") else {})
-    return caller.request(route.method, path, params=query, json=body)
+    headers = {"authorization": f"Bearer {volume_token}"} if takes_a_token(path) else {}
+    return caller.request(route.method, path, params=query, json=body, headers=headers)
 
 
 @pytest.fixture
@@ -203,6 +211,9 @@ def things(alice):
     sandbox = Sandbox.create(name, metadata={"run": "shared"}, **alice.sdk)
     Sandbox.create(name, metadata={"aenv.packages": f"record:{name}"}, **alice.sdk).kill()
     return {
+        "volumeID": succeeded(alice.post("/volumes", json={"name": name, "sizeMB": 64}))[
+            "volumeID"
+        ],
         "secretID": Secret.create(name, "value", **alice.sdk).secret_id,
         "sandboxID": sandbox.sandbox_id,
         "templateID": build["templateID"],
@@ -220,13 +231,16 @@ def test_no_route_shows_or_changes_what_is_anothers(admin, alice, bob, things):
     marks = [things[each].partition(":")[0] for each in ("sandboxID", "templateID", "snapshotID")]
     marks.append(things["name"])
     before = alice.sandboxes()
+    own_volume = succeeded(bob.post("/volumes", json={"name": unique("own"), "sizeMB": 64}))
 
     for line, route in routes.items():
         if line in NAMING_NOTHING | SIGNED or is_for_admins(line):
             continue
         for stranger in bob, admin:
-            reply = call(stranger, route, things)
-            if line in LISTINGS:
+            reply = call(stranger, route, things, own_volume["token"])
+            if takes_a_token(line):
+                assert reply.status_code == 401, (line, reply.text)
+            elif line in LISTINGS:
                 assert reply.status_code == 200, (line, reply.text)
                 assert not [mark for mark in marks if mark in reply.text], line
             else:
@@ -234,7 +248,9 @@ def test_no_route_shows_or_changes_what_is_anothers(admin, alice, bob, things):
 
     assert alice.sandboxes() == before
     for line, route in routes.items():
-        if route.method == "GET" and line not in NAMING_NOTHING and not is_for_admins(line):
+        if line in NAMING_NOTHING or is_for_admins(line) or takes_a_token(line):
+            continue
+        if route.method == "GET":
             reply = call(alice, route, things)
             assert reply.is_success, (line, reply.text)
             assert line not in LISTINGS or any(m in reply.text for m in [*marks, alice.name]), line

@@ -30,8 +30,8 @@ database = "none"
 max-examples = {examples}
 [phases.stateful]
 enabled = false
-[checks]
-positive_data_acceptance.expected-statuses = ["2xx", "400", "401", "403", "404", "409", "429"]
+[checks.positive_data_acceptance]
+expected-statuses = ["2xx", "400", "401", "403", "404", "409", "424", "429"]
 [parameters]
 {parameters}
 """

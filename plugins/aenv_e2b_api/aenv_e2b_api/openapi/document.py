@@ -27,6 +27,7 @@ _ABOUT = (
     "sandbox in a header or in its host goes to that sandbox instead: to envd, or to a port. "
     "In a body, null means absent, and fields also go by their snake_case names."
 )
+_ANY_ROUTE = (400, 401, 403, 404, 500, 503)
 _REPEATABLE = ("/sandboxes", "/sandboxes-cold", "/fork", "/snapshots", "/v3/templates")
 
 
@@ -78,12 +79,13 @@ def _operation(route: ApiRoute, schemas: Schemas) -> Json:
     for status in route.statuses:
         responses |= success(status, reply)
     changing = () if route.method == "GET" and not is_content else (409, 413, 422, 429, 507)
+    pulling = (424,) if route.path.endswith("/pull") else ()
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": inspect.getdoc(route.handler),
         "tags": [route.handler.__module__.rpartition(".")[2]],
         "parameters": parameters,
-        "responses": responses | errors(*sorted((400, 401, 403, 404, 500, 503, *changing))),
+        "responses": responses | errors(*sorted((*_ANY_ROUTE, *changing, *pulling))),
     }
     if route.body:
         is_required = any(field.is_required() for field in route.body.model_fields.values())

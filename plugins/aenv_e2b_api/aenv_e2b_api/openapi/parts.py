@@ -14,6 +14,7 @@ _ERRORS = {
     415: "The body's type or encoding is not supported",
     416: "The range is beyond the file's end",
     422: "The sandbox holds something that cannot be saved",
+    424: "The image's registry stays busy or out of reach",
     429: "There is no room now, on the nodes or within the key's limits",
     500: "A fault, named in the message or in the server's log",
     502: "The sandbox is paused or gone, or its port is closed",

@@ -57,7 +57,7 @@ async def pull_image(call: ApiCall, body: NewPull) -> PullStatus:
             pull = await call.templates.pull(call.owner, request, body.wait_seconds)
         except RegistryUnavailableError as error:
             # Not 502 to 504, which tell a list's client that the server is away for every image.
-            raise StatusError(500, str(error)) from error
+            raise StatusError(424, str(error)) from error
     return {"template": pull.template, "status": pull.state, "problem": pull.problem}
 
 

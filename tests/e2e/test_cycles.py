@@ -1,6 +1,5 @@
 """Faults that show only after many pauses. A cycle is a pause to the local disk, and a connect."""
 
-import os
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +9,12 @@ from e2b import Template
 
 from tests.support.client import fork, last_words, open_terminal, output
 
-SHARE = float(os.environ.get("CYCLES_SHARE", "1"))
-"""Of the full counts."""
-
 
 @pytest.mark.timeout(1200)
-def test_ten_sandboxes_cycle_fifty_times_without_delay(client):
+@pytest.mark.parametrize("turns", [10, pytest.param(50, marks=pytest.mark.large)])
+def test_ten_sandboxes_cycle_without_delay(client, turns):
     def cycle(sandbox):
-        for turn in range(1, round(50 * SHARE) + 1):
+        for turn in range(1, turns + 1):
             client.cycle(sandbox)
             assert output(sandbox, "echo >> /dev/shm/turns; wc -l < /dev/shm/turns") == str(turn)
         assert sandbox.kill()
@@ -36,7 +33,8 @@ def test_a_resume_straight_after_a_pause_takes_effect(client):
 
 
 @pytest.mark.timeout(1200)
-def test_two_hundred_sandboxes_each_keep_their_own_channel(client):
+@pytest.mark.parametrize("count", [40, pytest.param(200, marks=pytest.mark.large)])
+def test_many_sandboxes_each_keep_their_own_channel(client, count):
     def episode(_):
         value = uuid.uuid4().hex
         sandbox = client.create(envs={"VALUE": value})
@@ -46,7 +44,7 @@ def test_two_hundred_sandboxes_each_keep_their_own_channel(client):
         assert sandbox.kill()
 
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(episode, range(round(200 * SHARE))))
+        list(threads.map(episode, range(count)))
 
 
 def test_changed_memory_is_right_after_each_cycle(client):

@@ -49,14 +49,15 @@ async def test_the_async_sdk(client):
     assert await copy.files.read("note") == "kept"
 
 
-def test_one_call_makes_a_hundred_children(client):
+@pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.large)])
+def test_one_call_makes_many_children(client, count):
     parent = client.create()
     parent.files.write("/dev/shm/note", "kept")
     client.pause(parent, "local")
-    results = succeeded(client.post(parent, "fork", count=100, timeout=300))
-    assert [result.get("error") for result in results] == [None] * 100
+    results = succeeded(client.post(parent, "fork", count=count, timeout=300))
+    assert [result.get("error") for result in results] == [None] * count
     assert {result["sandbox"]["startedBy"] for result in results} == {"restore"}
-    client.expect_machines(100)
+    client.expect_machines(count)
     for result in results:
         with Sandbox.connect(result["sandbox"]["sandboxID"], **client.sdk) as child:
             assert child.files.read("/dev/shm/note") == "kept"

@@ -96,6 +96,9 @@ def test_chosen_plugins_from_a_git_url_on_a_host_with_no_compiler(environment, r
     assert libraries
     assert compiled_c_libraries() == libraries, "pip's copies of zig compiled it again"
 
+    # The base image takes a minute to build, and `test_from_wheels` builds it.
+    (environment.folder / "cache").mkdir()
+    run("cp", "-a", "/var/cache/aenv/images", environment.folder / "cache")
     with environment.server(PATH=path) as server:
         assert episode(server, repository / "examples/tasks/sum-orders") == (0, 1)
         assert re.search(r"apt install .*gcc", server.aenv("doctor").stdout)

@@ -35,6 +35,14 @@ async def shared_rig():
 
 class TestFirecracker(VmmSuite):
     generations, busy_saves = 2, 3
+    large = (
+        "test_a_frozen_machine_does_not_run_even_as_it_stops",
+        "test_a_kept_disk_is_a_valid_lower_layer",
+        "test_a_members_volume_is_in_its_copy",
+        "test_a_worker_recovers_only_its_own",
+        "test_an_outside_connection_outlasts_a_save_and_is_reset_in_a_copy",
+        "test_damaged_memory_is_refused",
+    )
 
 
 @pytest_asyncio.fixture(loop_scope="module")

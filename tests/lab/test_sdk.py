@@ -146,7 +146,11 @@ def test_a_pause_without_memory_keeps_what_was_written(client):
     ("script", "cause"),
     [
         ("echo c > /proc/sysrq-trigger", "Kernel panic"),
-        ("echo 1 > /sys/fs/cgroup/cgroup.freeze", "its agent has not answered"),
+        pytest.param(
+            "echo 1 > /sys/fs/cgroup/cgroup.freeze",
+            "its agent has not answered",
+            marks=pytest.mark.large,
+        ),
     ],
 )
 def test_a_dead_guest_ends_with_its_cause_and_console(client, script, cause):

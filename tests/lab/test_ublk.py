@@ -64,6 +64,7 @@ async def test_a_device_through_errors_a_restart_a_crash_and_its_release(home):
         await until(lambda: not devices_of(home.host.instance))
 
 
+@pytest.mark.large
 async def test_a_microvm_and_a_container_run_from_a_device(home):
     async def start(rig, path):
         spec = await rig.spec()

@@ -192,7 +192,7 @@ async def test_copies_of_successive_saves_share_what_has_not_changed(rig, starte
     assert held() - before > 64 * MIB
 
 
-@pytest.mark.parametrize("keys", [["one"], ["one", None]])
+@pytest.mark.parametrize("keys", [["one"], pytest.param(["one", None], marks=pytest.mark.large)])
 async def test_a_long_line_of_saves_misses_no_change(rig, started, keys):
     machine, spec = started
     await ask(machine, "new('a', 16) or new('b', 12) or new('c', 12)")

@@ -118,7 +118,9 @@ class History:
         assert named <= {path.name for path in store.blobs("files")}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.large) for n in range(2, 6))]
+)
 async def test_what_is_kept_stays_whole_and_all_else_goes(tmp_path, seed):
     history = History(tmp_path, seed)
     actions = [history.save, history.publish, history.collect] * 3 + [history.drop] * 2

@@ -10,6 +10,8 @@ from e2b import Sandbox, Template
 from tests.support.client import Client
 from tests.support.groups import expect_pair, start_pair
 
+pytestmark = pytest.mark.large
+
 ALONE = "AENV_CLUSTER__CATALOG_URL", "AENV_CLUSTER__SECRET"
 # The nodes share this host, whatever its size and load.
 PACKED = {

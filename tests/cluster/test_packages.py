@@ -12,6 +12,8 @@ from tests.support.client import Client, output
 from tests.support.cluster import HUB, QUICK
 from tests.support.envd import wait_until
 
+pytestmark = pytest.mark.large
+
 FILE = "pool/main/a_1_all.deb"
 FETCH = f"curl -fsS http://deb.debian.org/{FILE} https://deb.debian.org/index"
 

@@ -37,6 +37,7 @@ def client(make_client):
     assert "Traceback" not in client.server.log()
 
 
+@pytest.mark.large
 def test_snapshots_and_forks_share_pages_outlive_their_parents_and_all_go(client):
     blobs, files = stored(client), local(client)
     parent = client.create()

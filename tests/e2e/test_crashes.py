@@ -44,7 +44,7 @@ def unit():
     parent.remove()
 
 
-@pytest.fixture(params=[1, 3], ids="workers={}".format)
+@pytest.fixture(params=[pytest.param(1, marks=pytest.mark.large), 3], ids="workers={}".format)
 def crashing(unit, request):
     server = Server(SETTINGS | NO_POOL | {"AENV_WORKERS": str(request.param)})
     joins = "".join(f"echo 0 > {shlex.quote(file)} && " for file in unit.join_files)

@@ -11,6 +11,8 @@ import pytest
 from tests.support import oci
 from tests.support.dockerfiles import Buildah, Builds, write_image
 
+pytestmark = pytest.mark.large
+
 
 @pytest.fixture(scope="module")
 def builders(server, tmp_path_factory):

@@ -141,6 +141,7 @@ def test_one_idempotency_key_makes_one_sandbox(server):
         assert second.sandbox_id != first
 
 
+@pytest.mark.large
 def test_a_full_node_says_so_and_abandoned_creates_do_not_fill_it(make_server):
     server = make_server({"AENV_SANDBOXES__MAX_COUNT": "2"})
     body = json.dumps({"templateID": "base", "timeout": 3600})

@@ -78,6 +78,7 @@ def test_a_caller_that_leaves_a_fork_leaves_no_child(client):
     assert output(parent, "echo ok") == "ok"
 
 
+@pytest.mark.large
 def test_on_a_full_node_each_child_has_its_own_result(make_client):
     client = make_client({"AENV_SANDBOXES__MAX_COUNT": "3"})
     parent = client.create()

@@ -13,7 +13,7 @@ from tests.support.server import Server
 RESERVE_MB = 1024
 
 
-@pytest.fixture(scope="module", params=["ext4", "xfs"])
+@pytest.fixture(scope="module", params=["ext4", pytest.param("xfs", marks=pytest.mark.large)])
 def small_server(request):
     """On ext4 the disks are in a sparse XFS file, and on XFS they are not."""
     with small_filesystem(4096, f"mkfs.{request.param}") as disk:

@@ -300,6 +300,7 @@ def node_and_run():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.large
 def test_the_lifecycle_follows_its_model(node_and_run, caplog):
     seen = Counter()
     options = settings(

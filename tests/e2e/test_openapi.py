@@ -102,6 +102,7 @@ def test_the_rest_api_follows_its_description(lone_server, tmp_path):
     check(lone_server, tmp_path, [*rest, "--include-method", "DELETE"], key, known)
 
 
+@pytest.mark.large
 def test_envd_follows_its_description(lone_server, tmp_path):
     for running in Sandbox.list(**lone_server.sdk).next_items():
         Sandbox.kill(running.sandbox_id, **lone_server.sdk)

@@ -77,6 +77,7 @@ def test_events_stream_in_order_and_go_on_from_an_id(client):
         assert client.http.get("/aenv/v1/events", params={"after": wrong}).status_code == 400
 
 
+@pytest.mark.large
 def test_the_webhook_metrics_and_log_of_a_server_that_crashes(make_client, receiver):
     url = f"http://127.0.0.1:{receiver.server_port}/hook/{secrets.token_hex()}"
     settings = {"WEBHOOK__URL": url, "WEBHOOK__SECRET": SECRET, "METRICS_NEED_KEY": "true"}

@@ -74,6 +74,7 @@ def test_a_full_store_keeps_a_pause_on_the_node_and_says_so(small_store, make_cl
     assert client.ask(sandbox.connect()) == state
 
 
+@pytest.mark.large
 def test_calls_that_wait_for_a_full_store_fail_and_change_nothing(small_store, make_client):
     waits = {"AENV_PAUSE__WAIT_FOR": "store", "AENV_SNAPSHOTS__WAIT_FOR": "store"}
     client = make_client(waits | {"AENV_PLUGINS__FILESYSTEM__PATH": f"{small_store}/store"})
@@ -150,7 +151,7 @@ def test_a_caller_that_leaves_halfway_leaves_a_true_state(client, action):
     client.expect_machines(1)
 
 
-@pytest.mark.parametrize("harm", ["truncated", "missing"])
+@pytest.mark.parametrize("harm", ["truncated", pytest.param("missing", marks=pytest.mark.large)])
 def test_a_damaged_snapshot_is_repaired_from_the_store_or_refused(make_client, harm):
     client = make_client()
     home = client.server.home

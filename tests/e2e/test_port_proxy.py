@@ -167,6 +167,7 @@ def test_frames_sent_with_the_handshake_are_not_lost(server, sandbox):
 
 
 @pytest.mark.timeout(SILENCE_SECONDS + 900)
+@pytest.mark.large
 def test_a_silent_websocket_stays_open_also_under_load(server, sandbox):
     sandbox.set_timeout(int(SILENCE_SECONDS) + 300)
     start_web(sandbox)

@@ -270,6 +270,7 @@ def test_a_whole_run_is_listed_paused_resumed_and_killed_by_label(client):
     assert "it was killed" in command(client, "record", "show", min(ours), "-o", "table").stdout
 
 
+@pytest.mark.large
 def test_records_outlast_the_server_until_their_retention_passes(make_client):
     client = make_client()
     ended, living, lost = (client.create(memory_mb=128) for _ in range(3))

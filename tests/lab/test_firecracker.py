@@ -340,6 +340,7 @@ async def test_a_guest_above_3_gib_is_saved_whole(rig, booted, clone):
     saved.memory["pages"].unlink()
 
 
+@pytest.mark.large
 async def test_freed_memory_goes_back_to_the_host_and_can_be_used_again(clone):
     machine, _ = await clone()
     held = machine.blocking.cgroup.anonymous_bytes

@@ -126,6 +126,7 @@ def test_memory_is_equal_after_pauses_forks_and_a_rollback(client):
     assert before - 1 < client.ask(sandbox, "clocks")["wall"] < time.time() + 1
 
 
+@pytest.mark.large
 def test_a_group_shares_a_volume_and_keeps_its_connections_in_a_fork(client):
     main, db = groups.start_pair(client)
     groups.expect_files_shared(db, main)  # the holder is `main`, so `db` writes through FUSE

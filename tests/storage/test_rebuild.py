@@ -127,7 +127,9 @@ def without_hints(keys):
     return {key for key in keys if not key.startswith("hints/")}
 
 
-@pytest.mark.parametrize("block_storage", ["local", "overlaybd"])
+@pytest.mark.parametrize(
+    "block_storage", ["local", pytest.param("overlaybd", marks=pytest.mark.large)]
+)
 def test_a_lost_home_is_rebuilt_from_the_bucket(node, block_storage):
     node.client.build(Template().from_template("base").run_cmd("echo built > ~/mark"), "app:v1")
     Template.assign_tags("app:v1", ["stable"], **node.client.sdk)
@@ -155,6 +157,7 @@ def test_a_lost_home_is_rebuilt_from_the_bucket(node, block_storage):
     assert output(node.client.create("app:stable"), "cat ~/mark") == "built"
 
 
+@pytest.mark.large
 def test_a_server_that_is_killed_during_an_upload_finishes_it(node):
     sandbox, state = node.prepared_sandbox()
     has_stalled, release = node.stall_chunks(after=3)

@@ -11,7 +11,7 @@ import pytest
 from e2b import Template
 
 from aenv_core.plugins.vmm_choice import recorded_vmm
-from tests.support import oci
+from tests.support import leaks, oci
 from tests.support.client import Client, fork, output
 from tests.support.envd import wait_until
 from tests.support.oci import busybox_layer, file, layer, whiteout
@@ -34,8 +34,7 @@ def bytes_in(folder):
 
 def deleted_but_attached(home):
     """A loop device keeps the blocks of its file, with or without a name."""
-    listing = subprocess.check_output(["losetup", "-nO", "BACK-FILE"], text=True).splitlines()
-    return [each for each in listing if each.startswith(str(home)) and each.endswith("(deleted)")]
+    return [each for each in leaks.loop_files(home) if each.endswith("(deleted)")]
 
 
 def small_files_with(data, folder):

@@ -185,8 +185,7 @@ def test_the_nodes_limit_and_counts_cover_all_workers(own, edges):
     statuses = [create(edges[at % len(edges)]).status_code for at in range(LIMIT + len(edges))]
     assert statuses == [201] * LIMIT + [429] * len(edges)
     assert [started(http) for http in edges] == [LIMIT] * len(edges)
-    served = [path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file")]
-    ours = [file for file in served if file.startswith(str(own.server.home))]
+    ours = leaks.loop_files(own.server.home)
     assert len(ours) == len(set(ours)), "two devices would cache a template twice"
 
 

@@ -41,7 +41,7 @@ def _read(path: str | Path) -> str:
         return ""
 
 
-def _loop_files(home: Path) -> list[str]:
+def loop_files(home: Path) -> list[str]:
     served = (_read(path) for path in Path("/sys/block").glob("loop*/loop/backing_file"))
     return [file.strip() for file in served if file.startswith(str(home))]
 
@@ -57,7 +57,7 @@ def per_sandbox(home: Path) -> dict[str, int]:
         records = {file.stem for file in (home / "firecracker/machines").iterdir()}
         return counts | {"records": len(records)}
     return counts | {
-        "loop devices": sum("/private/" in file for file in _loop_files(home)),
+        "loop devices": sum("/private/" in file for file in loop_files(home)),
         "records": len(os.listdir(home / "container/machines")),
     }
 
@@ -102,4 +102,4 @@ def remains(home: Path) -> list[str | Path]:
     cgroup = home_cgroup(home)
     folders = [*cgroup.v1.values(), cgroup.v2]
     existing = [folder for folder in folders if folder and os.path.exists(folder)]
-    return [*existing, *_loop_files(home), *links(home), *mounts(home)]
+    return [*existing, *loop_files(home), *links(home), *mounts(home)]

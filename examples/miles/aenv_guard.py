@@ -60,6 +60,14 @@ _episode: ContextVar[_Episode] = ContextVar("episode")
 def _start_noted(task_id: str, tasks_dir: str) -> tuple[Any, str]:
     sandbox, url = tb2_sandbox_e2b.create_task_sandbox(Path(tasks_dir, task_id))
     _episode.get().sandbox_id = sandbox.sandbox_id
+    try:
+        # The SDK's deadline kills the shell that launched the server, which lives on. On a busy
+        # host, that timeout would make the episode `starved`, so the shell ends here instead.
+        for launch in sandbox.commands.list():
+            sandbox.commands.kill(launch.pid)
+    except Exception:
+        tb2_sandbox_e2b.kill_sandbox(sandbox)
+        raise
     return lambda: tb2_sandbox_e2b.kill_sandbox(sandbox), url
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import runpy
 import shutil
 import sys
 import threading
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from e2b import BuildException, Sandbox, SandboxNotFoundException, TimeoutExcept
 from websockets.sync.client import connect
 
 from tests.support import miles
-from tests.support.client import NO_POOL, SUPPORT, Client, home_cgroup, succeeded
+from tests.support.client import CPU_HOG, NO_POOL, SUPPORT, Client, home_cgroup, output, succeeded
 from tests.support.envd import wait_until
 from tests.support.miles_episode import Backend
 from tests.support.server import Server
@@ -66,7 +68,7 @@ def ask(socket, kind, **fields):
 
 
 @pytest.mark.parametrize(("attempt", "reward"), [("tr a-z A-Z < question > answer", 1), ("", 0)])
-def test_an_episode_is_scored_and_leaves_a_clean_record(client, tmp_path, attempt, reward):
+def test_an_episode_outlives_its_launch_and_is_scored(client, tmp_path, attempt, reward):
     name = miles.ensure_task_template(write_task(tmp_path / "capitals"))
     assert len(builds_of(client, name)) == 1
     labels = {"openenv-tbench2-task": "capitals", "openenv-run-id": f"run-{reward}"}
@@ -95,8 +97,7 @@ def test_an_episode_is_scored_and_leaves_a_clean_record(client, tmp_path, attemp
     with pytest.raises(SandboxNotFoundException):  # Miles renews until that has failed thrice
         sandbox.set_timeout(1800)
     record = succeeded(client.http.get(f"/aenv/v1/records/{sandbox.sandbox_id}"))
-    assert (record["ending"], record["fault"], record["problems"]) == ("killed", "none", [])
-    assert (record["task"], record["metadata"]) == ("capitals", labels)
+    assert (record["ending"], record["task"], record["metadata"]) == ("killed", "capitals", labels)
 
 
 def test_miles_finds_what_was_prebuilt_and_failures_stay_with_their_tasks(client, tmp_path):
@@ -129,6 +130,7 @@ def test_miles_builds_again_after_a_failure(client, tmp_path):
 
 
 SOLVE = "tr a-z A-Z < question > answer"
+SHORT_DEADLINE = 15
 
 
 @pytest.fixture
@@ -143,7 +145,9 @@ def guard(client, monkeypatch):
         if task.name == "broken-verifier":
             sandbox.files.make_dir("/tests", user="root")
         sandbox.files.write("/server.py", SERVER, user="root")
-        sandbox.commands.run("python3 /server.py", background=True, user="root", timeout=0)
+        seconds = SHORT_DEADLINE if task.name == "short-deadline" else 60
+        launch = "bash -c 'python3 /server.py' > /tmp/server.log 2>&1"
+        sandbox.commands.run(launch, background=True, user="root", timeout=seconds)
         url = f"http://{sandbox.get_host(8000)}"
         wait_until(lambda: httpx.get(f"{url}/health", trust_env=False).is_success)
         return sandbox, url
@@ -176,6 +180,35 @@ def raising(error):
         raise error
 
     return turn
+
+
+async def test_the_guard_ends_the_launch_before_its_deadline_and_the_record_is_clean(client, guard):
+    running = []
+
+    def list_commands():
+        (name,) = client.listed()
+        running.extend(Sandbox.connect(name, **client.sdk).commands.list())
+
+    sample = await guard.run(SOLVE, list_commands)
+    assert (sample["reward"], running) == (1, [])
+    record = succeeded(client.http.get(f"/aenv/v1/records/{sample['aenv_sandbox']}"))
+    assert (record["ending"], record["fault"], record["problems"]) == ("killed", "none", [])
+
+
+@pytest.mark.large
+async def test_the_guard_keeps_an_episode_whose_launchs_deadline_passes_under_load(client, guard):
+    def add_busy_neighbours():
+        for _ in range(3 * len(os.sched_getaffinity(0))):
+            output(client.create(), CPU_HOG)
+
+    def outlast_the_deadline():
+        time.sleep(SHORT_DEADLINE)
+
+    turns = SOLVE, f"bash -c '{CPU_HOG}'", add_busy_neighbours, outlast_the_deadline
+    try:
+        assert await trained_reward(guard, *turns, task="short-deadline") == 1
+    finally:
+        client.kill_all()
 
 
 async def test_the_guard_gives_0_to_a_policy_that_wrecks_its_sandbox(client, guard):

@@ -22,6 +22,7 @@ TIERS = ["frozen", "local", "store"]
 STATE_PORT = 8100
 WEB_PORT = 8000
 SUPPORT = Path(__file__).parent
+CPU_HOG = "for n in $(seq $(nproc)); do while :; do :; done &> /dev/null & done"
 TRACED = (
     "import ctypes, os, time\n"
     "if not os.fork():\n"

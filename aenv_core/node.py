@@ -3,18 +3,17 @@
 import asyncio
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from aenv_core.catalog.database import Catalog
 from aenv_core.catalog.sqlite import CATALOG_FILE, open_catalog
 from aenv_core.clock import Clock
-from aenv_core.host.cgroups import Cgroup, can_measure_cpu_wait
 from aenv_core.host.tasks import Tasks, keep_repeating
-from aenv_core.images.service import Images, probe_images, setup_images
+from aenv_core.images.service import Images
 from aenv_core.interfaces.admin import Nodes
 from aenv_core.interfaces.provider import Host
 from aenv_core.keyring import Keyring, sign
@@ -23,10 +22,9 @@ from aenv_core.machines.disk_guard import guard_disk
 from aenv_core.machines.instances import Instances
 from aenv_core.machines.pool import Pool
 from aenv_core.machines.saver import Saver
-from aenv_core.model.errors import NotFoundError, SetupError, UnsupportedError
+from aenv_core.model.errors import NotFoundError, UnsupportedError
 from aenv_core.model.keys import ADMIN
-from aenv_core.model.node import Finding, NodeMode, NodeState, NodeStatus
-from aenv_core.network.admin import probe_network, setup_network, teardown_network
+from aenv_core.model.node import NodeMode, NodeState, NodeStatus
 from aenv_core.network.interface import Network
 from aenv_core.network.service import open_network
 from aenv_core.operations.history import CatalogHistory
@@ -50,7 +48,7 @@ from aenv_core.snapshots.eviction import DiskBudget, Evictor
 from aenv_core.snapshots.on_main import FilesForOthers, PublisherOnMain, SnapshotsOnMain
 from aenv_core.snapshots.publisher import Publisher
 from aenv_core.snapshots.service import SnapshotService
-from aenv_core.snapshots.volume import Volume, probe_volume
+from aenv_core.snapshots.volume import Volume
 from aenv_core.templates.engine import BuildEngine
 from aenv_core.templates.service import TemplateService
 from aenv_core.templates.uploads import Uploads
@@ -323,30 +321,3 @@ def _add_gauges(node: Node) -> None:
     gauge("busy_cpus", "The host's CPUs in use.", lambda: report().busy_cpus)
     gauge("free_memory_bytes", "Above the reserve.", lambda: report().free_memory_mb << 20)
     gauge("free_disk_bytes", "Above the reserve.", lambda: report().free_disk_mb << 20)
-
-
-def probe_node(settings: Settings, host: Host) -> list[Finding]:
-    findings = [
-        *probe_volume(host.home, settings.sandboxes.reserved_disk_mb),
-        *probe_network(settings, host),
-        *probe_images(settings.images, host),
-    ]
-    with suppress(SetupError):  # the VMM's probe says which controllers are missing
-        if not can_measure_cpu_wait():
-            message = "waits for the CPU cannot be measured, so a starved episode counts as valid"
-            findings.append(Finding("warning", message, "boot with psi=1, and mount cgroup v2"))
-    if not host.agent.is_file():
-        cure = "reinstall aenv-core, on an x86_64 or aarch64 host"
-        findings.append(Finding("failure", f"the agent {host.agent} is missing", cure))
-    return findings
-
-
-def setup_node(settings: Settings, host: Host, say: Callable[[str], None]) -> None:
-    setup_network(settings, host, say)
-    setup_images(settings.images, host, say)
-
-
-def teardown_node(settings: Settings, host: Host) -> None:
-    Cgroup.of_home(host.instance).remove()
-    teardown_network(host)
-    Volume(host.home).teardown()

@@ -13,7 +13,7 @@ from aenv_core.cli.host_limits import probe_host_limits
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.model.node import Finding
-from aenv_core.node import probe_node
+from aenv_core.node_admin import probe_node
 from aenv_core.plugins.selection import PluginSelection, select_plugins
 from aenv_core.plugins.vmm_choice import first_failure
 from aenv_core.settings.schema import Settings

@@ -6,7 +6,7 @@ import click
 
 from aenv_core.cli.home import config_option, make_folders, prepare_as_root
 from aenv_core.model.errors import SetupError
-from aenv_core.node import setup_node
+from aenv_core.node_admin import setup_node
 
 
 @click.command()

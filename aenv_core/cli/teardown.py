@@ -8,7 +8,7 @@ import click
 
 from aenv_core.cli.home import config_option, prepare_as_root
 from aenv_core.model.errors import SetupError
-from aenv_core.node import teardown_node
+from aenv_core.node_admin import teardown_node
 from aenv_core.server.lock import lock_home
 
 

@@ -15,7 +15,8 @@ from aenv_core.host.tasks import Tasks
 from aenv_core.interfaces.platform import Platform
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
-from aenv_core.node import Node, NodeRegistration, open_node, probe_node
+from aenv_core.node import Node, NodeRegistration, open_node
+from aenv_core.node_admin import probe_node
 from aenv_core.plugins.backends import Backends, open_backends
 from aenv_core.plugins.selection import PluginSelection
 from aenv_core.plugins.vmm_choice import VmmOffer, choose_vmm, first_failure, log_warnings

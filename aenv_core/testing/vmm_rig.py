@@ -33,7 +33,7 @@ from aenv_core.model.machine import BlankSpec, Disks, MachineSpec, Resources
 from aenv_core.model.snapshot import StartSettings
 from aenv_core.network.interface import Network
 from aenv_core.network.service import open_network
-from aenv_core.node import teardown_node
+from aenv_core.node_admin import teardown_node
 from aenv_core.settings.schema import Settings
 from aenv_core.snapshots.volume import Volume
 

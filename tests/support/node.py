@@ -18,7 +18,8 @@ from aenv_core.guest.binary import agent_path
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import AenvError
 from aenv_core.model.keys import ADMIN
-from aenv_core.node import open_node, teardown_node
+from aenv_core.node import open_node
+from aenv_core.node_admin import teardown_node
 from aenv_core.plugins.backends import Backends
 from aenv_core.settings.schema import Settings
 

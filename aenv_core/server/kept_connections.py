@@ -1,13 +1,14 @@
 """HTTP connections that survive a restart. `aenv_core.restarts` defines keeper and ledger."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from aenv_core.restarts.calls import current_call
+from aenv_core.restarts.calls import TrackedCall, current_call
 from aenv_core.restarts.handover import Handover, ids_in, inode_of
 from aenv_core.restarts.ledger import MAX_HEAD_BYTES, NO_SOCKET, LedgerEntry
 from aenv_core.server.proxy.protocol import HttpProtocol
@@ -33,6 +34,8 @@ class KeptProtocol(HttpProtocol):
         self.is_idle = True
         self._has_whole_request = False
         self._is_pipelined = False
+        self._reply: _TrackedReply | None = None
+        """The latest request's. Its client can have it all before uvicorn counts it as complete."""
         self._is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -66,23 +69,24 @@ class KeptProtocol(HttpProtocol):
 
     def on_message_begin(self) -> None:
         # The ledger has one request for each connection, so pipelining counts as busy for good.
-        self._is_pipelined |= self._is_serving()
+        self._is_pipelined |= bool(self._reply and not self._reply.is_complete)
         self._has_whole_request = False
+        if self.entry and self.is_idle:  # it came in one read with the end of an answered body
+            self.is_idle = False
+            self.entry.begin_request(b"")
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         earlier, reply = self.cycle, _TrackedReply(self)
-        token = current_call.set(reply)  # the request's task copies it
-        try:
-            super().on_headers_complete()
-        finally:
-            current_call.reset(token)
+        self.app = partial(_serve_as, reply, self.config.loaded_app)
+        super().on_headers_complete()
         if self.cycle is not earlier:
+            self._reply = reply
             reply.attach(self.cycle)
 
     def on_message_complete(self) -> None:
         self._has_whole_request = True
-        if self.entry and self.cycle and self.cycle.response_complete:
+        if self._reply and self._reply.is_complete and not self._is_upgrade:
             self._end_request()  # the reply came before the end of the request's body
         super().on_message_complete()
 
@@ -113,6 +117,12 @@ class KeptProtocol(HttpProtocol):
         super().handle_websocket_upgrade()
 
 
+async def _serve_as(call: TrackedCall, app: Callable[..., Awaitable[None]], *asgi: Any) -> None:
+    """A request that waited behind another starts with that one's context."""
+    current_call.set(call)
+    await app(*asgi)
+
+
 class _TrackedReply:
     """A `TrackedCall` that uvicorn writes through, so the ledger hears of each write first."""
 
@@ -121,7 +131,7 @@ class _TrackedReply:
     def __init__(self, protocol: KeptProtocol) -> None:
         self._protocol = protocol
         self._transport = protocol.transport
-        self._has_head = self._is_complete = False
+        self._has_head = self.is_complete = False
         self._position: int | None = None
 
     def attach(self, cycle: RequestResponseCycle) -> None:
@@ -133,7 +143,7 @@ class _TrackedReply:
 
     @property
     def _entry(self) -> LedgerEntry | None:
-        is_over = self._is_complete or self._transport.is_closing()
+        is_over = self.is_complete or self._transport.is_closing()
         return None if is_over else self._protocol.entry
 
     def write(self, data: bytes) -> None:
@@ -144,7 +154,7 @@ class _TrackedReply:
                 entry.end_piece_at(protocol.written - _CRLF, self._position)
                 self._position = None
             if self._is_last(data):
-                self._is_complete = True
+                self.is_complete = True
                 protocol.end_reply()
             self._has_head = True
         self._transport.write(data)

@@ -1,6 +1,10 @@
 """Which tests a run of pytest takes. docs/testing.md describes the suites and the markers."""
 
+from collections.abc import Generator
+
 import pytest
+
+from aenv_core.importing import importing
 
 # Every test in these folders gets the marker.
 FOLDER_MARKERS = {
@@ -25,6 +29,12 @@ def pytest_configure(config: pytest.Config) -> None:
     """A bare `pytest` runs the fast suite. A test named by its path runs whatever its markers."""
     if config.args_source is config.ArgsSource.TESTPATHS and not config.option.markexpr:
         config.option.markexpr = "not needs_host and not slow"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    with importing():
+        return (yield)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

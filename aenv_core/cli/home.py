@@ -8,6 +8,7 @@ import click
 
 from aenv_core.durable import make_folder
 from aenv_core.guest.binary import agent_path
+from aenv_core.importing import importing
 from aenv_core.interfaces.provider import Host
 from aenv_core.model.errors import SetupError
 from aenv_core.operations.logs import start_logging
@@ -63,6 +64,7 @@ def prepare_as_root(
 ) -> tuple[Settings, PluginSelection, Host]:
     """Reports mistakes in the settings or the plugins first, and only then a lack of root."""
     sources, settings = read_settings(config, **options)
-    selection = select_plugins(sources, settings)
+    with importing():
+        selection = select_plugins(sources, settings)
     require_root(command)
     return settings, selection, host_of(settings)

@@ -226,4 +226,5 @@ class _Services:
 @click.version_option(None, "--version", "-V", package_name="aenv-core", prog_name="aenv")
 def main() -> None:
     """Sandboxes for training and evaluating agents."""
-    gc.enable()  # The subcommand has been imported.
+    gc.freeze()  # The subcommand has been imported.
+    gc.enable()

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from aenv_core.cli.home import config_option, listen_option, make_folders, prepare_as_root
+from aenv_core.importing import importing
 from aenv_core.restarts.earlier_workers import free_address
 from aenv_core.restarts.keeper import SocketKeeper
 from aenv_core.server.listener import client_url, listen_on, listens_on
@@ -33,6 +34,7 @@ def serve(listen: str | None, config: Path | None) -> None:
             address, port = listener.getsockname()[:2]
             lock.announce(client_url(address, port, settings.tls))
             # Imported late, so that every mistake above is reported at once.
-            from aenv_core.server.service import run_service
+            with importing():
+                from aenv_core.server.service import run_service
 
             run_service(settings, host, selection, listener, keeper, kept, tls)

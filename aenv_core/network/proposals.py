@@ -74,9 +74,9 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _apt_targets(root: Path, *filters: str) -> list[list[str]]:
-    """The URL of each archive, and the place that names it."""
-    listing = ["indextargets", "--format", "$(REPO_URI) $(SOURCESENTRY)", "Component: main"]
+def _apt_targets(root: Path, field: str, *filters: str) -> list[list[str]]:
+    """The URL of each archive, and that field of it."""
+    listing = ["indextargets", "--format", f"$(REPO_URI) $({field})", "Component: main"]
     with suppress(OSError):
         result = run_in_new_session(["apt-get", f"-oDir={root}", *listing, *filters])
         return [
@@ -89,10 +89,10 @@ def _apt(root: Path, debian_mirror: str | None) -> Iterator[tuple[str, str]]:
     if debian_mirror:
         yield _ARCHIVES["debian"][0], debian_mirror
     # As the base image finds its mirrors. This needs an earlier `apt-get update`.
-    for label in ("Debian", "Debian-Security"):
-        for url, _ in _apt_targets(root, "Origin: Debian", f"Label: {label}"):
-            yield from ((name, url) for name in _ARCHIVES[label.lower()])
-    for url, place in _apt_targets(root, "--no-release-info"):
+    for url, *label in _apt_targets(root, "LABEL", "Origin: Debian"):
+        if label in (["Debian"], ["Debian-Security"]):
+            yield from ((name, url) for name in _ARCHIVES[label[0].lower()])
+    for url, place in _apt_targets(root, "SOURCESENTRY", "--no-release-info"):
         # Other makers' archives are often called `debian` too, but have files of their own.
         if Path(place).stem in ("sources", *_ARCHIVES):
             last = url.rstrip("/").rpartition("/")[2]

@@ -155,6 +155,24 @@ async def test_shared_pages_count_towards_a_copys_limit(rig, started):
     assert (reading.oom_kills, reading.host_oom_kills) == (1, 0)
 
 
+async def test_the_sizer_kills_nobody_for_a_process_that_has_died(rig, template):
+    """A large limit and few shared pages: the hog dies while the sizer still counts its pages."""
+    spec = await rig.spec(template)
+    spec = replace(spec, resources=replace(spec.resources, memory_mb=768))
+    await start_python(parent := await rig.start(spec), HEAP)
+    await ask(parent, "new('a', 8)")
+    machine, own = await copy_of(rig, await saved_of(rig, parent, spec))
+    before = await ask(machine)
+    for _ in range(8):
+        with pytest.raises(AssertionError):
+            await run(machine, "exec python3 -Sc 'b\"1\" * 2**31'")
+        # Until the hog's pages are freed, the kernel itself would kill for the next command.
+        while own_bytes(rig, own) > 64 * MIB:
+            await asyncio.sleep(0.02)
+    assert await ask(machine) == before
+    rig.vmm.containers.holders.end_unneeded(everything=True)
+
+
 async def test_a_copy_that_does_not_grow_is_never_killed(rig, started):
     """Its processes then map more than the limit between them, and own all that it shared."""
     await ask(started[0], "new('b', 24)")

@@ -58,6 +58,8 @@ static struct resident resident_bytes(pid_t pid) {
 
 static int64_t own_anonymous(const char *counts) { return field(counts, "rss") + field(counts, "anon"); }
 
+static int64_t own_bytes(const char *counts) { return own_anonymous(counts) + field(counts, "shmem"); }
+
 // Too high if the guest's processes share pages with each other. ../sharing.py estimates alike.
 int64_t shared_estimate(const char *counts) {
     int64_t most = bound(), mapped = -own_anonymous(counts);
@@ -129,23 +131,36 @@ static int64_t count_shared(void) {
     return count.pages * getpagesize();
 }
 
+struct choice {
+    pid_t pid;
+    int64_t mapped;  // the anonymous memory of all living processes; too high if they share pages
+};
+
 // The kernel's choice: the largest process, weighted by its `oom_score_adj`. Here it is never the agent.
-static pid_t victim(int64_t limit) {
-    pid_t chosen = 0;
+static struct choice victim(int64_t limit) {
+    struct choice choice = {0};
     int64_t most = INT64_MIN;
     FILE *pids = open_pids();
     for (pid_t pid; (pid = next_pid(pids));) {
         char content[SMALL_FILE], *numbers = strstr(read_process(content, pid, "status"), "\nNSpid:");
+        struct resident bytes = resident_bytes(pid);
+        choice.mapped += bytes.all - bytes.of_files;
         if (!numbers || !strncmp(strchr(numbers + 1, '\n') - 2, "\t1", 2)) continue;
-        int64_t bytes = resident_bytes(pid).all, points = bytes + atoi(read_process(content, pid, "oom_score_adj")) * (limit / 1000);
-        if (bytes && points > most) most = points, chosen = pid;
+        int64_t points = bytes.all + atoi(read_process(content, pid, "oom_score_adj")) * (limit / 1000);
+        if (bytes.all && points > most) most = points, choice.pid = pid;
     }
-    return chosen;
+    return choice;
 }
 
-static void kill_largest(int64_t limit) {
+// The process that took `own` past the limit may have ended since, and its pages count until they are
+// freed. So nobody is killed if the count has fallen, or if the living cannot account for the excess.
+static void kill_largest(int64_t limit, int64_t own) {
     static int64_t kills;
-    int process = syscall(SYS_pidfd_open, victim(limit), 0);
+    char counts[SMALL_FILE];
+    struct choice choice = victim(limit);
+    read_cgroup(counts, "memory.stat", "memory.stat");
+    if (own_bytes(counts) < own || choice.mapped + field(counts, "shmem") <= limit) return;
+    int process = syscall(SYS_pidfd_open, choice.pid, 0);
     if (process < 0) return;
     kills++;  // counted first, since the server asks for the cause as soon as the process has gone
     setxattr(dirname(cgroup_path((char[PATH_MAX]){0}, "memory.stat", "memory.stat")), KILLS, &kills, sizeof kills, 0);
@@ -160,11 +175,11 @@ void *keep_limit(void *unused) {
         char counts[SMALL_FILE];
         int64_t limit = cgroup_number("memory.limit_in_bytes", "memory.max");
         read_cgroup(counts, "memory.stat", "memory.stat");
-        int64_t unshared = limit - own_anonymous(counts) - field(counts, "shmem"), room = unshared - bound();
+        int64_t unshared = limit - own_bytes(counts), room = unshared - bound();
         if (limit && room < 0) room = unshared - shared_estimate(counts);
         if (limit && room < 0) room = unshared - (most_shared = count_shared());
         // A save raises the limit meanwhile.
-        if (limit && room < 0 && most_shared && limit == cgroup_number("memory.limit_in_bytes", "memory.max")) kill_largest(limit);
+        if (limit && room < 0 && most_shared && limit == cgroup_number("memory.limit_in_bytes", "memory.max")) kill_largest(limit, own_bytes(counts));
         int64_t wait = room / FASTEST;
         usleep(wait < SHORTEST_US ? SHORTEST_US : wait > LONGEST_US ? LONGEST_US : wait);
         throttle();

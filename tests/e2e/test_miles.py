@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import runpy
 import shutil
 import sys
@@ -17,7 +16,15 @@ from e2b import BuildException, Sandbox, SandboxNotFoundException, TimeoutExcept
 from websockets.sync.client import connect
 
 from tests.support import miles
-from tests.support.client import CPU_HOG, NO_POOL, SUPPORT, Client, home_cgroup, output, succeeded
+from tests.support.client import (
+    CPU_HOG,
+    NO_POOL,
+    SUPPORT,
+    Client,
+    add_busy_neighbours,
+    home_cgroup,
+    succeeded,
+)
 from tests.support.envd import wait_until
 from tests.support.miles_episode import Backend
 from tests.support.server import Server
@@ -197,14 +204,13 @@ async def test_the_guard_ends_the_launch_before_its_deadline_and_the_record_is_c
 
 @pytest.mark.large
 async def test_the_guard_keeps_an_episode_whose_launchs_deadline_passes_under_load(client, guard):
-    def add_busy_neighbours():
-        for _ in range(3 * len(os.sched_getaffinity(0))):
-            output(client.create(), CPU_HOG)
+    def load_the_host():
+        add_busy_neighbours(client)
 
     def outlast_the_deadline():
         time.sleep(SHORT_DEADLINE)
 
-    turns = SOLVE, f"bash -c '{CPU_HOG}'", add_busy_neighbours, outlast_the_deadline
+    turns = SOLVE, f"bash -c '{CPU_HOG}'", load_the_host, outlast_the_deadline
     try:
         assert await trained_reward(guard, *turns, task="short-deadline") == 1
     finally:

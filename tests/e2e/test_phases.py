@@ -13,7 +13,7 @@ from e2b import CommandExitException, SandboxException
 from aenv_client import Verifier
 from aenv_client.errors import ConflictError, InvalidRequestError
 from tests.support import grading
-from tests.support.client import CPU_HOG, fork, output
+from tests.support.client import add_busy_neighbours, fork, output
 from tests.support.grading import ROOT, aenv_of
 from tests.support.restarts import restart
 from tests.support.server import AENV
@@ -77,8 +77,7 @@ def test_each_problem_has_its_time_phase_and_process(client, aenv):
 
 
 def test_a_timeout_beside_busy_neighbours_is_invalid_for_any_client(client, aenv):
-    for _ in range(3 * len(os.sched_getaffinity(0))):
-        output(client.create(), CPU_HOG)
+    add_busy_neighbours(client)
     spinning, sleeping = client.create(), client.create()
     for sandbox, script in (spinning, "while :; do :; done"), (sleeping, "sleep 600"):
         with suppress(CommandExitException):

@@ -1,6 +1,7 @@
 """One server as a trainer sees it: the SDK, and plain HTTP for the routes that the SDK lacks."""
 
 import json
+import os
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -128,6 +129,11 @@ def fork(sandbox, count=1):
     children = sandbox.fork(count=count, timeout=300)
     assert all(isinstance(child, Sandbox) for child in children), children
     return children
+
+
+def add_busy_neighbours(client):
+    for _ in range(3 * len(os.sched_getaffinity(0))):
+        output(client.create(), CPU_HOG)
 
 
 def output(sandbox, command, **options):

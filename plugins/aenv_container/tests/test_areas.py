@@ -14,6 +14,7 @@ from aenv_container.criu import holders
 from aenv_container.criu.images import mapped_ids
 from aenv_container.criu.pack import PACK
 from aenv_core.host.cgroups import Cgroup
+from aenv_core.host.tasks import poll_until
 from aenv_core.model.errors import AenvError, UnsupportedError
 from aenv_core.testing.vmm_rig import run, start_python
 
@@ -167,8 +168,7 @@ async def test_the_sizer_kills_nobody_for_a_process_that_has_died(rig, template)
         with pytest.raises(AssertionError):
             await run(machine, "exec python3 -Sc 'b\"1\" * 2**31'")
         # Until the hog's pages are freed, the kernel itself would kill for the next command.
-        while own_bytes(rig, own) > 64 * MIB:
-            await asyncio.sleep(0.02)
+        await poll_until(lambda: own_bytes(rig, own) <= 64 * MIB)
     assert await ask(machine) == before
     rig.vmm.containers.holders.end_unneeded(everything=True)
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from aenv_core.host.tasks import poll_until
 from aenv_core.restarts.calls import current_call
 from aenv_core.restarts.handover import Handover, Interruption
 from aenv_core.restarts.keeper import KeptSockets
@@ -58,11 +59,18 @@ class Rig:
         (entry,) = self.handover.ledger.entries()
         expected = entry.read + len(data)
         self.writer.write(data)
-        while entry.read < expected:
-            await asyncio.sleep(0)
+        await poll_until(lambda: entry.read >= expected)
 
     async def expect(self, ending):
         await asyncio.wait_for(self.reader.readuntil(ending), 30)
+
+    async def send_behind(self, first, *pieces):
+        """Sends the pieces once the client has the reply to `first`, and then lets that end."""
+        await self.send(first)
+        await self.expect(b"\r\n\r\n")
+        for piece in pieces:
+            await self.send(piece)
+        self.may_end.set()
 
     def interruptions(self):
         connections = [socket.socket(fileno=os.dup(each)) for each in self.held.values()]
@@ -79,8 +87,7 @@ async def rig():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(rig.server.serve_until(listener, stop))
         rig.reader, rig.writer = await asyncio.open_connection(*listener.getsockname())
-        while not rig.held:
-            await asyncio.sleep(0)
+        await poll_until(lambda: bool(rig.held))
         yield rig
         rig.writer.close()
         stop.set()
@@ -89,19 +96,13 @@ async def rig():
 
 
 async def test_a_command_that_follows_an_unended_reply_has_its_position(rig):
-    await rig.send(request("/late"))
-    await rig.expect(b"\r\n\r\n")
-    await rig.send(request("/command"))
-    rig.may_end.set()
+    await rig.send_behind(request("/late"), request("/command"))
     await rig.expect(b"piece")
     assert rig.interruptions() == {SANDBOX: Interruption(commands={PID: POSITION})}
 
 
 async def test_a_finished_call_that_followed_an_unended_reply_is_not_cut(rig):
-    await rig.send(request("/late"))
-    await rig.expect(b"\r\n\r\n")
-    await rig.send(request("/quick"))
-    rig.may_end.set()
+    await rig.send_behind(request("/late"), request("/quick"))
     await rig.expect(b"\r\n\r\n")
     assert rig.interruptions() == {}
 
@@ -109,11 +110,7 @@ async def test_a_finished_call_that_followed_an_unended_reply_is_not_cut(rig):
 @pytest.mark.parametrize("first", ["/late", "/quick"])
 @pytest.mark.parametrize("pieces", [[b"x", request("/slow")], [b"x" + request("/slow")]], ids=len)
 async def test_a_call_after_a_body_that_was_answered_early_is_cut(rig, first, pieces):
-    await rig.send(request(first, length=1))
-    await rig.expect(b"\r\n\r\n")
-    for piece in pieces:
-        await rig.send(piece)
-    rig.may_end.set()
+    await rig.send_behind(request(first, length=1), *pieces)
     await rig.expect(b"piece")
     assert rig.interruptions() == {SANDBOX: Interruption(lost_a_call=True)}
 
